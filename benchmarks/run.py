@@ -1,0 +1,87 @@
+"""Measure Hilt beside its peers, and against its memory and start-up targets.
+
+A time is the median of the rounds, followed by their range. A ratio is the fastest peer's median over
+Hilt's: above 1, Hilt is ahead. The exit status is 1 if a measurement failed or results disagreed. A missed
+target is only reported, as timings depend on the machine and on what else it is doing.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+
+import footprint
+import handle_step
+import loading
+import package
+import silero
+import stateless
+from assets import AssetError
+from processes import BenchmarkError, prepare_environment
+from race import Workload, race
+from report import Row, machine
+
+FEWEST_ROUNDS, DEFAULT_ROUNDS = 5, 7
+
+RACES: dict[str, Callable[[], Workload]] = {
+    "run": stateless.run_overhead,
+    "handle": handle_step.handle_step,
+    "elementwise": stateless.elementwise,
+    "matmul": stateless.matmul,
+    "silero": silero.silero,
+    "silero-6.2": silero.silero_6_2,
+}
+# Each takes the number of rounds, which those that are not timings ignore.
+COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
+    "handle-feed": footprint.handle_feed,
+    "long-run": footprint.long_run,
+    "idle-stream": footprint.idle_stream,
+    "slow-stream": footprint.slow_stream,
+    "load-silero": loading.load_silero,
+    "load-large": loading.load_large,
+    "import": package.import_time,
+    "wheel": package.wheel_size,
+}
+TITLES = {name: function.__doc__ for name, function in {**RACES, **COSTS}.items()}
+
+
+def parse_arguments() -> argparse.Namespace:
+    """Read and check the command line."""
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="workloads:\n" + "\n".join(f"  {name:<13}{title}" for name, title in TITLES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="what to measure (default: all)")
+    parser.add_argument("--rounds", type=int, default=DEFAULT_ROUNDS, help="default: %(default)s")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in TITLES]:
+        parser.error(f"unknown workload {', '.join(unknown)}; choose from {', '.join(TITLES)}")
+    if arguments.rounds < FEWEST_ROUNDS:
+        parser.error(f"--rounds must be at least {FEWEST_ROUNDS}, or noise decides the result")
+    return arguments
+
+
+def main() -> int:
+    """Run the chosen workloads, printing each as it finishes, and return the exit status."""
+    arguments = parse_arguments()
+    prepare_environment()
+    print(f"{machine()}\nMedians of {arguments.rounds} rounds")
+    verdicts, failed = [], []
+    for name in arguments.names or TITLES:
+        print(f"\n{name}: {TITLES[name]}", flush=True)
+        try:
+            rows = race(RACES[name](), arguments.rounds) if name in RACES else COSTS[name](arguments.rounds)
+            for row in rows:
+                print(row, flush=True)
+                verdicts.append(row.met)
+        except (AssetError, BenchmarkError) as error:
+            print(f"  FAILED: {error}", flush=True)
+            failed.append(name)
+    print(f"\nTargets: {verdicts.count(True)} met, {verdicts.count(False)} missed")
+    if failed:
+        print(f"Failed: {', '.join(failed)}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
