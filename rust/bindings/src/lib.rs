@@ -1,0 +1,1 @@
+//! The native module behind Hilt's Python API

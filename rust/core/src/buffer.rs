@@ -1,0 +1,102 @@
+//! The storage behind tensors.
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::pool::{Block, Pool};
+
+/// An element of a `string` or `resource` tensor.
+pub trait Object: Any + Send + Sync {
+    /// The string, or the serialised resource handle.
+    fn bytes(&self) -> Cow<'_, [u8]>;
+}
+
+impl Object for Vec<u8> {
+    fn bytes(&self) -> Cow<'_, [u8]> {
+        Cow::Borrowed(self)
+    }
+}
+
+/// A shared [`Object`]. Holding it keeps alive whatever the object owns.
+pub type Element = Arc<dyn Object>;
+
+enum Owner {
+    Heap { _block: Block },
+    Pooled(Option<Block>, Arc<Pool>),
+    Borrowed { _lender: Box<dyn Any + Send + Sync> },
+    Objects(Vec<Element>),
+}
+
+/// Host memory, or a list of objects. Once a tensor refers to a buffer, nothing writes to it.
+pub struct Buffer {
+    ptr: NonNull<u8>,
+    bytes: usize,
+    owner: Owner,
+}
+
+// SAFETY: `ptr` points into what `owner` keeps alive, and every owner is `Send`.
+unsafe impl Send for Buffer {}
+// SAFETY: a shared buffer is only read.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// Uninitialised memory, from `pool` and returning there if one is given.
+    pub fn allocate(bytes: usize, pool: Option<&Arc<Pool>>) -> Result<Buffer> {
+        let block = pool.map_or_else(|| Block::new(bytes), |pool| pool.take(bytes))?;
+        let ptr = block.ptr();
+        let owner = match pool {
+            Some(pool) => Owner::Pooled(Some(block), pool.clone()),
+            None => Owner::Heap { _block: block },
+        };
+        Ok(Buffer { ptr, bytes, owner })
+    }
+
+    /// Memory that belongs to someone else, such as a numpy array.
+    ///
+    /// # Safety
+    /// `bytes` bytes at `ptr` must stay readable for as long as `lender` lives.
+    pub unsafe fn borrow(ptr: NonNull<u8>, bytes: usize, lender: Box<dyn Any + Send + Sync>) -> Buffer {
+        Buffer { ptr, bytes, owner: Owner::Borrowed { _lender: lender } }
+    }
+
+    pub(crate) fn of_objects(objects: Vec<Element>) -> Buffer {
+        Buffer { ptr: NonNull::dangling(), bytes: objects.len() * 8, owner: Owner::Objects(objects) }
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.ptr.as_ptr()
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether the memory is someone else's, who may change it after the run.
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self.owner, Owner::Borrowed { .. })
+    }
+
+    pub(crate) fn objects(&self) -> &[Element] {
+        match &self.owner {
+            Owner::Objects(objects) => objects,
+            _ => &[],
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Owner::Pooled(block, pool) = &mut self.owner
+            && let Some(block) = block.take()
+        {
+            pool.give_back(block);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What is known about a tensor before it is computed.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use crate::{DType, Shape, Tensor};
+
+/// A size that is known only at run time.
+pub const UNKNOWN: i64 = -1;
+
+/// The size of each axis, or [`UNKNOWN`].
+pub type Dims = SmallVec<[i64; 4]>;
+
+/// A tensor's dtype, and as much of its shape and value as is known.
+#[derive(Clone)]
+pub struct Fact {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The sizes, if the rank is known.
+    pub dims: Option<Dims>,
+    /// The value, if it is a constant.
+    pub value: Option<Tensor>,
+    /// For a list of sizes of which only some are known: the list, with [`Fact::HOLE`] for the others.
+    pub partial: Option<Tensor>,
+}
+
+impl Fact {
+    /// Marks an unknown entry of [`Fact::partial`]. It survives casts between `int32` and `int64`.
+    pub const HOLE: i64 = i32::MIN as i64;
+
+    /// A tensor whose value is unknown.
+    pub fn new(dtype: DType, dims: Option<Dims>) -> Fact {
+        Fact { dtype, dims, value: None, partial: None }
+    }
+
+    /// A tensor whose value is unknown, of a fully known shape.
+    pub fn shaped(dtype: DType, shape: &[usize]) -> Fact {
+        Fact::new(dtype, Some(shape.iter().map(|&size| size as i64).collect()))
+    }
+
+    /// A constant.
+    pub fn constant(value: Tensor) -> Fact {
+        let fact = Fact::shaped(value.dtype(), value.shape());
+        Fact { value: Some(value), ..fact }
+    }
+
+    /// This fact less what it says about the value.
+    pub fn without_value(&self) -> Fact {
+        Fact::new(self.dtype, self.dims.clone())
+    }
+
+    /// The number of axes.
+    pub fn rank(&self) -> Option<usize> {
+        self.dims.as_ref().map(|dims| dims.len())
+    }
+
+    /// The shape, if every size is known.
+    pub fn shape(&self) -> Option<Shape> {
+        self.dims.as_ref()?.iter().map(|&dim| usize::try_from(dim).ok()).collect()
+    }
+
+    /// The number of elements, if every size is known.
+    pub fn count(&self) -> Option<usize> {
+        self.shape()?.iter().try_fold(1usize, |count, &size| count.checked_mul(size))
+    }
+
+    /// Whether a tensor of `shape` agrees with what is known.
+    #[inline]
+    pub fn admits(&self, shape: &[usize]) -> bool {
+        self.dims.as_ref().is_none_or(|dims| {
+            dims.len() == shape.len()
+                && dims.iter().zip(shape).all(|(&dim, &size)| dim == UNKNOWN || dim == size as i64)
+        })
+    }
+
+    /// What holds for a tensor that is either this or `other`.
+    pub fn either(&self, other: &Fact) -> Fact {
+        let dims = self.dims.as_ref().zip(other.dims.as_ref()).filter(|(a, b)| a.len() == b.len());
+        let common = |(a, b): (&Dims, &Dims)| {
+            a.iter().zip(b).map(|(a, b)| if a == b { *a } else { UNKNOWN }).collect()
+        };
+        Fact::new(self.dtype, dims.map(common))
+    }
+}
+
+/// Shows as `float32[2, ?]`, or `float32[...]` when the rank is unknown.
+impl fmt::Display for Fact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.dims {
+            Some(dims) => write!(f, "{}{}", self.dtype, show(dims)),
+            None => write!(f, "{}[...]", self.dtype),
+        }
+    }
+}
+
+pub(crate) fn show(dims: &[i64]) -> String {
+    let sizes: Vec<_> =
+        dims.iter().map(|&dim| if dim == UNKNOWN { "?".into() } else { dim.to_string() }).collect();
+    format!("[{}]", sizes.join(", "))
+}

@@ -1,0 +1,28 @@
+//! What every other Hilt crate shares: tensors, the primitives that all ops are written in, and the
+//! interface of a back end. `unsafe` is confined to the allocator and the fork hook.
+
+mod backend;
+mod buffer;
+mod device;
+mod dtype;
+mod error;
+mod fact;
+mod layout;
+mod pool;
+pub mod prim;
+pub mod process;
+pub mod schedule;
+mod tensor;
+mod watch;
+
+pub use backend::{Backend, Executable, LaunchError};
+pub use buffer::{Buffer, Element, Object};
+pub use device::{Device, DeviceKind};
+pub use dtype::{DType, Scalar};
+pub use error::{Error, ErrorKind, Result};
+pub use fact::{Dims, Fact, UNKNOWN};
+pub use layout::{Layout, MAX_RANK, Shape, Strides, checked_len};
+pub use pool::Pool;
+pub use prim::Prim;
+pub use tensor::{Tensor, Tensors};
+pub use watch::Watch;

@@ -1,0 +1,162 @@
+//! Host memory, and a cache of it that outlives a run.
+
+use std::alloc;
+use std::ptr::NonNull;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::{Result, error};
+
+/// A cache line, and the widest SIMD register.
+const ALIGNMENT: usize = 64;
+/// The most that one pool keeps for reuse.
+const CACHE_LIMIT: usize = 256 << 20;
+/// Size classes per doubling, so at most a fifth of a block is slack.
+const STEPS: usize = 4;
+
+/// An owned allocation of uninitialised bytes.
+pub(crate) struct Block {
+    ptr: NonNull<u8>,
+    layout: alloc::Layout,
+}
+
+// SAFETY: a block is plain memory with one owner.
+unsafe impl Send for Block {}
+// SAFETY: a shared block only gives out its address.
+unsafe impl Sync for Block {}
+
+impl Block {
+    pub(crate) fn new(bytes: usize) -> Result<Block> {
+        let exhausted = || error!(ResourceExhausted, "cannot allocate {bytes} bytes");
+        // Small blocks take the allocator's own alignment, which is its fast path.
+        let alignment = if bytes < ALIGNMENT { 16 } else { ALIGNMENT };
+        let layout = alloc::Layout::from_size_align(bytes.max(16), alignment).map_err(|_| exhausted())?;
+        // SAFETY: the size is not zero.
+        let ptr = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(exhausted)?;
+        #[cfg(target_os = "linux")]
+        if bytes >= 4 << 20 {
+            let skip = ptr.align_offset(4096);
+            // SAFETY: the range is inside the block, and this advice changes no contents. Huge pages make
+            // the first touch several times cheaper.
+            unsafe {
+                libc::madvise(ptr.as_ptr().add(skip).cast(), (bytes - skip) & !4095, libc::MADV_HUGEPAGE)
+            };
+        }
+        Ok(Block { ptr, layout })
+    }
+
+    pub(crate) fn ptr(&self) -> NonNull<u8> {
+        self.ptr
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated it with this layout.
+        unsafe { alloc::dealloc(self.ptr.as_ptr(), self.layout) }
+    }
+}
+
+/// The class that holds `bytes`, and the size of its blocks.
+fn size_class(bytes: usize) -> (usize, usize) {
+    let last = bytes.max(ALIGNMENT) - 1;
+    let shift = last.ilog2() - STEPS.ilog2();
+    let steps = (last >> shift) + 1;
+    (shift as usize * STEPS + steps - STEPS, steps << shift)
+}
+
+#[derive(Default)]
+struct Cache {
+    classes: Vec<Vec<Block>>,
+    bytes: usize,
+    closed: bool,
+}
+
+/// Keeps freed blocks by size class, so that a warm run neither calls the allocator nor faults pages in.
+#[derive(Default)]
+pub struct Pool(Mutex<Cache>);
+
+impl Pool {
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn take(&self, bytes: usize) -> Result<Block> {
+        if bytes > CACHE_LIMIT {
+            return Block::new(bytes);
+        }
+        let (class, size) = size_class(bytes);
+        let mut cache = self.cache();
+        if let Some(block) = cache.classes.get_mut(class).and_then(Vec::pop) {
+            cache.bytes -= size;
+            return Ok(block);
+        }
+        // A tensor that grows would otherwise leave a block in every class that it has passed through.
+        let outgrown = cache.classes.get_mut(class - 2).map(std::mem::take).unwrap_or_default();
+        cache.bytes -= outgrown.iter().map(|block| block.layout.size()).sum::<usize>();
+        drop(cache);
+        Block::new(size)
+    }
+
+    pub(crate) fn give_back(&self, block: Block) {
+        let size = block.layout.size();
+        let mut cache = self.cache();
+        if cache.closed || size > CACHE_LIMIT {
+            return;
+        }
+        if cache.bytes + size > CACHE_LIMIT {
+            cache.classes.clear();
+            cache.bytes = 0;
+        }
+        let (class, _) = size_class(size);
+        if cache.classes.len() <= class {
+            cache.classes.resize_with(class + 1, Vec::new);
+        }
+        cache.classes[class].push(block);
+        cache.bytes += size;
+    }
+
+    /// Frees every cached block.
+    pub fn trim(&self) {
+        let mut cache = self.cache();
+        *cache = Cache { closed: cache.closed, ..Cache::default() };
+    }
+
+    /// Frees every cached block, and caches none from now on.
+    pub fn close(&self) {
+        *self.cache() = Cache { closed: true, ..Cache::default() };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn classes_are_tight_and_stable() {
+        for bytes in 0..70_000 {
+            let (class, size) = size_class(bytes);
+            assert!(size >= bytes && size <= bytes.max(ALIGNMENT) * 5 / 4);
+            assert_eq!(size_class(size), (class, size));
+            assert_eq!(size_class(size + 1).0, class + 1);
+        }
+    }
+
+    #[test]
+    fn a_freed_block_is_reused() {
+        let pool = Pool::default();
+        let block = pool.take(1000).unwrap();
+        let address = block.ptr();
+        pool.give_back(block);
+        assert_eq!(pool.cache().bytes, 1024);
+        assert_eq!(pool.take(1020).unwrap().ptr(), address);
+    }
+
+    #[test]
+    fn a_growing_tensor_leaves_no_trail() {
+        let pool = Pool::default();
+        for rows in 1..=1024 {
+            pool.give_back(pool.take(rows * 1024).unwrap());
+        }
+        assert!(pool.cache().bytes <= 2 << 20);
+    }
+}

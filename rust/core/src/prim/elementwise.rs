@@ -1,0 +1,173 @@
+//! The table of elementwise operations, and programs made of them.
+
+use smallvec::SmallVec;
+
+use crate::{DType, Result, ensure};
+
+/// The dtypes that a row of the table accepts.
+#[derive(Clone, Copy)]
+enum Domain {
+    Float,
+    Number,
+    Bool,
+    Plain,
+    Index,
+    Any,
+}
+
+macro_rules! table {
+    ($($(#[$doc:meta])+ $name:ident $arity:literal $domain:ident,)+) => {
+        /// An operation on single elements. Integer arithmetic wraps.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Elementwise {
+            $($(#[$doc])+ $name,)+
+            /// Conversion. Floats go to integers by truncation, and saturate.
+            Cast(DType),
+            /// A constant, as the little-endian bytes of one element.
+            Literal(DType, [u8; 8]),
+        }
+
+        impl Elementwise {
+            fn row(self) -> (usize, Domain) {
+                match self {
+                    $(Elementwise::$name => ($arity, Domain::$domain),)+
+                    Elementwise::Cast(_) => (1, Domain::Plain),
+                    Elementwise::Literal(..) => (0, Domain::Any),
+                }
+            }
+        }
+    };
+}
+
+table! {
+    /** `-x` */ Neg 1 Number,
+    /** `|x|` */ Abs 1 Number,
+    /** -1, 0 or 1; NaN stays NaN. */ Sign 1 Number,
+    /** The square root. */ Sqrt 1 Float,
+    /** `e^x` */ Exp 1 Float,
+    /** The natural logarithm. */ Log 1 Float,
+    /** `log(1 + x)` */ Log1p 1 Float,
+    /** The sine. */ Sin 1 Float,
+    /** The cosine. */ Cos 1 Float,
+    /** The hyperbolic tangent. */ Tanh 1 Float,
+    /** `1 / (1 + e^-x)` */ Sigmoid 1 Float,
+    /** The error function. */ Erf 1 Float,
+    /** Rounds down. */ Floor 1 Float,
+    /** Rounds up. */ Ceil 1 Float,
+    /** Rounds to the nearest, ties to even. */ Round 1 Float,
+    /** `!x` */ Not 1 Bool,
+    /** `x + y` */ Add 2 Number,
+    /** `x - y` */ Sub 2 Number,
+    /** `x * y` */ Mul 2 Number,
+    /** `x / y`; integers round toward zero. */ Div 2 Number,
+    /** `floor(x / y)` */ FloorDiv 2 Number,
+    /** The remainder with the sign of `y`. */ FloorMod 2 Number,
+    /** `x^y` */ Pow 2 Number,
+    /** The larger, or NaN. For `bool`, "or". */ Max 2 Plain,
+    /** The smaller, or NaN. For `bool`, "and". */ Min 2 Plain,
+    /** `x == y` */ Equal 2 Any,
+    /** `x < y` */ Less 2 Number,
+    /** `x <= y` */ LessEqual 2 Number,
+    /** `x`, or an error unless `0 <= x < y`. */ InRange 2 Index,
+    /** `if x { y } else { z }` */ Select 3 Any,
+}
+
+impl Elementwise {
+    /// The number of operands.
+    pub fn arity(self) -> usize {
+        self.row().0
+    }
+
+    /// Whether it can raise an error on operands of `dtype`.
+    pub fn can_fail(self, dtype: DType) -> bool {
+        use Elementwise::*;
+        dtype.is_int() && matches!(self, Div | FloorDiv | FloorMod | Pow | InRange)
+    }
+
+    /// The dtype of the result, or an error if the operands' dtypes do not suit.
+    pub fn dtype(self, operands: &[DType]) -> Result<DType> {
+        let operands = match (self, operands) {
+            (Elementwise::Literal(dtype, _), _) => return Ok(dtype),
+            (Elementwise::Select, [condition, rest @ ..]) => {
+                ensure!(
+                    *condition == DType::Bool,
+                    InvalidType,
+                    "the condition must be bool, not {condition}"
+                );
+                rest
+            }
+            _ => operands,
+        };
+        let dtype = operands[0];
+        for other in operands {
+            ensure!(*other == dtype, InvalidType, "the operands have different dtypes: {dtype} and {other}");
+        }
+        let (accepted, wanted) = match self.row().1 {
+            Domain::Float => (dtype.is_float(), "floats"),
+            Domain::Number => (dtype.is_number(), "numbers"),
+            Domain::Bool => (dtype == DType::Bool, "bool"),
+            Domain::Plain => (!dtype.is_object(), "numbers or bool"),
+            Domain::Index => (dtype == DType::I64, "int64"),
+            Domain::Any => (true, ""),
+        };
+        ensure!(accepted, InvalidType, "expected {wanted}, but got {dtype}");
+        Ok(match self {
+            Elementwise::Equal | Elementwise::Less | Elementwise::LessEqual => DType::Bool,
+            Elementwise::Cast(to) => {
+                ensure!(!to.is_object(), InvalidType, "cannot cast {dtype} to {to}");
+                to
+            }
+            _ => dtype,
+        })
+    }
+}
+
+/// One operation of a [`Program`].
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// What it computes.
+    pub op: Elementwise,
+    /// Its operands, numbered with the program's inputs first and then its steps.
+    pub args: SmallVec<[usize; 3]>,
+}
+
+/// A straight line of elementwise steps. Its result is the last step's, or with no steps its only input.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// The number of inputs.
+    pub inputs: usize,
+    /// The steps, in order.
+    pub steps: Vec<Step>,
+}
+
+impl Program {
+    /// The program that copies its input.
+    pub const COPY: Program = Program { inputs: 1, steps: Vec::new() };
+
+    /// The program that applies `op` to its inputs.
+    pub fn single(op: Elementwise) -> Program {
+        Program { inputs: op.arity(), steps: vec![Step { op, args: (0..op.arity()).collect() }] }
+    }
+
+    /// Appends a step and returns its number.
+    pub fn push(&mut self, op: Elementwise, args: &[usize]) -> usize {
+        self.steps.push(Step { op, args: args.into() });
+        self.inputs + self.steps.len() - 1
+    }
+
+    /// Appends a `float32` constant and returns its number.
+    pub fn push_f32(&mut self, value: f32) -> usize {
+        self.push(Elementwise::Literal(DType::F32, u64::from(value.to_bits()).to_le_bytes()), &[])
+    }
+
+    /// The dtypes of the inputs followed by those of the steps.
+    pub fn dtypes(&self, inputs: impl IntoIterator<Item = DType>) -> Result<SmallVec<[DType; 16]>> {
+        let mut dtypes: SmallVec<[DType; 16]> = inputs.into_iter().collect();
+        ensure!(dtypes.len() == self.inputs, "expected {} operands, but got {}", self.inputs, dtypes.len());
+        for step in &self.steps {
+            let operands: SmallVec<[DType; 3]> = step.args.iter().map(|&arg| dtypes[arg]).collect();
+            dtypes.push(step.op.dtype(&operands)?);
+        }
+        Ok(dtypes)
+    }
+}

@@ -1,0 +1,431 @@
+//! The dtype and shape rules of the primitives. The same rules check a graph as it is built, with sizes
+//! unknown, and a run, with all of them known. Kernels rely on what they establish.
+
+use smallvec::smallvec;
+
+use super::{Conv, Padding, Prim, Reduction};
+use crate::fact::show;
+use crate::{DType, Dims, Fact, MAX_RANK, Result, Shape, UNKNOWN, checked_len, ensure, error};
+
+/// Unwraps an option, or gives up with a result of unknown rank.
+macro_rules! known {
+    ($option:expr) => {
+        match $option {
+            Some(value) => value,
+            None => return Ok(None),
+        }
+    };
+}
+
+impl Prim {
+    /// The result's dtype and shape, or an error if the operands do not suit.
+    pub fn infer(&self, operands: &[&Fact]) -> Result<Fact> {
+        let fact = Fact::new(self.dtype(operands)?, self.dims(operands)?);
+        if let Some(dims) = &fact.dims {
+            checked_len(&dims.iter().map(|&dim| dim.max(1) as usize).collect::<Shape>())?;
+        }
+        Ok(fact)
+    }
+
+    fn dtype(&self, operands: &[&Fact]) -> Result<DType> {
+        let first = operands.first().ok_or_else(|| error!(InvalidArgument, "there are no operands"))?.dtype;
+        let all = |wanted: DType, operands: &[&Fact]| -> Result<DType> {
+            match operands.iter().find(|operand| operand.dtype != wanted) {
+                Some(odd) => Err(error!(InvalidType, "expected {wanted}, but got {}", odd.dtype)),
+                None => Ok(wanted),
+            }
+        };
+        let number = || -> Result<DType> {
+            ensure!(first.is_number(), InvalidType, "expected numbers, but got {first}");
+            Ok(first)
+        };
+        for operand in &operands[self.host_operands()] {
+            let suits = if matches!(self, Prim::Check(_)) {
+                operand.dtype == DType::Bool
+            } else {
+                operand.dtype.is_int()
+            };
+            ensure!(suits, InvalidType, "a size or index must be an integer, not {}", operand.dtype);
+        }
+        match self {
+            Prim::Shape | Prim::Iota => Ok(DType::I64),
+            Prim::Map(program) => {
+                let dtypes = program.dtypes(operands.iter().map(|operand| operand.dtype))?;
+                Ok(dtypes[dtypes.len() - 1])
+            }
+            Prim::Reduce { kind, .. } => {
+                ensure!(!first.is_object(), InvalidType, "cannot reduce {first}");
+                match kind {
+                    Reduction::Sum | Reduction::Prod => number(),
+                    Reduction::Max | Reduction::Min => Ok(first),
+                    Reduction::ArgMax | Reduction::ArgMin => Ok(DType::I64),
+                }
+            }
+            Prim::CumSum { .. } => number(),
+            Prim::Concat { .. } => all(first, operands),
+            Prim::Gather { .. } => all(DType::I64, &operands[1..]).and(Ok(first)),
+            Prim::ScatterAdd => all(DType::I64, &operands[1..2]).and(number()),
+            Prim::TopK => number().and(Ok(DType::I64)),
+            Prim::NonZero => all(DType::Bool, operands).and(Ok(DType::I64)),
+            Prim::Random => all(DType::U64, &operands[..1]).and(Ok(DType::F64)),
+            Prim::MatMul(_) => all(number()?, operands),
+            Prim::Conv(..) => all(DType::F32, operands),
+            Prim::Lstm(..) => {
+                all(DType::I64, &operands[4..5])?;
+                all(DType::F32, &operands[..4]).and(all(DType::F32, &operands[5..]))
+            }
+            _ => Ok(first),
+        }
+    }
+
+    fn dims(&self, operands: &[&Fact]) -> Result<Option<Dims>> {
+        let x = operands[0];
+        let dims = match self {
+            Prim::Shape => smallvec![x.rank().map_or(UNKNOWN, |rank| rank as i64)],
+            Prim::Reshape => reshape(x, &known!(int_list(operands[1])?))?,
+            Prim::Broadcast { exact } => {
+                let target = known!(sizes(operands[1])?);
+                let Some(own) = &x.dims else { return Ok(exact.then_some(target)) };
+                let joint = broadcast(own, &target)?;
+                let kept = joint.len() == target.len()
+                    && joint.iter().zip(&target).all(|(a, b)| merge(*a, *b).is_some());
+                ensure!(kept || !exact, "cannot broadcast {} to {}", show(own), show(&target));
+                joint
+            }
+            Prim::Map(_) => {
+                let mut dims = Dims::new();
+                for operand in operands {
+                    dims = broadcast(&dims, known!(&operand.dims))?;
+                }
+                dims
+            }
+            Prim::Check(message) => {
+                if let Some(condition) = &operands[1].value {
+                    ensure!(!condition.to_ints()?.contains(&0), "{message}");
+                }
+                return Ok(x.dims.clone());
+            }
+            Prim::Concat { axis } => known!(concat(operands, *axis)?),
+            Prim::Iota => smallvec![size(x)?],
+            Prim::NonZero => smallvec![UNKNOWN, x.rank().map_or(UNKNOWN, |rank| rank as i64)],
+            Prim::Random => {
+                ensure!(x.admits(&[]), "a random key is a scalar");
+                known!(sizes(operands[1])?)
+            }
+            _ => return self.dims_given_rank(known!(&x.dims), operands),
+        };
+        Ok(Some(dims))
+    }
+
+    /// The rules that start from `x`, the first operand's sizes.
+    fn dims_given_rank(&self, x: &Dims, operands: &[&Fact]) -> Result<Option<Dims>> {
+        let at = |axis: usize| {
+            x.get(axis)
+                .copied()
+                .ok_or_else(|| error!(InvalidArgument, "axis {axis} is out of range for {}", show(x)))
+        };
+        let without =
+            |axes: &[usize]| (0..x.len()).filter(|axis| !axes.contains(axis)).map(|axis| x[axis]).collect();
+        let with = |axis: usize, size: i64| {
+            let mut dims = x.clone();
+            dims[axis] = size;
+            dims
+        };
+        let dims = match self {
+            Prim::Transpose(order) => {
+                let complete = order.len() == x.len() && (0..x.len()).all(|axis| order.contains(&axis));
+                ensure!(complete, "{order:?} is not a permutation of the axes of {}", show(x));
+                order.iter().map(|&axis| x[axis]).collect()
+            }
+            Prim::Squeeze(axes) => {
+                for &axis in axes {
+                    ensure!(matches!(at(axis)?, 1 | UNKNOWN), "cannot squeeze axis {axis} of {}", show(x));
+                }
+                without(axes)
+            }
+            Prim::Unsqueeze(axes) => {
+                let rank = x.len() + axes.len();
+                let new = (0..rank).filter(|axis| axes.contains(axis)).count();
+                ensure!(new == axes.len(), "the new axes {axes:?} repeat or are out of range");
+                let mut old = x.iter().copied();
+                (0..rank).filter_map(|axis| if axes.contains(&axis) { Some(1) } else { old.next() }).collect()
+            }
+            Prim::Slice { axis, step } => {
+                ensure!(*step != 0, "a slice's step cannot be zero");
+                match (at(*axis)?, int(operands[1])?, int(operands[2])?) {
+                    (size @ 0.., Some(start), Some(stop)) => {
+                        with(*axis, slice_range(size, start, stop, *step).1)
+                    }
+                    _ => with(*axis, UNKNOWN),
+                }
+            }
+            Prim::Take { axis } => {
+                if let (size @ 0.., Some(index)) = (at(*axis)?, int(operands[1])?) {
+                    ensure!(
+                        (-size..size).contains(&index),
+                        "index {index} is out of range for axis {axis} of size {size}"
+                    );
+                }
+                without(&[*axis])
+            }
+            Prim::Window { axis, size, stride, dilation } => {
+                let mut dims = with(*axis, windows(at(*axis)?, *size, *stride, *dilation)?);
+                dims.push(*size as i64);
+                dims
+            }
+            Prim::Reduce { kind, axes } => {
+                ensure!(axes.is_sorted_by(|a, b| a < b), "the axes {axes:?} repeat");
+                for &axis in axes {
+                    let needs_one = matches!(kind, Reduction::ArgMax | Reduction::ArgMin);
+                    ensure!(at(axis)? != 0 || !needs_one, "axis {axis} is empty");
+                }
+                without(axes)
+            }
+            Prim::CumSum { axis, .. } => with(*axis, at(*axis)?),
+            Prim::Gather { axis, batch, .. } => {
+                at(*axis)?;
+                let indices = known!(&operands[1].dims);
+                ensure!(batch <= axis && *batch <= indices.len(), "{batch} batch axes are too many");
+                let shared = merge_all(&x[..*batch], &indices[..*batch]).ok_or_else(|| {
+                    error!(InvalidArgument, "the batch axes of {} and {} differ", show(x), show(indices))
+                })?;
+                [&shared, &x[*batch..*axis], &indices[*batch..], &x[axis + 1..]].concat().into()
+            }
+            Prim::ScatterAdd => {
+                let indices = known!(&operands[1].dims);
+                let paired = x.len() == 2 && merge_all(&x[..1], indices).is_some();
+                ensure!(paired, "the updates {} do not match the indices {}", show(x), show(indices));
+                smallvec![size(operands[2])?, x[1]]
+            }
+            Prim::TopK => {
+                let (last, k) = (x.len().saturating_sub(1), size(operands[1])?);
+                ensure!(
+                    at(last)? == UNKNOWN || k <= x[last],
+                    "k is {k}, but the last axis has size {}",
+                    x[last]
+                );
+                with(last, k)
+            }
+            Prim::MatMul(_) => {
+                let dims = matmul(x, known!(&operands[1].dims))?;
+                check_bias(operands, dims[dims.len() - 1])?;
+                dims
+            }
+            Prim::Conv(conv, _) => {
+                let weights = known!(&operands[1].dims);
+                let dims = convolve(conv, x, weights)?;
+                check_bias(operands, weights[0])?;
+                dims
+            }
+            Prim::Lstm(..) => known!(lstm(x, operands)?),
+            _ => return Err(error!(Internal, "{self:?} has no shape rule")),
+        };
+        Ok(Some(dims))
+    }
+}
+
+fn merge(a: i64, b: i64) -> Option<i64> {
+    (a == b || a == UNKNOWN || b == UNKNOWN).then_some(a.max(b))
+}
+
+fn merge_all(a: &[i64], b: &[i64]) -> Option<Dims> {
+    if a.len() == b.len() { a.iter().zip(b).map(|(a, b)| merge(*a, *b)).collect() } else { None }
+}
+
+fn broadcast(a: &[i64], b: &[i64]) -> Result<Dims> {
+    let rank = a.len().max(b.len());
+    let padded =
+        |dims: &[i64], axis: usize| (axis + dims.len()).checked_sub(rank).map_or(1, |axis| dims[axis]);
+    let join = |axis| match (padded(a, axis), padded(b, axis)) {
+        (1, size) | (size, 1) => Some(size),
+        (a, b) => merge(a, b),
+    };
+    let dims: Option<Dims> = (0..rank).map(join).collect();
+    dims.ok_or_else(|| error!(InvalidArgument, "incompatible shapes: {} and {}", show(a), show(b)))
+}
+
+/// The entries of an integer vector, each if known; `None` if even its length is not.
+fn int_list(list: &Fact) -> Result<Option<Vec<Option<i64>>>> {
+    ensure!(list.rank().is_none_or(|rank| rank == 1), "a shape must be a vector, not {list}");
+    let len = known!(list.count());
+    ensure!(len <= MAX_RANK, "rank {len} is above the limit of {MAX_RANK}");
+    Ok(Some(match (&list.value, &list.partial) {
+        (Some(value), _) => value.to_ints()?.into_iter().map(Some).collect(),
+        (_, Some(partial)) => {
+            partial.to_ints()?.into_iter().map(|n| (n != Fact::HOLE).then_some(n)).collect()
+        }
+        _ => vec![None; len],
+    }))
+}
+
+fn int(scalar: &Fact) -> Result<Option<i64>> {
+    ensure!(scalar.admits(&[]), "a size or index must be a scalar, not {scalar}");
+    Ok(Some(known!(&scalar.value).to_ints()?[0]))
+}
+
+fn as_size(size: Option<i64>) -> Result<i64> {
+    ensure!(size.is_none_or(|size| size >= 0), "a size cannot be negative, but got {}", size.unwrap_or(0));
+    Ok(size.unwrap_or(UNKNOWN))
+}
+
+fn size(scalar: &Fact) -> Result<i64> {
+    as_size(int(scalar)?)
+}
+
+fn sizes(list: &Fact) -> Result<Option<Dims>> {
+    known!(int_list(list)?).into_iter().map(as_size).collect::<Result<_>>().map(Some)
+}
+
+/// The first position and the length of Python's `[start:stop:step]` on an axis of `size`.
+pub(crate) fn slice_range(size: i64, start: i64, stop: i64, step: i64) -> (i64, i64) {
+    let (low, high) = if step > 0 { (0, size) } else { (-1, size - 1) };
+    let clamp = |index: i64| if index < 0 { index + size } else { index }.clamp(low, high);
+    let distance = ((clamp(stop) - clamp(start)) * step.signum()).max(0) as u64;
+    (clamp(start).max(0), distance.div_ceil(step.unsigned_abs()) as i64)
+}
+
+fn reshape(x: &Fact, target: &[Option<i64>]) -> Result<Dims> {
+    let free: Shape = (0..target.len()).filter(|&axis| target[axis] == Some(-1)).collect();
+    ensure!(free.len() <= 1, "only one size of a shape may be -1");
+    let mut dims: Dims =
+        target.iter().map(|size| as_size(size.filter(|&size| size != -1))).collect::<Result<_>>()?;
+    let Some(count) = x.count().filter(|_| !target.contains(&None)) else { return Ok(dims) };
+    let given = checked_len(&dims.iter().filter_map(|&dim| usize::try_from(dim).ok()).collect::<Shape>())?;
+    let fits = if free.is_empty() || given == 0 { given == count } else { count % given == 0 };
+    ensure!(
+        fits,
+        "cannot reshape {x}, of {count} elements, to {:?}",
+        target.iter().flatten().collect::<Vec<_>>()
+    );
+    if let [axis] = free[..] {
+        // When both sides are empty, TensorFlow and onnxruntime match the sizes that are not zero.
+        let nonzero = |dims: &[i64]| dims.iter().filter(|&&dim| dim > 0).product::<i64>();
+        let own = x.dims.as_deref().unwrap_or_default();
+        dims[axis] =
+            count.checked_div(given).map_or_else(|| nonzero(own) / nonzero(&dims), |size| size as i64);
+    }
+    Ok(dims)
+}
+
+fn concat(parts: &[&Fact], axis: usize) -> Result<Option<Dims>> {
+    let mut ranked = parts.iter().filter_map(|part| part.dims.as_ref()).peekable();
+    let first = *known!(ranked.peek());
+    ensure!(axis < first.len(), "axis {axis} is out of range for {}", show(first));
+    let mut joined = first.clone();
+    let mut total = parts.iter().all(|part| part.dims.is_some()).then_some(0i64);
+    for dims in ranked {
+        joined[axis] = UNKNOWN;
+        joined = merge_all(&joined, dims).ok_or_else(|| {
+            error!(InvalidArgument, "cannot join {} and {} along axis {axis}", show(first), show(dims))
+        })?;
+        total = total.filter(|_| dims[axis] != UNKNOWN).map(|total| total.saturating_add(dims[axis]));
+    }
+    joined[axis] = total.unwrap_or(UNKNOWN);
+    Ok(Some(joined))
+}
+
+/// The most that a window's size, stride, dilation or padding may be, so that their products cannot overflow.
+const MAX_WINDOW: usize = i32::MAX as usize;
+
+fn check_window(size: usize, stride: usize, dilation: usize) -> Result<()> {
+    let sane = [size, stride, dilation].iter().all(|n| (1..=MAX_WINDOW).contains(n));
+    ensure!(sane, "a window's size ({size}), stride ({stride}) and dilation ({dilation}) must be in 1..2^31");
+    Ok(())
+}
+
+fn windows(len: i64, size: usize, stride: usize, dilation: usize) -> Result<i64> {
+    check_window(size, stride, dilation)?;
+    if len == UNKNOWN {
+        return Ok(UNKNOWN);
+    }
+    let span = ((size - 1) * dilation + 1) as i64;
+    ensure!(len + stride as i64 >= span, "a window of {span} does not fit an axis of size {len}");
+    Ok((len + stride as i64 - span) / stride as i64)
+}
+
+fn matmul(a: &[i64], b: &[i64]) -> Result<Dims> {
+    let ([a_batch @ .., m, k], [b_batch @ .., depth, n]) = (a, b) else {
+        return Err(error!(
+            InvalidArgument,
+            "matrices need rank 2 or more, but got {} and {}",
+            show(a),
+            show(b)
+        ));
+    };
+    ensure!(
+        merge(*k, *depth).is_some(),
+        "cannot multiply {} by {}: the inner sizes differ",
+        show(a),
+        show(b)
+    );
+    let mut dims = broadcast(a_batch, b_batch)?;
+    dims.extend([*m, *n]);
+    Ok(dims)
+}
+
+fn check_bias(operands: &[&Fact], channels: i64) -> Result<()> {
+    if let Some(count) = operands.get(2).and_then(|bias| bias.count()) {
+        ensure!(
+            merge(count as i64, channels).is_some(),
+            "a bias of {count} does not match {channels} channels"
+        );
+    }
+    Ok(())
+}
+
+fn convolve(conv: &Conv, x: &[i64], weights: &[i64]) -> Result<Dims> {
+    let axes = conv.axes();
+    let spatial = axes.len() - 2;
+    let ranked = x.len() == axes.len() && weights.len() == axes.len() && conv.dilations.len() == spatial;
+    ensure!(ranked && spatial > 0, "{} and {} do not suit a {spatial}-D convolution", show(x), show(weights));
+    if let Padding::Explicit(pads) = &conv.padding {
+        let sane =
+            pads.len() == spatial && pads.iter().all(|(before, after)| *before.max(after) <= MAX_WINDOW);
+        ensure!(sane, "the padding {pads:?} does not suit a {spatial}-D convolution");
+    }
+    let (channels, groups) = (x[axes[spatial + 1]], conv.groups as i64);
+    let divides = groups > 0 && (weights[0] == UNKNOWN || weights[0] % groups == 0);
+    ensure!(divides, "{} output channels do not divide into {groups} groups", weights[0]);
+    let matched =
+        channels == UNKNOWN || weights[1] == UNKNOWN || weights[1].checked_mul(groups) == Some(channels);
+    ensure!(matched, "the input has {channels} channels, but the weights take {groups} x {}", weights[1]);
+    let mut dims = Dims::from_slice(x);
+    dims[axes[spatial + 1]] = weights[0];
+    for (index, &axis) in axes[1..=spatial].iter().enumerate() {
+        let (stride, dilation) = (conv.strides[index], conv.dilations[index]);
+        let kernel = weights[index + 2].unsigned_abs() as usize;
+        check_window(kernel, stride, dilation)?;
+        dims[axis] = match x[axis] {
+            UNKNOWN => UNKNOWN,
+            size if !matches!(conv.padding, Padding::Explicit(_)) => (size as usize).div_ceil(stride) as i64,
+            _ if weights[index + 2] == UNKNOWN => UNKNOWN,
+            size => {
+                let (before, after) = conv.pads(index, size as usize, kernel);
+                windows(size + (before + after) as i64, kernel, stride, dilation)?
+            }
+        };
+    }
+    Ok(dims)
+}
+
+fn lstm(x: &[i64], operands: &[&Fact]) -> Result<Option<Dims>> {
+    let (&[steps, batch, gates], &[hidden, _]) = (x, known!(operands[1].dims.as_deref())) else {
+        return Err(error!(InvalidArgument, "an LSTM takes a sequence of rank 3 and matrices of weights"));
+    };
+    ensure!(
+        hidden == UNKNOWN || merge(gates, 4 * hidden).is_some(),
+        "{gates} gates do not suit {hidden} units"
+    );
+    let wanted: [(&str, &[i64]); 5] = [
+        ("recurrent weights", &[hidden, gates]),
+        ("hidden state", &[batch, hidden]),
+        ("cell state", &[batch, hidden]),
+        ("lengths", &[batch]),
+        ("peepholes", &[3, hidden]),
+    ];
+    for (operand, (role, wanted)) in operands[1..].iter().zip(wanted) {
+        let suits = operand.dims.as_ref().is_none_or(|dims| merge_all(dims, wanted).is_some());
+        ensure!(suits, "an LSTM's {role} must have shape {}, but got {operand}", show(wanted));
+    }
+    Ok(Some(smallvec![if steps == UNKNOWN { UNKNOWN } else { steps + 2 }, batch, hidden]))
+}

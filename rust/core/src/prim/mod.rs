@@ -1,0 +1,131 @@
+//! The closed set of primitives. Every op is written in these, and a back end implements only these.
+
+mod elementwise;
+mod infer;
+mod product;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use elementwise::{Elementwise, Program, Step};
+pub(crate) use infer::slice_range;
+pub use product::{Conv, Lstm, Padding, Product};
+
+use crate::Shape;
+
+/// A list of axes.
+pub type Axes = Shape;
+
+/// How [`Prim::Reduce`] combines elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduction {
+    /// The sum.
+    Sum,
+    /// The product.
+    Prod,
+    /// The largest, or NaN if there is one. For `bool`, "any".
+    Max,
+    /// The smallest, or NaN if there is one. For `bool`, "all".
+    Min,
+    /// The first position of the largest, as `int64`.
+    ArgMax,
+    /// The first position of the smallest, as `int64`.
+    ArgMin,
+}
+
+/// One primitive, with its fixed attributes. Each has one result; its operands are listed in brackets.
+/// Sizes are operands rather than attributes, so that one plan serves every size.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "a variant's documentation covers its fields")]
+pub enum Prim {
+    /// `(x)`: the sizes of `x`, as `int64`.
+    Shape,
+    /// `(x, sizes)`: one size may be -1.
+    Reshape,
+    /// `(x, sizes)`: with `exact` the result has those sizes; otherwise they too may be stretched.
+    Broadcast { exact: bool },
+    /// `(x)`: the axes in this order.
+    Transpose(Axes),
+    /// `(x)`: without these axes of size 1.
+    Squeeze(Axes),
+    /// `(x)`: with axes of size 1 at these positions of the result.
+    Unsqueeze(Axes),
+    /// `(x, start, stop)`: as Python's `x[start:stop:step]` along `axis`.
+    Slice { axis: usize, step: i64 },
+    /// `(x, index)`: as Python's `x[index]` along `axis`.
+    Take { axis: usize },
+    /// `(x)`: `axis` counts windows, and a new last axis runs through each.
+    Window { axis: usize, size: usize, stride: usize, dilation: usize },
+    /// `(x, condition)`: `x`, or an error with this message unless the whole condition is true.
+    Check(Arc<str>),
+    /// `(operands...)`: an elementwise program, with broadcasting.
+    Map(Arc<Program>),
+    /// `(x)`: without the reduced `axes`, which are in increasing order.
+    Reduce { kind: Reduction, axes: Axes },
+    /// `(x)`: running sums along `axis`; with `exclusive`, each leaves its own element out.
+    CumSum { axis: usize, exclusive: bool },
+    /// `(parts...)`: joined along `axis`.
+    Concat { axis: usize },
+    /// `(x, indices)`: entries along `axis`. The first `batch` axes pair up. With `wrap`, a negative index
+    /// counts from the end. Indices are `int64`.
+    Gather { axis: usize, batch: usize, wrap: bool },
+    /// `(updates[n, m], indices[n], rows)`: a `[rows, m]` sum of each update into the row that it names.
+    ScatterAdd,
+    /// `(n)`: `0..n`, as `int64`.
+    Iota,
+    /// `(x, k)`: the `int64` positions of the `k` largest along the last axis, largest and earliest first.
+    TopK,
+    /// `(x)`: the `int64` coordinates of the true elements. Its size depends on data, so it runs between
+    /// schedules.
+    NonZero,
+    /// `(key, sizes)`: `float64` in `[0, 1)`, a pure function of the `uint64` key and the position.
+    Random,
+    /// `(a, b, bias?)`: matrix products over broadcast batch axes.
+    MatMul(Product),
+    /// `(x, weights, bias?)`: see [`Conv`].
+    Conv(Arc<Conv>, Product),
+    /// See [`Lstm`].
+    Lstm(Arc<Lstm>, Product),
+}
+
+impl Prim {
+    /// A program of one step.
+    pub fn elementwise(op: Elementwise) -> Prim {
+        Prim::Map(Arc::new(Program::single(op)))
+    }
+
+    /// The operands whose values decide the result's shape, and so must be on the host beforehand.
+    pub fn host_operands(&self) -> Range<usize> {
+        match self {
+            Prim::Iota => 0..1,
+            Prim::Reshape | Prim::Broadcast { .. } | Prim::Take { .. } | Prim::Check(_) => 1..2,
+            Prim::TopK | Prim::Random => 1..2,
+            Prim::Slice { .. } => 1..3,
+            Prim::ScatterAdd => 2..3,
+            _ => 0..0,
+        }
+    }
+
+    /// Whether the result is the first operand under another layout, and needs no kernel.
+    pub fn is_view(&self) -> bool {
+        use Prim::*;
+        matches!(self, Reshape | Broadcast { .. } | Transpose(_) | Squeeze(_) | Unsqueeze(_))
+            || matches!(self, Slice { .. } | Take { .. } | Window { .. } | Check(_))
+    }
+
+    /// What is fused into this primitive, if it multiplies by weights.
+    pub fn product(&self) -> Option<&Product> {
+        match self {
+            Prim::MatMul(product) | Prim::Conv(_, product) | Prim::Lstm(_, product) => Some(product),
+            _ => None,
+        }
+    }
+
+    /// The mutable form of [`Prim::product`].
+    pub fn product_mut(&mut self) -> Option<&mut Product> {
+        match self {
+            Prim::MatMul(product) | Prim::Conv(_, product) | Prim::Lstm(_, product) => Some(product),
+            _ => None,
+        }
+    }
+}

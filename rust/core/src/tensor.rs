@@ -1,0 +1,242 @@
+//! Immutable, reference-counted, strided tensors.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::{Buffer, DType, Element, Layout, Result, Scalar, checked_len, ensure, error};
+
+/// A view of a shared [`Buffer`]. Cloning it copies no elements.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    layout: Layout,
+    buffer: Arc<Buffer>,
+}
+
+/// The feeds or results of a run, which are usually few.
+pub type Tensors = SmallVec<[Tensor; 4]>;
+
+impl Tensor {
+    /// A tensor over `buffer`.
+    ///
+    /// # Safety
+    /// The buffer must be initialised, aligned for `dtype` and large enough for `layout`. `dtype` is not an
+    /// object type.
+    #[inline]
+    pub unsafe fn from_buffer(dtype: DType, layout: Layout, buffer: Arc<Buffer>) -> Tensor {
+        debug_assert!(layout.fits(buffer.bytes() / dtype.size()) && !dtype.is_object());
+        Tensor { dtype, layout, buffer }
+    }
+
+    /// A dense tensor whose bytes start as zeros and are then written by `fill`.
+    pub fn build(
+        dtype: DType,
+        shape: &[usize],
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Tensor> {
+        ensure!(!dtype.is_object(), InvalidType, "a {dtype} tensor is not made of plain bytes");
+        let buffer = Buffer::allocate(checked_len(shape)? * dtype.size(), None)?;
+        // SAFETY: the new buffer is ours alone, and is zeroed before the slice is made.
+        let bytes = unsafe {
+            buffer.as_ptr().write_bytes(0, buffer.bytes());
+            std::slice::from_raw_parts_mut(buffer.as_ptr(), buffer.bytes())
+        };
+        fill(bytes)?;
+        if dtype == DType::Bool {
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        Ok(Tensor { dtype, layout: Layout::dense(shape), buffer: Arc::new(buffer) })
+    }
+
+    /// A dense tensor holding a copy of `bytes`.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Tensor> {
+        let needed = checked_len(shape)? * dtype.size();
+        ensure!(
+            bytes.len() == needed,
+            "{dtype}{shape:?} takes {needed} bytes, but {} were given",
+            bytes.len()
+        );
+        Tensor::build(dtype, shape, |target| {
+            target.copy_from_slice(bytes);
+            Ok(())
+        })
+    }
+
+    /// A dense tensor holding a copy of `values`.
+    pub fn from_slice<T: Scalar>(shape: &[usize], values: &[T]) -> Result<Tensor> {
+        Tensor::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(values))
+    }
+
+    /// A tensor of rank 0.
+    pub fn scalar<T: Scalar>(value: T) -> Tensor {
+        Tensor::from_slice(&[], &[value]).expect("a scalar fits in memory")
+    }
+
+    /// A dense `string` or `resource` tensor.
+    pub fn from_objects(dtype: DType, shape: &[usize], objects: Vec<Element>) -> Result<Tensor> {
+        ensure!(dtype.is_object(), InvalidType, "a {dtype} tensor cannot hold strings or handles");
+        ensure!(checked_len(shape)? == objects.len(), "{} elements do not fill {shape:?}", objects.len());
+        Ok(Tensor { dtype, layout: Layout::dense(shape), buffer: Arc::new(Buffer::of_objects(objects)) })
+    }
+
+    /// Another view of the same buffer.
+    ///
+    /// # Panics
+    /// If `layout` reaches outside the buffer.
+    pub fn view(&self, layout: Layout) -> Tensor {
+        assert!(layout.fits(self.buffer.bytes() / self.dtype.size()), "a view left its buffer");
+        Tensor { dtype: self.dtype, layout, buffer: self.buffer.clone() }
+    }
+
+    /// The `index`th entry along the first axis.
+    pub fn row(&self, index: usize) -> Tensor {
+        self.view(self.layout.slice(0, index, 1, 1).select(1..self.layout.rank()))
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
+    }
+
+    /// Where the elements sit in the buffer.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The storage.
+    #[inline]
+    pub fn buffer(&self) -> &Arc<Buffer> {
+        &self.buffer
+    }
+
+    /// The address of the first element.
+    #[inline]
+    pub fn as_ptr(&self) -> *const u8 {
+        self.buffer.as_ptr().wrapping_add(self.layout.offset * self.dtype.size())
+    }
+
+    /// The size of the elements in bytes. For strings and resources, that of their contents.
+    #[inline]
+    pub fn nbytes(&self) -> usize {
+        if self.dtype.is_object() {
+            return self.objects().map(|object| object.bytes().len()).sum();
+        }
+        self.layout.len() * self.dtype.size()
+    }
+
+    /// Whether nothing else refers to the buffer, so that it may be handed to a new owner.
+    pub fn is_sole_owner(&mut self) -> bool {
+        !self.buffer.is_borrowed() && Arc::get_mut(&mut self.buffer).is_some()
+    }
+
+    /// The elements as bytes, if they are dense and not objects.
+    #[inline]
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        // SAFETY: a dense layout that fits its buffer covers exactly these initialised bytes.
+        (self.layout.is_dense() && !self.dtype.is_object())
+            .then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.nbytes()) })
+    }
+
+    /// The elements in row-major order. `bool` is read as `u8`.
+    pub fn to_vec<T: Scalar>(&self) -> Result<Vec<T>> {
+        let stored = if self.dtype == DType::Bool { DType::U8 } else { self.dtype };
+        ensure!(stored == T::DTYPE, InvalidType, "expected {}, but got {}", T::DTYPE, self.dtype);
+        // SAFETY: the layout fits the buffer, which holds `T`s.
+        let read = |index| unsafe { self.as_ptr().cast::<T>().offset(self.layout.position(index)).read() };
+        Ok((0..self.layout.len()).map(read).collect())
+    }
+
+    /// The elements of a small integer or `bool` tensor, such as a shape, an axis or a condition.
+    pub fn to_ints(&self) -> Result<Vec<i64>> {
+        fn widen<T: Scalar + Into<i64>>(tensor: &Tensor) -> Result<Vec<i64>> {
+            Ok(tensor.to_vec::<T>()?.into_iter().map(Into::into).collect())
+        }
+        ensure!(self.layout.len() <= 1 << 20, "{self:?} is too large for a list of sizes or axes");
+        match self.dtype {
+            DType::I64 => self.to_vec(),
+            DType::I32 => widen::<i32>(self),
+            DType::I16 => widen::<i16>(self),
+            DType::I8 => widen::<i8>(self),
+            DType::U32 => widen::<u32>(self),
+            DType::U16 => widen::<u16>(self),
+            DType::U8 | DType::Bool => widen::<u8>(self),
+            DType::U64 => {
+                Ok(self.to_vec::<u64>()?.into_iter().map(|n| n.min(i64::MAX as u64) as i64).collect())
+            }
+            other => Err(error!(InvalidType, "expected integers, but got {other}")),
+        }
+    }
+
+    /// The elements of a `string` or `resource` tensor in row-major order; none for any other dtype.
+    pub fn objects(&self) -> impl Iterator<Item = &Element> {
+        let len = if self.dtype.is_object() { self.layout.len() } else { 0 };
+        let at = |index| self.layout.offset.wrapping_add_signed(self.layout.position(index));
+        (0..len).map(move |index| &self.buffer.objects()[at(index)])
+    }
+
+    /// A dense copy with a buffer of its own. Strided tensors are copied faster by a back end.
+    pub fn copy(&self) -> Result<Tensor> {
+        if self.dtype.is_object() {
+            return Tensor::from_objects(self.dtype, self.shape(), self.objects().cloned().collect());
+        }
+        let size = self.dtype.size();
+        let (runs, run) = if self.layout.is_dense() { (1, self.nbytes()) } else { (self.layout.len(), size) };
+        let buffer = Buffer::allocate(runs * run, None)?;
+        for index in 0..if run == 0 { 0 } else { runs } {
+            // SAFETY: the source layout fits its buffer, and the runs fill the new buffer exactly.
+            unsafe {
+                let source = self.as_ptr().offset(self.layout.position(index) * size as isize);
+                source.copy_to_nonoverlapping(buffer.as_ptr().add(index * run), run);
+            }
+        }
+        Ok(Tensor { dtype: self.dtype, layout: Layout::dense(self.shape()), buffer: Arc::new(buffer) })
+    }
+
+    /// This tensor in a form fit to outlive the run: dense, not borrowed, and pinning no buffer much
+    /// larger than itself. It is copied only if it is not so already.
+    pub fn into_owned(self) -> Result<Tensor> {
+        let pins = self.buffer.bytes() > 2 * self.layout.len() * self.dtype.size() + 64;
+        if pins || self.buffer.is_borrowed() || !self.layout.is_dense() { self.copy() } else { Ok(self) }
+    }
+
+    /// Joins dense tensors of one dtype and shape along a new first axis.
+    pub fn stack(rows: &[Tensor]) -> Result<Tensor> {
+        let first = rows.first().ok_or_else(|| error!(InvalidArgument, "there is nothing to stack"))?;
+        for row in rows {
+            ensure!(
+                row.dtype == first.dtype && row.shape() == first.shape(),
+                "cannot stack {first:?} and {row:?}"
+            );
+        }
+        let shape = [&[rows.len()], first.shape()].concat();
+        if first.dtype.is_object() {
+            return Tensor::from_objects(
+                first.dtype,
+                &shape,
+                rows.iter().flat_map(Tensor::objects).cloned().collect(),
+            );
+        }
+        Tensor::build(first.dtype, &shape, |bytes| {
+            for (target, row) in bytes.chunks_exact_mut(first.nbytes().max(1)).zip(rows) {
+                target.copy_from_slice(row.as_bytes().ok_or_else(|| error!(Internal, "a row is not dense"))?);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape())
+    }
+}

@@ -1,0 +1,50 @@
+//! Stopping a run from outside.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::{Result, ensure};
+
+/// How often the caller's own check runs. Python's takes the GIL, so it must be rare.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The reasons for which one run may have to stop. Long work calls [`Watch::check`] between its pieces, on
+/// the thread that started the run.
+#[derive(Default)]
+pub struct Watch<'a> {
+    closed: Option<&'a AtomicBool>,
+    deadline: Option<Instant>,
+    poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
+    next_poll: Cell<Option<Instant>>,
+}
+
+impl<'a> Watch<'a> {
+    /// Stops once `closed` is set, `timeout` has passed, or `poll` fails.
+    pub fn new(
+        closed: &'a AtomicBool,
+        timeout: Option<Duration>,
+        poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
+    ) -> Self {
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Watch { closed: Some(closed), deadline, poll, next_poll: Cell::new(None) }
+    }
+
+    /// An error if the run must stop.
+    pub fn check(&self) -> Result<()> {
+        let closed = self.closed.is_some_and(|closed| closed.load(Ordering::Relaxed));
+        ensure!(!closed, Cancelled, "the session was closed during the run");
+        if self.deadline.is_none() && self.poll.is_none() {
+            return Ok(());
+        }
+        let now = Instant::now();
+        ensure!(self.deadline.is_none_or(|deadline| now < deadline), DeadlineExceeded, "the run timed out");
+        match (self.poll, self.next_poll.get()) {
+            (Some(poll), Some(due)) if now >= due => poll()?,
+            (Some(_), None) => {}
+            _ => return Ok(()),
+        }
+        self.next_poll.set(Some(Instant::now() + POLL_INTERVAL));
+        Ok(())
+    }
+}

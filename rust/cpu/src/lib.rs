@@ -1,0 +1,1 @@
+//! Hilt's CPU back end

@@ -1,0 +1,1 @@
+//! Named dataflow graphs, and ops written as primitives

@@ -1,0 +1,1 @@
+//! Hilt's planner, executor, sessions and streams
