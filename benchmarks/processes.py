@@ -101,5 +101,5 @@ def _serve(pipe: Connection, setup: Callable[[], object]) -> None:
             function, args = pipe.recv()
     except EOFError:
         return
-    except Exception as error:  # noqa: BLE001  (an engine may raise anything, and the parent reports it)
+    except Exception as error:
         pipe.send((None, f"{type(error).__name__}: {error}"))

@@ -1,1 +1,29 @@
-//! The native module behind Hilt's Python API
+//! `hilt._native`: array conversion, and the calls that are too hot for Python. `python/hilt` holds the rest of
+//! the API, and `_native.pyi` there describes this module.
+
+mod arrays;
+mod errors;
+mod feeds;
+mod fetches;
+mod graph;
+mod handle;
+mod running;
+mod session;
+mod stream;
+
+use pyo3::prelude::*;
+
+/// Hilt's native core. Private: use the `hilt` package.
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use super::fetches::{Keep, keep};
+    #[pymodule_export]
+    use super::graph::{GraphBase, NodeBase, TensorBase, device_name};
+    #[pymodule_export]
+    use super::handle::{PyHandle, decode_resource, encode_resource, handle_device};
+    #[pymodule_export]
+    use super::session::{PyCallable, SessionBase, list_devices};
+    #[pymodule_export]
+    use super::stream::{PySnapshot, PyStream};
+}

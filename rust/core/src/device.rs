@@ -65,7 +65,7 @@ impl FromStr for Device {
         let mut device = None;
         for part in upper.strip_prefix('/').unwrap_or(&upper).split('/') {
             let local = match part.split_once(':') {
-                Some(("JOB", job)) => job == "LOCALHOST",
+                Some(("JOB", job)) if !job.is_empty() => job == "LOCALHOST",
                 Some(("REPLICA" | "TASK", index)) => number(index)? == 0,
                 _ => {
                     let part = part.strip_prefix("DEVICE:").unwrap_or(part);

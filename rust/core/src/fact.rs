@@ -4,7 +4,7 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
-use crate::{DType, Shape, Tensor};
+use crate::{DType, Result, Shape, Tensor, checked_len, ensure};
 
 /// A size that is known only at run time.
 pub const UNKNOWN: i64 = -1;
@@ -32,6 +32,15 @@ impl Fact {
     /// A tensor whose value is unknown.
     pub fn new(dtype: DType, dims: Option<Dims>) -> Fact {
         Fact { dtype, dims, value: None, partial: None }
+    }
+
+    /// A type that a user or a file declares, or an error if no tensor can have it.
+    pub fn declared(dtype: DType, dims: Option<Dims>) -> Result<Fact> {
+        if let Some(dims) = &dims {
+            ensure!(dims.iter().all(|&dim| dim >= UNKNOWN), "{dims:?} is not a shape");
+            checked_len(&dims.iter().map(|&dim| dim.max(1) as usize).collect::<Shape>())?;
+        }
+        Ok(Fact::new(dtype, dims))
     }
 
     /// A tensor whose value is unknown, of a fully known shape.

@@ -22,7 +22,7 @@ pub fn checked_len(shape: &[usize]) -> Result<usize> {
     let span = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size.max(1)));
     match span {
         Some(..=MAX_LEN) => Ok(shape.iter().product()),
-        _ => Err(error!(ResourceExhausted, "a tensor of shape {shape:?} is too large")),
+        _ => Err(error!(InvalidArgument, "a tensor of shape {shape:?} is too large")),
     }
 }
 

@@ -24,5 +24,5 @@ pub use fact::{Dims, Fact, UNKNOWN};
 pub use layout::{Layout, MAX_RANK, Shape, Strides, checked_len};
 pub use pool::Pool;
 pub use prim::Prim;
-pub use tensor::{Tensor, Tensors};
+pub use tensor::{Tensor, Tensors, WeakTensor};
 pub use watch::Watch;

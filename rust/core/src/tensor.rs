@@ -1,7 +1,7 @@
 //! Immutable, reference-counted, strided tensors.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
 
@@ -88,6 +88,11 @@ impl Tensor {
     pub fn view(&self, layout: Layout) -> Tensor {
         assert!(layout.fits(self.buffer.bytes() / self.dtype.size()), "a view left its buffer");
         Tensor { dtype: self.dtype, layout, buffer: self.buffer.clone() }
+    }
+
+    /// A reference that does not keep the buffer alive.
+    pub fn downgrade(&self) -> WeakTensor {
+        WeakTensor(self.dtype, self.layout.clone(), Arc::downgrade(&self.buffer))
     }
 
     /// The `index`th entry along the first axis.
@@ -232,6 +237,16 @@ impl Tensor {
             }
             Ok(())
         })
+    }
+}
+
+/// A [`Tensor`] that does not keep its buffer alive.
+pub struct WeakTensor(DType, Layout, Weak<Buffer>);
+
+impl WeakTensor {
+    /// The tensor, if something else still holds its buffer.
+    pub fn upgrade(&self) -> Option<Tensor> {
+        Some(Tensor { dtype: self.0, layout: self.1.clone(), buffer: self.2.upgrade()? })
     }
 }
 

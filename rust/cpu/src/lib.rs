@@ -1,1 +1,15 @@
-//! Hilt's CPU back end
+//! Hilt's CPU back end: SIMD kernels chosen at run time, a thread pool, and pooled memory.
+
+mod backend;
+mod executable;
+mod gemm;
+mod host;
+mod kernels;
+mod map;
+mod number;
+mod simd;
+mod strided;
+mod threads;
+
+pub use backend::Cpu;
+pub use simd::Level;

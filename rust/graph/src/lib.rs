@@ -1,1 +1,22 @@
-//! Named dataflow graphs, and ops written as primitives
+//! Graphs as users name them, and the ops in them.
+//!
+//! An op is a [`Rule`]: a function from [`Val`]s to `Val`s that records primitives in a [`Trace`]. The same
+//! rule infers shapes when a node is added and lowers the node when a run is planned. `library` holds what
+//! rules are made of, and `ops` gives them TensorFlow's names.
+
+#![forbid(unsafe_code)]
+
+mod attrs;
+mod graph;
+pub mod library;
+mod names;
+mod node;
+pub mod ops;
+mod rule;
+pub mod trace;
+
+pub use attrs::{Attr, Attrs};
+pub use graph::{Graph, NewNode};
+pub use node::{Branch, Cond, CondId, Node, NodeId, Op, Output, Target, TensorId};
+pub use rule::{Args, Rule};
+pub use trace::{Trace, Val};

@@ -1,1 +1,49 @@
-//! Hilt's planner, executor, sessions and streams
+//! Running graphs: sessions, the tensors that they hold behind handles, and streams.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use hilt_core::{DType, Fact, Tensor};
+//! use hilt_graph::{Attrs, Graph, NewNode, Op, ops};
+//! use hilt_runtime::{Feed, Fetch, Fetched, Options, Session};
+//!
+//! let graph = Arc::new(Graph::default());
+//! let x = graph.add(NewNode::placeholder(Fact::shaped(DType::F32, &[])))?.output(0);
+//! let add = Op::Rule(ops::rule("AddV2", Attrs::default())?);
+//! let doubled = graph.add(NewNode::new("AddV2", add, &[x, x]))?.output(0);
+//!
+//! let session = Session::new(graph, Options::default())?;
+//! let mut handle = session.put(Feed::Host(Tensor::scalar(1f32)), None)?;
+//! for _ in 0..3 {
+//!     let mut results = session.run(&[Fetch::Keep(doubled)], &[(x, Feed::Handle(handle))])?;
+//!     let Some(Fetched::Handle(next)) = results.pop() else { unreachable!() };
+//!     handle = next;
+//! }
+//! assert_eq!(handle.download()?.to_vec::<f32>()?, [8.0]);
+//! # Ok::<(), hilt_core::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod callable;
+mod devices;
+mod execute;
+mod plan;
+mod session;
+mod snapshot;
+mod state;
+mod stream;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use callable::{Callable, Feed, Fetch, Fetched, Results, Run};
+pub use devices::list_devices;
+pub use session::{Options, Session};
+pub use snapshot::Snapshot;
+pub use state::{Description, Stats, TensorHandle};
+pub use stream::{Step, Stream};
+
+/// Nothing here is left half-changed by a panic, so poisoning is ignored.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -2,13 +2,14 @@
 
 use smallvec::SmallVec;
 
-use crate::{DType, Result, ensure};
+use crate::{DType, Result, Tensor, ensure};
 
 /// The dtypes that a row of the table accepts.
 #[derive(Clone, Copy)]
 enum Domain {
     Float,
     Number,
+    Addable,
     Bool,
     Plain,
     Index,
@@ -56,7 +57,7 @@ table! {
     /** Rounds up. */ Ceil 1 Float,
     /** Rounds to the nearest, ties to even. */ Round 1 Float,
     /** `!x` */ Not 1 Bool,
-    /** `x + y` */ Add 2 Number,
+    /** `x + y`; strings are joined. */ Add 2 Addable,
     /** `x - y` */ Sub 2 Number,
     /** `x * y` */ Mul 2 Number,
     /** `x / y`; integers round toward zero. */ Div 2 Number,
@@ -73,6 +74,14 @@ table! {
 }
 
 impl Elementwise {
+    /// The only element of `tensor` as a literal, if it has one and it is no object.
+    pub fn literal(tensor: &Tensor) -> Option<Elementwise> {
+        let element = tensor.as_bytes().filter(|_| tensor.layout().len() == 1)?;
+        let mut bytes = [0; 8];
+        bytes[..element.len()].copy_from_slice(element);
+        Some(Elementwise::Literal(tensor.dtype(), bytes))
+    }
+
     /// The number of operands.
     pub fn arity(self) -> usize {
         self.row().0
@@ -105,6 +114,7 @@ impl Elementwise {
         let (accepted, wanted) = match self.row().1 {
             Domain::Float => (dtype.is_float(), "floats"),
             Domain::Number => (dtype.is_number(), "numbers"),
+            Domain::Addable => (dtype.is_number() || dtype == DType::String, "numbers or strings"),
             Domain::Bool => (dtype == DType::Bool, "bool"),
             Domain::Plain => (!dtype.is_object(), "numbers or bool"),
             Domain::Index => (dtype == DType::I64, "int64"),
@@ -153,11 +163,6 @@ impl Program {
     pub fn push(&mut self, op: Elementwise, args: &[usize]) -> usize {
         self.steps.push(Step { op, args: args.into() });
         self.inputs + self.steps.len() - 1
-    }
-
-    /// Appends a `float32` constant and returns its number.
-    pub fn push_f32(&mut self, value: f32) -> usize {
-        self.push(Elementwise::Literal(DType::F32, u64::from(value.to_bits()).to_le_bytes()), &[])
     }
 
     /// The dtypes of the inputs followed by those of the steps.

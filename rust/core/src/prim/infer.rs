@@ -20,11 +20,7 @@ macro_rules! known {
 impl Prim {
     /// The result's dtype and shape, or an error if the operands do not suit.
     pub fn infer(&self, operands: &[&Fact]) -> Result<Fact> {
-        let fact = Fact::new(self.dtype(operands)?, self.dims(operands)?);
-        if let Some(dims) = &fact.dims {
-            checked_len(&dims.iter().map(|&dim| dim.max(1) as usize).collect::<Shape>())?;
-        }
-        Ok(fact)
+        Fact::declared(self.dtype(operands)?, self.dims(operands)?)
     }
 
     fn dtype(&self, operands: &[&Fact]) -> Result<DType> {

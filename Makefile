@@ -1,0 +1,58 @@
+# Every target sets up what it needs, given Rust and Python 3.11 or later.
+
+PYTHON ?= python3
+FUZZ_SECONDS ?= 300
+
+BIN := $(CURDIR)/.venv/bin
+export VIRTUAL_ENV := $(CURDIR)/.venv
+export PYO3_PYTHON := $(BIN)/python
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint fuzz bench build clean
+.NOTPARALLEL:
+
+demo: build
+	$(BIN)/python examples/vad.py $(WAV)
+
+test: .venv/test build lint
+	cargo test --locked
+	$(MAKE) fuzz FUZZ_SECONDS=3
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/test
+	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+# Without a sanitizer, fuzzing works on stable Rust.
+fuzz:
+	command -v cargo-fuzz || cargo install cargo-fuzz --version 0.13.2 --locked --debug --root .tools
+	set -e; for target in $$(cargo fuzz list); do \
+		mkdir -p fuzz/corpus/$$target; \
+		cargo fuzz run --sanitizer none $$target fuzz/corpus/$$target fuzz/seeds/$$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1; \
+	done
+
+bench: .venv/bench build
+	rm -rf dist
+	$(BIN)/maturin build --release --locked --out dist
+	PYTHONPATH=examples $(BIN)/python benchmarks/run.py $(WORKLOADS)
+
+build: .venv/demo
+	$(BIN)/maturin develop --release --locked --uv
+
+.venv/bin/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+# One stamp for each dependency group in pyproject.toml.
+.venv/demo .venv/test .venv/bench: pyproject.toml | .venv/bin/uv
+	$(BIN)/uv pip install --quiet --group $(@F)
+	touch $@
+
+clean:
+	rm -rf .venv .tools dist target fuzz/target python/hilt/_native.*.so

@@ -1,0 +1,123 @@
+"""The types of tensors' elements."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+np_resource = np.dtype([("resource", "u1")])
+
+DTypeLike: TypeAlias = "DType | str | type | np.dtype[Any]"
+
+
+class DType:
+    """The type of a tensor's elements, such as `hilt.float32`. It equals its name and its numpy dtype."""
+
+    __slots__ = ("_code", "_name", "_size")
+
+    def __init__(self, name: str, code: int, size: int) -> None:
+        self._name, self._code, self._size = name, code, size
+
+    @property
+    def name(self) -> str:
+        """The name that numpy and TensorFlow use."""
+        return self._name
+
+    @property
+    def as_datatype_enum(self) -> int:
+        """TensorFlow's number for it."""
+        return self._code
+
+    @property
+    def size(self) -> int:
+        """The bytes in one element; 0 for strings and resources."""
+        return self._size
+
+    @property
+    def as_numpy_dtype(self) -> Any:
+        """The numpy scalar type. That of `bfloat16` needs the `ml_dtypes` package."""
+        if self is bfloat16:
+            import ml_dtypes
+
+            return ml_dtypes.bfloat16
+        return np.dtype(self._name if self._size else object).type
+
+    @property
+    def is_floating(self) -> bool:
+        """Whether it is a floating-point type."""
+        return "float" in self._name
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether it is an integer type. `bool` is not."""
+        return "int" in self._name
+
+    @property
+    def is_unsigned(self) -> bool:
+        """Whether it is an unsigned integer type."""
+        return self._name.startswith("uint")
+
+    @property
+    def is_bool(self) -> bool:
+        """Whether it is `bool`."""
+        return self is bool_
+
+    def __eq__(self, other: Any) -> bool:
+        try:
+            return as_dtype(other) is self
+        except TypeError:
+            return False
+
+    def __hash__(self) -> int:
+        return self._code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self._name,)
+
+    def __repr__(self) -> str:
+        return f"hilt.{self._name}"
+
+
+bool_ = DType("bool", 10, 1)
+int8 = DType("int8", 6, 1)
+int16 = DType("int16", 5, 2)
+int32 = DType("int32", 3, 4)
+int64 = DType("int64", 9, 8)
+uint8 = DType("uint8", 4, 1)
+uint16 = DType("uint16", 17, 2)
+uint32 = DType("uint32", 22, 4)
+uint64 = DType("uint64", 23, 8)
+float16 = DType("float16", 19, 2)
+bfloat16 = DType("bfloat16", 14, 2)
+float32 = DType("float32", 1, 4)
+float64 = DType("float64", 2, 8)
+string = DType("string", 7, 0)
+resource = DType("resource", 20, 0)
+
+_BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
+_BY_CODE = {dtype.as_datatype_enum: dtype for dtype in _BY_NAME.values()}
+_BY_NAME |= {"half": float16, "float": float32, "double": float64}
+
+
+def from_code(code: int) -> DType:
+    return _BY_CODE[code]
+
+
+def as_dtype(type_value: DTypeLike) -> DType:
+    """Returns the `DType` for a name or a numpy dtype."""
+    if isinstance(type_value, DType):
+        return type_value
+    if isinstance(type_value, str):
+        found = _BY_NAME.get(type_value)
+    elif isinstance(type_value, type | np.dtype):
+        dtype = np.dtype({float: np.float32, int: np.int32}.get(type_value, type_value))  # type: ignore[arg-type]
+        found = string if dtype.kind in "OSUT" else _BY_NAME.get(dtype.name)
+    else:
+        found = None
+    if found is None:
+        raise TypeError(f"{type_value!r} is not one of Hilt's dtypes")
+    return found
+
+
+as_dtype.__module__ = DType.__module__ = "hilt"

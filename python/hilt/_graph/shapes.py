@@ -1,0 +1,141 @@
+"""Shapes of which only a part may be known."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias, overload
+
+from hilt._graph.dtypes import DType, DTypeLike, as_dtype, float32
+from hilt.errors import _invalid
+
+ShapeLike: TypeAlias = "TensorShape | Iterable[int | None] | int | None"
+
+
+class TensorShape:
+    """The sizes of a tensor's axes. A size of `None` is unknown, and `TensorShape(None)` is of unknown rank."""
+
+    __slots__ = ("_dims",)
+    _dims: tuple[int | None, ...] | None
+
+    def __init__(self, dims: ShapeLike) -> None:
+        if dims is None or isinstance(dims, TensorShape):
+            self._dims = None if dims is None else dims._dims
+            return
+        sizes = dims if isinstance(dims, Iterable) else [dims]
+        self._dims = tuple(None if size is None else operator.index(size) for size in sizes)
+        if any(size is not None and not 0 <= size < 2**63 for size in self._dims):
+            raise _invalid(f"{list(self._dims)} is not a shape; an unknown size is None")
+
+    @property
+    def rank(self) -> int | None:
+        """The number of axes, or `None` if it is unknown."""
+        return None if self._dims is None else len(self._dims)
+
+    ndims = rank
+
+    def as_list(self) -> list[int | None]:
+        """Returns the sizes. The rank must be known."""
+        if self._dims is None:
+            raise ValueError("the rank of this shape is unknown")
+        return list(self._dims)
+
+    def _native(self) -> list[int] | None:
+        return None if self._dims is None else [-1 if size is None else size for size in self._dims]
+
+    def is_fully_defined(self) -> bool:
+        """Returns whether every size is known."""
+        return self._dims is not None and None not in self._dims
+
+    def num_elements(self) -> int | None:
+        """Returns the product of the sizes, or `None` if any is unknown."""
+        return math.prod(size or 0 for size in self) if self.is_fully_defined() else None
+
+    def is_compatible_with(self, other: ShapeLike) -> bool:
+        """Returns whether one tensor could have both shapes."""
+        ours, theirs = self._dims, TensorShape(other)._dims
+        if ours is None or theirs is None:
+            return True
+        pairs = zip(ours, theirs, strict=False)
+        return len(ours) == len(theirs) and all(a is None or b is None or a == b for a, b in pairs)
+
+    def concatenate(self, other: ShapeLike) -> TensorShape:
+        """Returns these axes followed by those of `other`."""
+        theirs = TensorShape(other)._dims
+        return TensorShape(None if self._dims is None or theirs is None else self._dims + theirs)
+
+    __add__ = concatenate
+
+    def __radd__(self, other: ShapeLike) -> TensorShape:
+        return TensorShape(other).concatenate(self)
+
+    @overload
+    def __getitem__(self, index: int) -> int | None: ...
+    @overload
+    def __getitem__(self, index: slice) -> TensorShape: ...
+    def __getitem__(self, index: int | slice) -> TensorShape | int | None:
+        if isinstance(index, slice):
+            return TensorShape(None if self._dims is None else self._dims[index])
+        return None if self._dims is None else self._dims[index]
+
+    def __iter__(self) -> Iterator[int | None]:
+        return iter(self.as_list())
+
+    def __len__(self) -> int:
+        return len(self.as_list())
+
+    def __bool__(self) -> bool:
+        return self._dims is not None
+
+    def __eq__(self, other: Any) -> bool:
+        try:
+            return self._dims == TensorShape(other)._dims
+        except (TypeError, ValueError):
+            return False
+
+    def __hash__(self) -> int:
+        return hash(self._dims)
+
+    def __str__(self) -> str:
+        return "<unknown>" if self._dims is None else str(self._dims)
+
+    def __repr__(self) -> str:
+        return f"TensorShape({None if self._dims is None else list(self._dims)})"
+
+
+class TensorSpec:
+    """The shape and dtype of a tensor."""
+
+    __slots__ = ("_fields",)
+
+    def __init__(self, shape: ShapeLike, dtype: DTypeLike = float32, name: str | None = None) -> None:
+        self._fields = TensorShape(shape), as_dtype(dtype), name
+
+    @property
+    def shape(self) -> TensorShape:
+        """What is known of the shape."""
+        return self._fields[0]
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._fields[1]
+
+    @property
+    def name(self) -> str | None:
+        """The name that it was given."""
+        return self._fields[2]
+
+    def is_compatible_with(self, spec_or_tensor: Any) -> bool:
+        """Returns whether another spec, or a tensor, has this dtype and could have this shape."""
+        return self.dtype == spec_or_tensor.dtype and self.shape.is_compatible_with(spec_or_tensor.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorSpec) and self._fields == other._fields
+
+    def __hash__(self) -> int:
+        return hash(self._fields)
+
+    def __repr__(self) -> str:
+        return f"TensorSpec(shape={self.shape}, dtype={self.dtype}, name={self.name!r})"

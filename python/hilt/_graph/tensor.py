@@ -1,0 +1,121 @@
+"""A graph's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import hilt
+from hilt import _native
+from hilt._graph import defaults, dtypes
+from hilt._graph.shapes import TensorShape
+
+if TYPE_CHECKING:
+    from hilt._graph.graph import Graph, Operation
+    from hilt._runtime.session import Session
+
+    Operator = Callable[["Tensor", Any], "Tensor"]
+
+
+def _operators(op: str, name: str) -> tuple[Operator, Operator]:
+    """An operator and its reflection. The op is looked up late, as the ops themselves need `Tensor`."""
+    return lambda x, y: getattr(hilt, op)(x, y, name=name), lambda x, y: getattr(hilt, op)(y, x, name=name)
+
+
+class Tensor(_native.TensorBase):
+    """One output of an op. It has no value until a session runs it.
+
+    It has Python's arithmetic, ordering and logical operators, and indexing. `==` is identity, so that a tensor
+    can be a key of `feed_dict`; `hilt.equal` compares elements.
+    """
+
+    # Makes numpy leave `array + tensor` to the tensor.
+    __array_ufunc__ = None
+
+    def __init__(self, op: Operation, index: int) -> None:
+        self._op, self._index = op, index
+        code, dims = self._declared()
+        self._dtype = dtypes.from_code(code)
+        self._shape = TensorShape(dims and [None if size < 0 else size for size in dims])
+
+    @property
+    def op(self) -> Operation:
+        """The op that gives it."""
+        return self._op
+
+    @property
+    def value_index(self) -> int:
+        """Which of the op's outputs it is."""
+        return self._index
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that it is in."""
+        return self._op.graph
+
+    @property
+    def device(self) -> str:
+        """The device of its op."""
+        return self._op.device
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        """The type of its elements."""
+        return self._dtype
+
+    @property
+    def shape(self) -> TensorShape:
+        """What is known of its shape before any run."""
+        return self._shape
+
+    def get_shape(self) -> TensorShape:
+        """Returns `shape`."""
+        return self._shape
+
+    def eval(self, feed_dict: Mapping[Any, Any] | None = None, session: Session | None = None) -> Any:
+        """Returns its value in `session`, or in the default one."""
+        return defaults.session(session).run(self, feed_dict)
+
+    __add__, __radd__ = _operators("add", "add")
+    __sub__, __rsub__ = _operators("subtract", "sub")
+    __mul__, __rmul__ = _operators("multiply", "mul")
+    __truediv__, __rtruediv__ = _operators("divide", "truediv")
+    __floordiv__, __rfloordiv__ = _operators("floordiv", "floordiv")
+    __mod__, __rmod__ = _operators("floormod", "mod")
+    __pow__, __rpow__ = _operators("pow", "pow")
+    __matmul__, __rmatmul__ = _operators("matmul", "matmul")
+    __and__, __rand__ = _operators("logical_and", "and")
+    __or__, __ror__ = _operators("logical_or", "or")
+    __xor__, __rxor__ = _operators("logical_xor", "xor")
+    __lt__ = _operators("less", "Less")[0]
+    __le__ = _operators("less_equal", "LessEqual")[0]
+    __gt__ = _operators("greater", "Greater")[0]
+    __ge__ = _operators("greater_equal", "GreaterEqual")[0]
+
+    def __neg__(self) -> Tensor:
+        return hilt.negative(self)
+
+    def __abs__(self) -> Tensor:
+        return hilt.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return hilt.logical_not(self)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        from hilt._ops.indexing import subscript
+
+        return subscript(self, index)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self._shape.rank or self._shape[0] is None:
+            raise TypeError(f"cannot iterate over {self!r}: the size of its first axis is not known")
+        return iter(hilt.unstack(self))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self!r} has no value yet, so Python cannot branch on it: use hilt.cond")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise hilt.errors._mistyped(f"{self!r} has no value until a session runs it")
+
+    def __repr__(self) -> str:
+        return f"<hilt.Tensor {self.name!r} shape={self._shape} dtype={self._dtype.name}>"

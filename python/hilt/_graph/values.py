@@ -1,0 +1,90 @@
+"""Python values as numpy arrays of a Hilt dtype. Floats may round; nothing else may change."""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hilt._graph import dtypes
+from hilt._graph.dtypes import DType
+from hilt._graph.shapes import TensorShape
+from hilt.errors import _mistyped
+
+Array: TypeAlias = "np.ndarray[Any, Any]"
+
+
+def to_array(value: Any, dtype: DType | None) -> tuple[Array, DType]:
+    """Returns `value` as a dense, aligned array of `dtype`, or of the dtype that TensorFlow would choose."""
+    if isinstance(value, TensorShape):
+        value = np.array(value.as_list(), np.int32 if dtype is None and value.is_fully_defined() else None)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise _mistyped(f"{reprlib.repr(value)} is not rectangular") from None
+    if dtype is None:
+        dtype = _natural_dtype(value, array)
+    if dtype is dtypes.string:
+        # numpy's own strings lose trailing NULs.
+        return _strings(np.array(value, object)), dtype
+    if array.dtype.name == "bfloat16" and dtype is not dtypes.bfloat16:
+        array = array.astype(np.float32)
+    if dtype is dtypes.resource or not _holds_real_numbers(array):
+        raise _mistyped(f"expected {dtype.name}, but got {reprlib.repr(value)}")
+    if not dtype.is_floating:
+        if array.dtype.kind == "f" and not isinstance(value, np.ndarray):
+            array = np.array(value, object)  # A list's large integers were rounded to join its floats.
+        _check_exact(array, dtype)
+    try:
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float64) if array.dtype == object and dtype.is_floating else array
+            return np.require(array, dtype.as_numpy_dtype, ["C", "A", "E"]), dtype
+    except OverflowError:
+        raise _mistyped(f"{reprlib.repr(value)} is too large for {dtype.name}") from None
+
+
+def _natural_dtype(value: Any, array: Array) -> DType:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if type(value) in (bool, int, float, list, tuple, range):
+        if array.dtype.kind == "f":
+            return dtypes.float32
+        if array.dtype.kind == "i":
+            return dtypes.int32 if np.array_equal(array, array.astype(np.int32)) else dtypes.int64
+    try:
+        return dtypes.as_dtype(array.dtype)
+    except TypeError as error:
+        raise _mistyped(str(error)) from None
+
+
+def _holds_real_numbers(array: Array) -> bool:
+    if array.dtype == object:
+        return all(isinstance(item, numbers.Real | np.bool) for item in array.flat)
+    return array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+
+
+def _check_exact(array: Array, dtype: DType) -> None:
+    if array.size == 0 or np.can_cast(array.dtype, dtype.as_numpy_dtype):
+        return
+    low, high = (0, 1) if dtype.is_bool else (np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
+    # Python compares integers and floats exactly, where numpy would round one of them.
+    suspects = list(array.flat) if array.dtype == object else [array.min(), array.max()]
+    if array.dtype.kind == "f":
+        suspects += list(array[array != np.trunc(array)][:1])
+    for suspect in suspects:
+        number = suspect.item() if isinstance(suspect, np.generic) else suspect
+        if not (low <= number <= high and number == int(number)):
+            raise _mistyped(f"{reprlib.repr(number)} cannot be represented exactly as {dtype.name}")
+
+
+def _strings(array: Array) -> Array:
+    for index, item in enumerate(array.flat):
+        if not isinstance(item, str | bytes):
+            raise _mistyped(f"expected a string, but got {reprlib.repr(item)}")
+        try:
+            array.flat[index] = item.encode() if isinstance(item, str) else bytes(item)
+        except UnicodeEncodeError as error:
+            raise _mistyped(str(error)) from None
+    return array

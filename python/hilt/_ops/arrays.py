@@ -1,0 +1,150 @@
+"""Ops that measure, reshape, join and cut tensors. A shape or an axis may itself be a tensor."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+
+from hilt._graph.building import TensorLike, add_node, alike, apply, convert_to_tensor, indices, op
+from hilt._graph.dtypes import DTypeLike, as_dtype, int32
+from hilt._graph.tensor import Tensor
+from hilt.errors import _invalid
+
+
+@op
+def shape(input: TensorLike, out_type: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Returns the sizes of the axes of `input`, by default as `int32`."""
+    return apply("Shape", [input], name, out_type=as_dtype(int32 if out_type is None else out_type))
+
+
+@op
+def size(input: TensorLike, out_type: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Returns the number of elements of `input`, by default as `int32`."""
+    return apply("Size", [input], name, out_type=as_dtype(int32 if out_type is None else out_type))
+
+
+@op
+def rank(input: TensorLike, name: str | None = None) -> Tensor:
+    """Returns the number of axes of `input`."""
+    return apply("Rank", [input], name)
+
+
+@op
+def reshape(tensor: TensorLike, shape: TensorLike, name: str | None = None) -> Tensor:
+    """Returns the same elements under `shape`, of which one size may be -1."""
+    sizes = indices(shape)
+    return apply("Reshape", [tensor, [sizes] if sizes.shape.rank == 0 else sizes], name)
+
+
+@op
+def transpose(
+    a: TensorLike, perm: TensorLike = None, conjugate: bool = False, name: str = "transpose"
+) -> Tensor:
+    """Returns `a` with its axes in the order `perm`, by default reversed. Real numbers are their own conjugates."""
+    return apply("Transpose", [a] if perm is None else [a, indices(perm)], name)
+
+
+@op
+def expand_dims(input: TensorLike, axis: TensorLike, name: str | None = None) -> Tensor:
+    """Returns `input` with a new `axis` of size 1."""
+    return apply("ExpandDims", [input, axis], name)
+
+
+@op
+def squeeze(input: TensorLike, axis: int | Sequence[int] | None = None, name: str | None = None) -> Tensor:
+    """Returns `input` without the axes `axis`, which are of size 1; by default, without all such axes."""
+    return apply("Squeeze", [input], name, squeeze_dims=None if axis is None else np.ravel(axis).tolist())
+
+
+@op
+def broadcast_to(input: TensorLike, shape: TensorLike, name: str | None = None) -> Tensor:
+    """Returns `input` repeated to `shape`."""
+    return apply("BroadcastTo", [input, indices(shape)], name)
+
+
+@op
+def concat(values: Sequence[TensorLike], axis: TensorLike, name: str = "concat") -> Tensor:
+    """Returns `values` joined along `axis`."""
+    return apply("ConcatV2", [*alike(*([values] if isinstance(values, Tensor) else values)), axis], name)
+
+
+@op
+def stack(values: Sequence[TensorLike], axis: int = 0, name: str = "stack") -> Tensor:
+    """Returns `values`, which are of one shape, joined along a new `axis`."""
+    return apply("Pack", alike(*values), name, axis=axis)
+
+
+@op
+def unstack(value: TensorLike, num: int | None = None, axis: int = 0, name: str = "unstack") -> list[Tensor]:
+    """Returns the entries along `axis`. `num` is needed if the size of that axis is not known yet."""
+    whole = convert_to_tensor(value)
+    if num is None and whole.shape.rank is not None and -whole.shape.rank <= axis < whole.shape.rank:
+        num = whole.shape[axis]
+    if num is None:
+        raise _invalid(f"the size of axis {axis} of {whole!r} is not known")
+    return add_node("Unpack", [whole], name, num=num, axis=axis).outputs
+
+
+@op
+def split(
+    value: TensorLike,
+    num_or_size_splits: TensorLike,
+    axis: TensorLike = 0,
+    num: int | None = None,
+    name: str = "split",
+) -> list[Tensor]:
+    """Returns that many equal parts along `axis`, or parts of those sizes, of which one may be -1."""
+    if isinstance(num_or_size_splits, numbers.Integral):
+        return add_node("Split", [axis, value], name, num_split=num_or_size_splits).outputs
+    sizes = indices(num_or_size_splits)
+    if num is None and sizes.shape.rank == 1:
+        num = sizes.shape[0]
+    if num is None:
+        raise _invalid(f"the number of sizes in {sizes!r} is not known: give it as `num`")
+    return add_node("SplitV", [value, sizes, axis], name, num_split=num).outputs
+
+
+@op
+def slice(input_: TensorLike, begin: TensorLike, size: TensorLike, name: str | None = None) -> Tensor:
+    """Returns the block of `size` that starts at `begin`. A size of -1 takes the rest of its axis."""
+    return apply("Slice", [input_, indices(begin), indices(size)], name)
+
+
+@op
+def tile(input: TensorLike, multiples: TensorLike, name: str | None = None) -> Tensor:
+    """Returns `input` repeated `multiples[i]` times along each axis `i`."""
+    return apply("Tile", [input, indices(multiples)], name)
+
+
+@op
+def pad(
+    tensor: TensorLike,
+    paddings: TensorLike,
+    mode: str = "CONSTANT",
+    constant_values: TensorLike = 0,
+    name: str | None = None,
+) -> Tensor:
+    """Returns `tensor` with `paddings[i]` elements before and after each axis `i`.
+
+    `mode` is `"CONSTANT"`, `"REFLECT"` (a mirror image without the edge) or `"SYMMETRIC"` (with it).
+    """
+    whole, widths = convert_to_tensor(tensor), indices(paddings)
+    if mode.upper() != "CONSTANT":
+        return apply("MirrorPad", [whole, widths], name, mode=mode.upper())
+    zero = type(constant_values) is int and constant_values == 0
+    value = [] if zero else [convert_to_tensor(constant_values, whole.dtype)]
+    return apply("PadV2", [whole, widths, *value], name or "Pad")
+
+
+@op
+def reverse(tensor: TensorLike, axis: TensorLike, name: str | None = None) -> Tensor:
+    """Returns `tensor` backward along each of the axes `axis`."""
+    return apply("ReverseV2", [tensor, indices(axis)], name)
+
+
+@op
+def roll(input: TensorLike, shift: TensorLike, axis: TensorLike, name: str | None = None) -> Tensor:
+    """Returns `input` moved `shift` places along `axis`; what leaves one end enters at the other."""
+    return apply("Roll", [input, indices(shift), indices(axis)], name)

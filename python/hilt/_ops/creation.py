@@ -1,0 +1,140 @@
+"""Ops that make tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hilt._graph import building, dtypes
+from hilt._graph.building import TensorLike, add_node, alike, apply, convert_to_tensor, indices, op
+from hilt._graph.dtypes import DTypeLike, as_dtype, float32
+from hilt._graph.shapes import ShapeLike, TensorShape
+from hilt._graph.tensor import Tensor
+from hilt._graph.values import to_array
+from hilt._ops.elementwise import cast
+from hilt.errors import _invalid, _mistyped
+
+
+def placeholder(dtype: DTypeLike, shape: ShapeLike = None, name: str | None = None) -> Tensor:
+    """Returns a tensor that must be fed. A size of `None`, or a `shape` of `None`, accepts any."""
+    return add_node("Placeholder", [], name, (as_dtype(dtype), TensorShape(shape)))._outputs[0]
+
+
+@op
+def placeholder_with_default(input: TensorLike, shape: ShapeLike, name: str | None = None) -> Tensor:
+    """Returns a tensor that is `input` unless it is fed, with any value of `shape`."""
+    default, declared = convert_to_tensor(input), TensorShape(shape)
+    if not default.shape.is_compatible_with(declared):
+        raise _invalid(f"the default {default!r} does not have the shape {declared}")
+    return add_node(
+        "PlaceholderWithDefault", [default], name, (default.dtype, declared), shape=declared._native()
+    )._outputs[0]
+
+
+@op
+def fill(dims: TensorLike, value: TensorLike, name: str | None = None) -> Tensor:
+    """Returns a tensor of shape `dims` whose every element is the scalar `value`."""
+    return apply("Fill", [indices(dims), value], name)
+
+
+def _filled(shape: TensorLike, value: Any, dtype: DTypeLike, name: str) -> Tensor:
+    sizes = indices(shape)
+    return fill([sizes] if sizes.shape.rank == 0 else sizes, convert_to_tensor(value, dtype), name)
+
+
+@op
+def zeros(shape: TensorLike, dtype: DTypeLike = float32, name: str | None = None) -> Tensor:
+    """Returns zeros, or empty strings, of `shape`."""
+    return _filled(shape, b"" if as_dtype(dtype) is dtypes.string else 0, dtype, name or "zeros")
+
+
+@op
+def ones(shape: TensorLike, dtype: DTypeLike = float32, name: str | None = None) -> Tensor:
+    """Returns ones of `shape`."""
+    return _filled(shape, 1, dtype, name or "ones")
+
+
+@op
+def zeros_like(input: TensorLike, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Returns zeros of the shape of `input`, and by default of its dtype."""
+    model = convert_to_tensor(input)
+    return apply(
+        "ZerosLike", [model], name or "zeros_like", dtype=as_dtype(model.dtype if dtype is None else dtype)
+    )
+
+
+@op
+def ones_like(input: TensorLike, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+    """Returns ones of the shape of `input`, and by default of its dtype."""
+    model = convert_to_tensor(input)
+    return apply(
+        "OnesLike", [model], name or "ones_like", dtype=as_dtype(model.dtype if dtype is None else dtype)
+    )
+
+
+@op
+def range(
+    start: TensorLike,
+    limit: TensorLike = None,
+    delta: TensorLike = 1,
+    dtype: DTypeLike | None = None,
+    name: str = "range",
+) -> Tensor:
+    """Returns `start`, `start + delta` and so on, short of `limit`; with one argument, from 0 to that."""
+    given = [0, start, delta] if limit is None else [start, limit, delta]
+    if dtype is None:
+        ladder = [dtypes.int32, dtypes.int64, dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64]
+        found = [value.dtype if isinstance(value, Tensor) else to_array(value, None)[1] for value in given]
+        if not set(found) <= set(ladder):
+            raise _mistyped(f"a range is of int32, int64 or floats, not of {found}")
+        dtype = max(found, key=ladder.index)
+    bounds = [
+        cast(value, dtype) if isinstance(value, Tensor) else convert_to_tensor(value, dtype)
+        for value in given
+    ]
+    return apply("Range", bounds, name)
+
+
+@op
+def linspace(
+    start: TensorLike, stop: TensorLike, num: TensorLike, name: str | None = None, axis: int = 0
+) -> Tensor:
+    """Returns `num` evenly spaced values from `start` to `stop`, both included, along a new `axis`."""
+    return apply("LinSpace", [*alike(start, stop), num], name or "linspace", axis=axis)
+
+
+@op
+def eye(
+    num_rows: TensorLike,
+    num_columns: TensorLike = None,
+    batch_shape: TensorLike = None,
+    dtype: DTypeLike = float32,
+    name: str | None = None,
+) -> Tensor:
+    """Returns an identity matrix, repeated over `batch_shape`."""
+    sizes = [
+        num_rows,
+        num_rows if num_columns is None else num_columns,
+        indices([] if batch_shape is None else batch_shape),
+    ]
+    return apply("Eye", sizes, name or "eye", dtype=as_dtype(dtype))
+
+
+@op
+def one_hot(
+    indices: TensorLike,
+    depth: TensorLike,
+    on_value: TensorLike = None,
+    off_value: TensorLike = None,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Returns a new `axis` of `depth` that is `on_value` at each index, and `off_value` elsewhere."""
+    given = [value for value in (on_value, off_value) if value is not None]
+    if dtype is None:
+        dtype = alike(*given)[0].dtype if given else float32
+    values = [
+        convert_to_tensor(default if value is None else value, dtype)
+        for value, default in [(on_value, 1), (off_value, 0)]
+    ]
+    return apply("OneHot", [building.indices(indices), depth, *values], name or "one_hot", axis=axis)

@@ -1,0 +1,100 @@
+"""Ops that read and write by index. An index that is out of range is an error."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from hilt._graph import building
+from hilt._graph.building import TensorLike, alike, apply, convert_to_tensor, op, refuse
+from hilt._graph.dtypes import int64
+from hilt._graph.tensor import Tensor
+from hilt._ops.elementwise import cast
+from hilt.errors import _invalid, _mistyped
+
+newaxis = None
+
+
+def _position(value: Any) -> Tensor | int:
+    if isinstance(value, Tensor) and value.dtype.is_integer and value.shape.is_compatible_with([]):
+        return cast(value, int64)
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return max(-(2**63), min(int(value), 2**63 - 1))
+    raise _mistyped(f"an index is made of integers, slices, None and ..., not {value!r}; see hilt.gather")
+
+
+@op
+def subscript(tensor: Tensor, index: Any) -> Tensor:
+    """Returns `tensor[index]`."""
+    masks = dict.fromkeys(["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
+    rows = []
+    for bit, entry in enumerate(index if isinstance(index, tuple) else [index]):
+        if isinstance(entry, slice):
+            masks["begin_mask"] |= (entry.start is None) << bit
+            masks["end_mask"] |= (entry.stop is None) << bit
+            rows.append(
+                [1 if part is None else _position(part) for part in (entry.start, entry.stop, entry.step)]
+            )
+        elif entry is None or entry is ...:
+            masks["new_axis_mask" if entry is None else "ellipsis_mask"] |= 1 << bit
+            rows.append([0, 0, 1])
+        else:
+            masks["shrink_axis_mask"] |= 1 << bit
+            rows.append([_position(entry), 0, 1])
+    bounds = [convert_to_tensor([row[column] for row in rows], int64) for column in range(3)]
+    return apply("StridedSlice", [tensor, *bounds], "strided_slice", **masks)
+
+
+@op
+def gather(
+    params: TensorLike,
+    indices: TensorLike,
+    validate_indices: bool | None = None,
+    axis: TensorLike = None,
+    batch_dims: int = 0,
+    name: str | None = None,
+) -> Tensor:
+    """Returns the entries at `indices` along `axis`. The first `batch_dims` axes of both pair up.
+
+    Indices are always validated.
+    """
+    inputs = [params, building.indices(indices), *([] if axis is None else [axis])]
+    return apply("GatherV2", inputs, name, batch_dims=batch_dims)
+
+
+@op
+def gather_nd(
+    params: TensorLike, indices: TensorLike, batch_dims: int = 0, name: str | None = None
+) -> Tensor:
+    """Returns the entries at the coordinates along the last axis of `indices`."""
+    return apply("GatherNd", [params, building.indices(indices)], name, batch_dims=batch_dims)
+
+
+@op
+def scatter_nd(
+    indices: TensorLike, updates: TensorLike, shape: TensorLike, *, name: str | None = None
+) -> Tensor:
+    """Returns zeros of `shape`, with `updates` added at the coordinates along the last axis of `indices`."""
+    return apply("ScatterNd", [building.indices(indices), updates, building.indices(shape)], name)
+
+
+@op
+def where(
+    condition: TensorLike, x: TensorLike = None, y: TensorLike = None, name: str | None = None
+) -> Tensor:
+    """Returns `x` where `condition` holds and `y` elsewhere; without them, the coordinates where it holds."""
+    if x is None and y is None:
+        return apply("Where", [condition], name)
+    if x is None or y is None:
+        raise _invalid("x and y must both be given, or neither")
+    return apply("SelectV2", [condition, *alike(x, y)], name)
+
+
+@op
+def embedding_lookup(
+    params: TensorLike, ids: TensorLike, max_norm: None = None, name: str | None = None
+) -> Tensor:
+    """Returns the rows `ids` of the table `params`."""
+    shards = isinstance(params, list | tuple) and any(isinstance(part, Tensor) for part in params)
+    refuse(max_norm=max_norm, params=shards and len(params) > 1 and "several tensors")
+    return gather(params[0] if shards else params, ids, name=name or "embedding_lookup")

@@ -1,0 +1,1 @@
+"""Sessions, handles and the values that go in and out."""

@@ -1,0 +1,95 @@
+"""Sessions. The calls that must be fast are inherited from the native base class."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Self
+
+from hilt import _native
+from hilt._graph import dtypes
+from hilt._graph.graph import Graph
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """A session's counters. Bytes count when they cross a boundary, whether or not they are copied."""
+
+    live_handles: int
+    live_handle_bytes: int
+    bytes_to_device: int
+    bytes_to_host: int
+    bytes_between_devices: int
+    host_fallbacks: int
+    plans_built: int
+
+
+@dataclass(frozen=True, slots=True)
+class HandleInfo:
+    """A tensor that a session holds. This record does not keep it alive."""
+
+    handle: str
+    op: str
+    dtype: dtypes.DType
+    shape: tuple[int, ...]
+    device: str
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    """A device: its full name, and its kind, such as `"CPU"`."""
+
+    name: str
+    device_type: str
+
+
+def _describe(names: list[str]) -> list[DeviceInfo]:
+    return [DeviceInfo(name, name.split(":")[-2]) for name in names]
+
+
+def list_devices() -> list[DeviceInfo]:
+    """Returns this machine's devices. Further logical CPU devices, such as `"cpu:1"`, exist on demand."""
+    return _describe(_native.list_devices())
+
+
+class Session(_native.SessionBase):
+    """Runs a graph, and holds the tensors behind its handles. Many threads may use one session at once.
+
+    Ops run on `device` unless they name another, and one run uses at most `threads` threads, by default one for
+    each core. A `with` block closes the session at its end.
+    """
+
+    _graph: Graph
+
+    def __new__(cls, graph: Graph, *, device: str = "cpu", threads: int | None = None) -> Self:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"expected a hilt.Graph, but got {type(graph).__name__}; see hilt.load")
+        session = super().__new__(cls, graph, device, threads)
+        session._graph = graph
+        return session
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that it runs."""
+        return self._graph
+
+    def stats(self) -> Stats:
+        """Returns the counters as they are now."""
+        return Stats(*self._stats())
+
+    def live_handles(self) -> list[HandleInfo]:
+        """Returns what is held behind handles, oldest first."""
+        return [
+            HandleInfo(handle, op, dtypes.from_code(code), tuple(shape), device, nbytes)
+            for handle, op, code, shape, device, nbytes in self._live_handles()
+        ]
+
+    def list_devices(self) -> list[DeviceInfo]:
+        """Returns this machine's devices, and the logical ones that this session has used."""
+        return _describe(self._devices())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

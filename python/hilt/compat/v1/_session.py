@@ -1,0 +1,90 @@
+"""The global graph, and sessions that become the default."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, Self
+
+import hilt
+from hilt._graph import defaults
+from hilt._graph.building import refuse
+
+_global_graph = hilt.Graph()
+
+
+def disable_eager_execution() -> None:
+    """Makes ops outside any graph's block go to the global graph."""
+    defaults.fallback = _global_graph
+
+
+def disable_v2_behavior() -> None:
+    """The same as `disable_eager_execution`."""
+    disable_eager_execution()
+
+
+def get_default_graph() -> hilt.Graph:
+    """Returns the graph of this thread's innermost block, or else the global one."""
+    return defaults.stacks.graphs[-1] if defaults.stacks.graphs else _global_graph
+
+
+def reset_default_graph() -> None:
+    """Replaces the global graph with an empty one."""
+    global _global_graph
+    if defaults.stacks.graphs:
+        raise AssertionError("the default graph cannot be reset inside a graph's or a session's block")
+    _global_graph = hilt.Graph()
+    defaults.fallback = defaults.fallback and _global_graph
+
+
+@dataclass(kw_only=True, slots=True)
+class ConfigProto:
+    """A session's settings. Zero means no limit.
+
+    Ops of one run never overlap, so any `inter_op_parallelism_threads` is met.
+    """
+
+    intra_op_parallelism_threads: int = 0
+    inter_op_parallelism_threads: int = 0
+    operation_timeout_in_ms: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
+class RunOptions:
+    """One run's settings. A timeout of zero leaves the session's own."""
+
+    timeout_in_ms: int = 0
+
+
+class Session(hilt.Session):
+    """A `hilt.Session` whose `with` block also makes it and its graph the defaults."""
+
+    _timeout_in_ms: int
+    _blocks: contextlib.ExitStack
+
+    def __new__(
+        cls, target: str = "", graph: hilt.Graph | None = None, config: ConfigProto | None = None
+    ) -> Self:
+        refuse(target=target)
+        config = config or ConfigProto()
+        session = super().__new__(
+            cls, graph or get_default_graph(), threads=config.intra_op_parallelism_threads or None
+        )
+        session._timeout_in_ms = config.operation_timeout_in_ms
+        session._blocks = contextlib.ExitStack()
+        return session
+
+    run = hilt.Session._run_v1  # type: ignore[assignment]
+
+    def as_default(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which `Tensor.eval` and `Operation.run` use this session."""
+        return defaults.pushed(defaults.stacks.sessions, self)
+
+    def __enter__(self) -> Self:
+        self._blocks.enter_context(self.graph.as_default())
+        self._blocks.enter_context(self.as_default())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._blocks.close()
+        self.close()

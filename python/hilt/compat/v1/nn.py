@@ -1,0 +1,111 @@
+"""`hilt.nn`, with TensorFlow 1's arguments."""
+
+from __future__ import annotations
+
+import hilt
+from hilt import Tensor
+from hilt._graph.building import TensorLike, refuse
+from hilt._ops.layers import Padding, PerAxis
+from hilt.compat.v1._spelling import either
+from hilt.nn import *  # noqa: F403
+
+__all__ = [*hilt.nn.__all__, "avg_pool", "max_pool"]
+
+
+def softmax(
+    logits: TensorLike, axis: int | None = None, name: str | None = None, dim: int | None = None
+) -> Tensor:
+    """As `hilt.nn.softmax`."""
+    return hilt.nn.softmax(logits, either("axis", axis, "dim", dim), name)
+
+
+def log_softmax(
+    logits: TensorLike, axis: int | None = None, name: str | None = None, dim: int | None = None
+) -> Tensor:
+    """As `hilt.nn.log_softmax`."""
+    return hilt.nn.log_softmax(logits, either("axis", axis, "dim", dim), name)
+
+
+def conv1d(
+    value: TensorLike = None,
+    filters: TensorLike = None,
+    stride: PerAxis = None,
+    padding: Padding = "",
+    use_cudnn_on_gpu: bool | None = None,
+    data_format: str | None = None,
+    name: str | None = None,
+    input: TensorLike = None,
+    dilations: PerAxis = None,
+) -> Tensor:
+    """As `hilt.nn.conv1d`. The result is the same with or without `use_cudnn_on_gpu`."""
+    data_format = {None: "NWC", "NHWC": "NWC", "NCHW": "NCW"}.get(data_format, str(data_format))
+    return hilt.nn.conv1d(
+        either("input", input, "value", value), filters, stride, padding, data_format, dilations, name
+    )
+
+
+def conv2d(
+    input: TensorLike,
+    filter: TensorLike = None,
+    strides: PerAxis = None,
+    padding: Padding = "",
+    use_cudnn_on_gpu: bool = True,
+    data_format: str = "NHWC",
+    dilations: PerAxis = None,
+    name: str | None = None,
+    filters: TensorLike = None,
+) -> Tensor:
+    """As `hilt.nn.conv2d`. The result is the same with or without `use_cudnn_on_gpu`."""
+    return hilt.nn.conv2d(
+        input, either("filters", filters, "filter", filter), strides, padding, data_format, dilations, name
+    )
+
+
+def max_pool(
+    value: TensorLike,
+    ksize: PerAxis,
+    strides: PerAxis,
+    padding: Padding,
+    data_format: str = "NHWC",
+    name: str | None = None,
+) -> Tensor:
+    """As `hilt.nn.max_pool2d`."""
+    return hilt.nn.max_pool2d(value, ksize, strides, padding, data_format, name)
+
+
+def avg_pool(
+    value: TensorLike,
+    ksize: PerAxis,
+    strides: PerAxis,
+    padding: Padding,
+    data_format: str = "NHWC",
+    name: str | None = None,
+) -> Tensor:
+    """As `hilt.nn.avg_pool2d`."""
+    return hilt.nn.avg_pool2d(value, ksize, strides, padding, data_format, name)
+
+
+def dropout(
+    x: TensorLike,
+    keep_prob: TensorLike = None,
+    noise_shape: TensorLike = None,
+    seed: int | None = None,
+    name: str | None = None,
+    rate: TensorLike = None,
+) -> Tensor:
+    """As `hilt.nn.dropout`, whose `rate` is `1 - keep_prob`."""
+    rate = either("rate", rate, "keep_prob", None if keep_prob is None else 1 - keep_prob)
+    return hilt.nn.dropout(x, rate, noise_shape, seed, name)
+
+
+def embedding_lookup(
+    params: TensorLike,
+    ids: TensorLike,
+    partition_strategy: str = "mod",
+    name: str | None = None,
+    validate_indices: bool = True,
+    max_norm: None = None,
+) -> Tensor:
+    """As `hilt.nn.embedding_lookup`. With one table, both partition strategies are the same."""
+    refuse(partition_strategy=partition_strategy not in ("mod", "div") and partition_strategy)
+    return hilt.nn.embedding_lookup(params, ids, max_norm, name)

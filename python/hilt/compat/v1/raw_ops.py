@@ -1,0 +1,14 @@
+"""Ops under their own names."""
+
+from __future__ import annotations
+
+from hilt import Tensor
+from hilt._graph.building import TensorLike
+from hilt._ops.handles import store
+
+__all__ = ["GetSessionHandle"]
+
+
+def GetSessionHandle(*, value: TensorLike, name: str | None = None) -> Tensor:
+    """The deprecated form of `get_session_handle`, whose output is the handle's string."""
+    return store("GetSessionHandle", value, name)

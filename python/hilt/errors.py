@@ -1,0 +1,91 @@
+"""Hilt's errors, under TensorFlow's names."""
+
+from typing import Any
+
+__all__ = [
+    "CancelledError",
+    "DeadlineExceededError",
+    "FailedPreconditionError",
+    "InternalError",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "OpError",
+    "PermissionDeniedError",
+    "ResourceExhaustedError",
+    "UnavailableError",
+    "UnimplementedError",
+]
+
+
+class OpError(Exception):
+    """The base of Hilt's errors. It takes TensorFlow's arguments; Hilt names the node in `message`."""
+
+    def __init__(self, node_def: Any, op: Any, message: str) -> None:
+        super().__init__(node_def, op, message)
+        self.node_def, self.op, self.message = node_def, op, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidArgumentError(OpError, ValueError):
+    """A bad value, shape, name, handle or file."""
+
+
+class NotFoundError(OpError):
+    """A file that is not there."""
+
+
+class PermissionDeniedError(OpError):
+    """A file that may not be read."""
+
+
+class FailedPreconditionError(OpError):
+    """Something that had to stay as it was has changed."""
+
+
+class UnimplementedError(OpError):
+    """Valid input that Hilt cannot run."""
+
+
+class UnavailableError(OpError):
+    """A device that is not there."""
+
+
+class ResourceExhaustedError(OpError):
+    """Memory that could not be allocated."""
+
+
+class DeadlineExceededError(OpError):
+    """A run that passed its timeout."""
+
+
+class CancelledError(OpError):
+    """A run whose session was closed."""
+
+
+class InternalError(OpError):
+    """A fault in Hilt itself."""
+
+
+class _InvalidTypeError(InvalidArgumentError, TypeError):
+    """A wrong dtype, which TensorFlow reports as one or the other depending on when it is found."""
+
+
+def _invalid(message: str) -> InvalidArgumentError:
+    return InvalidArgumentError(None, None, message)
+
+
+def _mistyped(message: str) -> InvalidArgumentError:
+    return _InvalidTypeError(None, None, message)
+
+
+def _unsupported(what: str) -> UnimplementedError:
+    return UnimplementedError(None, None, f"{what} is not supported")
+
+
+def _from_native(kind: str, message: str) -> Exception:
+    if kind == "Closed":
+        return RuntimeError(message)
+    special = {"InvalidType": _InvalidTypeError, "NotStatic": UnimplementedError}
+    return special.get(kind, globals().get(f"{kind}Error", InternalError))(None, None, message)

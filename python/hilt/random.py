@@ -1,0 +1,5 @@
+"""Random values. With a seed, the sequence is Hilt's own and not TensorFlow's."""
+
+from hilt._ops.random import normal, set_seed, uniform
+
+__all__ = ["normal", "set_seed", "uniform"]

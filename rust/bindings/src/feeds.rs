@@ -1,0 +1,119 @@
+//! Python values as feeds.
+
+use hilt_core::{DType, Error, Tensor, error};
+use hilt_graph::TensorId;
+use hilt_handle::{HandleName, ResourceHandle};
+use hilt_runtime::{Callable, Feed};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString};
+use smallvec::SmallVec;
+
+use crate::arrays;
+use crate::errors::{Failure, Outcome};
+use crate::graph::GraphBase;
+use crate::handle::PyHandle;
+
+pub(crate) type Feeds = SmallVec<[Feed; 4]>;
+
+/// A `feed_dict`, with its keys looked up.
+#[derive(Default)]
+pub(crate) struct FeedDict<'py> {
+    pub ids: SmallVec<[TensorId; 8]>,
+    pub values: SmallVec<[Bound<'py, PyAny>; 8]>,
+}
+
+impl<'py> FeedDict<'py> {
+    #[inline]
+    pub fn new(graph: &GraphBase, mapping: Option<&Bound<'py, PyAny>>) -> Outcome<Self> {
+        let mut all = FeedDict::default();
+        let Some(mapping) = mapping else { return Ok(all) };
+        let copied;
+        let dict = match mapping.cast::<PyDict>() {
+            Ok(dict) => dict,
+            Err(_) => {
+                copied = PyDict::new(mapping.py());
+                let not_one =
+                    |_| PyTypeError::new_err("feeds must be a mapping from tensors or their names to values");
+                copied.update(mapping.cast().map_err(not_one)?)?;
+                &copied
+            }
+        };
+        for (key, value) in dict {
+            all.ids.push(graph.tensor_id(&key)?);
+            all.values.push(value);
+        }
+        Ok(all)
+    }
+}
+
+/// The common Python scalars, which would otherwise cost a round trip through numpy.
+fn scalar(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Tensor> {
+    match dtype {
+        DType::I64 if value.is_exact_instance_of::<PyInt>() => {
+            value.extract::<i64>().ok().map(Tensor::scalar)
+        }
+        DType::I32 if value.is_exact_instance_of::<PyInt>() => {
+            value.extract::<i32>().ok().map(Tensor::scalar)
+        }
+        DType::F32 => value.cast_exact::<PyFloat>().ok().map(|value| Tensor::scalar(value.value() as f32)),
+        DType::Bool => {
+            Tensor::from_bytes(dtype, &[], &[value.cast_exact::<PyBool>().ok()?.is_true().into()]).ok()
+        }
+        _ => None,
+    }
+}
+
+/// `value` for a tensor of `dtype`, or without one, of the dtype that a constant would have.
+#[inline]
+pub(crate) fn convert(value: &Bound<'_, PyAny>, dtype: Option<DType>) -> Outcome<Feed> {
+    if let Ok(handle) = value.cast_exact::<PyHandle>() {
+        return Ok(Feed::Handle(handle.get().0.clone()));
+    }
+    if let Some(dtype) = dtype
+        && let Some(tensor) = arrays::borrow(value, dtype)?.or_else(|| scalar(value, dtype))
+    {
+        return Ok(Feed::Host(tensor));
+    }
+    prepare(value, dtype)
+}
+
+/// Everything else is first put in order by Python.
+fn prepare(value: &Bound<'_, PyAny>, dtype: Option<DType>) -> Outcome<Feed> {
+    let values = value.py().import("hilt._runtime.feeds")?;
+    let (value, code): (Bound<'_, PyAny>, i32) =
+        values.call_method1("prepare", (value, dtype.map(DType::code)))?.extract()?;
+    let resource =
+        if let Ok(problem) = value.cast::<PyString>().map_err(PyErr::from).and_then(|text| text.to_str()) {
+            match code {
+                0 => return Err(error!(InvalidType, "{problem}").into()),
+                _ => problem.parse::<HandleName>()?.to_resource(),
+            }
+        } else if let Ok(bytes) = value.cast::<PyBytes>() {
+            ResourceHandle::from_bytes(bytes.as_bytes())?
+        } else {
+            return Ok(Feed::Host(arrays::from_prepared(&value, arrays::dtype_of(code)?)?));
+        };
+    Ok(Feed::Resource(Box::new(resource)))
+}
+
+/// Adds `context` to an error of Hilt's own.
+pub(crate) fn within(failure: Failure, context: impl FnOnce(Error) -> Error) -> Failure {
+    match failure {
+        Failure::Hilt(error) => Failure::Hilt(context(error)),
+        other => other,
+    }
+}
+
+/// `values` for the first feeds of `callable`.
+#[inline]
+pub(crate) fn convert_all(callable: &Callable, values: &[Bound<'_, PyAny>]) -> Outcome<Feeds> {
+    let mut feeds = Feeds::new();
+    for (index, (value, (_, fact))) in values.iter().zip(callable.feeds()).enumerate() {
+        feeds.push(
+            convert(value, Some(fact.dtype))
+                .map_err(|failure| within(failure, |error| callable.blame_feed(index, error)))?,
+        );
+    }
+    Ok(feeds)
+}

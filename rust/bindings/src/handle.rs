@@ -1,0 +1,201 @@
+//! `hilt.TensorHandle`, and the wire and string forms of handles.
+
+use hilt_core::{Element, ensure};
+use hilt_handle::{DTypeAndShape, HandleName, ResourceHandle};
+use hilt_runtime::TensorHandle;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyTuple};
+
+use crate::arrays;
+use crate::errors::Outcome;
+
+/// A tensor that stays in its session. Feed it in place of a value, and nothing is copied.
+///
+/// The tensor is freed when the last reference to its handle goes, on `delete()`, or when the session closes.
+#[pyclass(frozen, name = "TensorHandle", module = "hilt")]
+pub(crate) struct PyHandle(pub TensorHandle);
+
+fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import("hilt._runtime.handles")
+}
+
+fn python_resource<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    helpers(py)?.getattr("ResourceHandle")?.call_method1("from_bytes", (PyBytes::new(py, bytes),))
+}
+
+/// An element of a `resource` tensor.
+pub(crate) fn from_element<'py>(py: Python<'py>, element: &Element) -> PyResult<Bound<'py, PyAny>> {
+    match TensorHandle::from_element(element) {
+        Some(handle) => Ok(Bound::new(py, PyHandle(handle))?.into_any()),
+        None => python_resource(py, &element.bytes()),
+    }
+}
+
+#[pymethods]
+impl PyHandle {
+    /// The string `op;id;device`. This string object keeps the tensor alive; a copy of its text does not.
+    #[getter]
+    fn handle<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        helpers(slf.py())?.call_method1("HandleString", (slf.get().0.about().name().to_string(), slf))
+    }
+
+    /// The `ResourceHandle` that names the tensor. It owns nothing.
+    #[getter]
+    fn resource_handle<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        python_resource(py, &self.0.about().resource().to_bytes())
+    }
+
+    /// Returns `resource_handle` as an array of dtype `np_resource`.
+    fn to_numpy_array<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        helpers(py)?.call_method1("encode_resource_handle", (self.resource_handle(py)?,))
+    }
+
+    /// Returns the handle string, and keeps the tensor until it is deleted.
+    fn get_raw_handle(&self) -> Outcome<String> {
+        self.0.pin()?;
+        Ok(self.0.about().name().to_string())
+    }
+
+    /// Returns a copy of the value.
+    fn numpy<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
+        arrays::to_value(py, self.0.download()?)
+    }
+
+    /// The same as `numpy()`.
+    fn eval<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
+        self.numpy(py)
+    }
+
+    /// Frees the tensor now, for every copy of this handle. A second call does nothing.
+    fn delete(&self) {
+        self.0.delete();
+    }
+
+    /// Returns a new handle to the same value on `device`. This one stays valid.
+    fn to(&self, device: &str) -> Outcome<PyHandle> {
+        Ok(PyHandle(self.0.to(device.parse()?)?))
+    }
+
+    /// The type of the elements.
+    #[getter]
+    fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        arrays::python_dtype(py, self.0.about().dtype)
+    }
+
+    /// The size of each axis.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, &self.0.about().shape)
+    }
+
+    /// The full name of the device that holds the tensor.
+    #[getter]
+    fn device(&self) -> String {
+        self.0.about().device.to_string()
+    }
+
+    /// The size of the tensor in bytes.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.0.about().nbytes
+    }
+
+    #[pyo3(signature = (dtype=None, copy=None))]
+    fn __array__<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        let tensor = self.0.download()?;
+        ensure!(
+            !tensor.dtype().is_object() || copy != Some(false),
+            "a {} tensor cannot be viewed without a copy",
+            tensor.dtype()
+        );
+        let array = if tensor.dtype().is_object() {
+            arrays::to_array(py, tensor)?
+        } else {
+            arrays::view(py, tensor, false)?
+        };
+        let options = PyDict::new(py);
+        options.set_item("copy", copy)?;
+        Ok(py.import("numpy")?.call_method("array", (array, dtype), Some(&options))?)
+    }
+
+    /// Exports a copy, or with `copy=False` the tensor's own memory, which the caller must not write to.
+    #[pyo3(signature = (*, copy=None, **options))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        copy: Option<bool>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        let tensor = self.0.tensor()?;
+        let exported = arrays::view(py, if copy == Some(false) { tensor } else { tensor.copy()? }, true)?;
+        Ok(exported.call_method("__dlpack__", (), options)?)
+    }
+
+    /// The host's memory, in DLPack's numbering.
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        (1, 0)
+    }
+
+    fn __copy__(&self) -> PyHandle {
+        PyHandle(self.0.clone())
+    }
+
+    fn __deepcopy__(&self, _memo: &Bound<'_, PyAny>) -> PyHandle {
+        self.__copy__()
+    }
+
+    fn __reduce__(&self) -> PyResult<()> {
+        Err(PyTypeError::new_err(
+            "a TensorHandle cannot be pickled: use .numpy() for its value, or .resource_handle for its name",
+        ))
+    }
+
+    fn __repr__(&self) -> String {
+        let about = self.0.about();
+        let freed = if self.0.tensor().is_ok() { "" } else { ", freed" };
+        format!(
+            "<hilt.TensorHandle {}{:?} from {:?} on {}{freed}>",
+            about.dtype,
+            about.shape,
+            about.op,
+            about.device.short_name()
+        )
+    }
+}
+
+type Fields = (String, String, String, u64, String, Vec<(i32, Option<Vec<i64>>)>);
+
+#[pyfunction]
+pub(crate) fn encode_resource(py: Python<'_>, fields: Fields) -> Bound<'_, PyBytes> {
+    let (device, container, name, hash_code, maybe_type_name, types) = fields;
+    let dtypes_and_shapes = types.into_iter().map(|(dtype, shape)| DTypeAndShape { dtype, shape }).collect();
+    PyBytes::new(
+        py,
+        &ResourceHandle { device, container, name, hash_code, maybe_type_name, dtypes_and_shapes }.to_bytes(),
+    )
+}
+
+#[pyfunction]
+pub(crate) fn decode_resource(bytes: &[u8]) -> Outcome<Fields> {
+    let ResourceHandle { device, container, name, hash_code, maybe_type_name, dtypes_and_shapes } =
+        ResourceHandle::from_bytes(bytes)?;
+    Ok((
+        device,
+        container,
+        name,
+        hash_code,
+        maybe_type_name,
+        dtypes_and_shapes.into_iter().map(|it| (it.dtype, it.shape)).collect(),
+    ))
+}
+
+#[pyfunction]
+pub(crate) fn handle_device(text: &str) -> Outcome<String> {
+    Ok(text.parse::<HandleName>()?.device.to_string())
+}

@@ -1,0 +1,200 @@
+//! The native half of `hilt.Session`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hilt_core::{Device, ensure};
+use hilt_runtime::{Callable, Options, Session};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::errors::{Outcome, guarded};
+use crate::feeds::{self, FeedDict};
+use crate::fetches::Nesting;
+use crate::graph::GraphBase;
+use crate::handle::PyHandle;
+use crate::running;
+use crate::stream::PyStream;
+
+#[pyclass(frozen, subclass, module = "hilt._native")]
+pub(crate) struct SessionBase {
+    session: Session,
+    graph: GraphBase,
+}
+
+#[inline]
+fn call<'py>(
+    py: Python<'py>,
+    session: &Session,
+    callable: &Callable,
+    nesting: &Nesting,
+    values: &[Bound<'py, PyAny>],
+    timeout: Option<Duration>,
+) -> Outcome<Bound<'py, PyAny>> {
+    let run = callable.start(feeds::convert_all(callable, values)?.into_iter())?;
+    nesting.fill(py, running::run(py, session, run.is_quick(), timeout, |watch| run.finish(watch))?)
+}
+
+#[pymethods]
+impl SessionBase {
+    #[new]
+    fn new(graph: &GraphBase, device: &str, threads: Option<i64>) -> Outcome<Self> {
+        let threads = threads.map(|threads| usize::try_from(threads).unwrap_or(0));
+        let session = Session::new(
+            graph.0.clone(),
+            Options { device: device.parse()?, threads, ..Options::default() },
+        )?;
+        Ok(SessionBase { session, graph: GraphBase(graph.0.clone()) })
+    }
+
+    /// Runs what `fetches` need, and returns their values in the same nesting of lists, tuples and dicts.
+    ///
+    /// A fetch is a tensor, an op, the name of either, or `keep(...)` of a tensor. `feed_dict` maps tensors or
+    /// their names to values or handles. After `timeout` seconds the run raises `DeadlineExceededError`.
+    #[pyo3(signature = (fetches, feed_dict=None, *, timeout=None))]
+    fn run<'py>(
+        &self,
+        fetches: &Bound<'py, PyAny>,
+        feed_dict: Option<&Bound<'py, PyAny>>,
+        timeout: Option<f64>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        guarded(|| {
+            let (nesting, flat) = Nesting::read(&self.graph, fetches)?;
+            let given = FeedDict::new(&self.graph, feed_dict)?;
+            let callable = self.session.callable(&flat, &given.ids)?;
+            call(fetches.py(), &self.session, &callable, &nesting, &given.values, running::timeout(timeout)?)
+        })
+    }
+
+    /// `run`, with TensorFlow 1's arguments. Of `options`, `timeout_in_ms` is supported.
+    #[pyo3(signature = (fetches, feed_dict=None, options=None, run_metadata=None))]
+    fn _run_v1<'py>(
+        slf: &Bound<'py, Self>,
+        fetches: &Bound<'py, PyAny>,
+        feed_dict: Option<&Bound<'py, PyAny>>,
+        options: Option<&Bound<'py, PyAny>>,
+        run_metadata: Option<&Bound<'py, PyAny>>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        ensure!(run_metadata.is_none(), Unimplemented, "run_metadata is not supported");
+        let py = slf.py();
+        let mut milliseconds: f64 =
+            options.map_or(Ok(0.0), |options| options.getattr("timeout_in_ms")?.extract())?;
+        if milliseconds == 0.0 {
+            milliseconds = slf.getattr(pyo3::intern!(py, "_timeout_in_ms"))?.extract()?;
+        }
+        slf.get().run(fetches, feed_dict, (milliseconds > 0.0).then_some(milliseconds / 1000.0))
+    }
+
+    /// Returns a function that runs `fetches`, given one argument for each tensor in `feed_list`.
+    #[pyo3(signature = (fetches, feed_list=None))]
+    fn make_callable(
+        &self,
+        fetches: &Bound<'_, PyAny>,
+        feed_list: Option<Vec<Bound<'_, PyAny>>>,
+    ) -> Outcome<PyCallable> {
+        let (nesting, flat) = Nesting::read(&self.graph, fetches)?;
+        let ids =
+            feed_list.iter().flatten().map(|feed| self.graph.tensor_id(feed)).collect::<Outcome<Vec<_>>>()?;
+        Ok(PyCallable {
+            session: self.session.clone(),
+            callable: self.session.callable(&flat, &ids)?,
+            nesting,
+        })
+    }
+
+    /// Uploads `value` to `device`, by default the session's own, and returns its `TensorHandle`.
+    #[pyo3(signature = (value, device=None))]
+    fn put(&self, value: &Bound<'_, PyAny>, device: Option<&str>) -> Outcome<PyHandle> {
+        guarded(|| {
+            Ok(PyHandle(self.session.put(feeds::convert(value, None)?, device.map(str::parse).transpose()?)?))
+        })
+    }
+
+    /// Returns a `Stream` that runs `fetches` and feeds each output in `state` back to its input, by handle.
+    ///
+    /// `state` maps inputs to outputs, and `initial` maps inputs to their first values. An entry of `initial`
+    /// that is not state is fed unchanged at every step.
+    #[pyo3(signature = (fetches, state=None, initial=None))]
+    fn stream(
+        &self,
+        fetches: &Bound<'_, PyAny>,
+        state: Option<&Bound<'_, PyAny>>,
+        initial: Option<&Bound<'_, PyAny>>,
+    ) -> Outcome<PyStream> {
+        guarded(|| PyStream::new(&self.session, fetches, state, initial))
+    }
+
+    /// Gives cached memory back to the system.
+    fn trim(&self) {
+        self.session.trim();
+    }
+
+    /// Cancels any runs, and frees every handle. A second call does nothing.
+    fn close(&self) {
+        self.session.close();
+    }
+
+    fn _stats(&self) -> [u64; 7] {
+        let all = self.session.stats();
+        [
+            all.live_handles,
+            all.live_handle_bytes,
+            all.bytes_to_device,
+            all.bytes_to_host,
+            all.bytes_between_devices,
+            all.host_fallbacks,
+            all.plans_built,
+        ]
+    }
+
+    #[allow(clippy::type_complexity, reason = "the fields of `HandleInfo`")]
+    fn _live_handles(&self) -> Vec<(String, String, i32, Vec<usize>, String, usize)> {
+        let all = self.session.live_handles().into_iter();
+        all.map(|it| {
+            (
+                it.name().to_string(),
+                it.op.to_string(),
+                it.dtype.code(),
+                it.shape.to_vec(),
+                it.device.to_string(),
+                it.nbytes,
+            )
+        })
+        .collect()
+    }
+
+    fn _devices(&self) -> Vec<String> {
+        self.session.list_devices().iter().map(Device::to_string).collect()
+    }
+}
+
+#[pyfunction]
+pub(crate) fn list_devices() -> Vec<String> {
+    hilt_runtime::list_devices().iter().map(Device::to_string).collect()
+}
+
+/// Runs fixed fetches, given one argument for each feed.
+#[pyclass(frozen, name = "Callable", module = "hilt._native")]
+pub(crate) struct PyCallable {
+    session: Session,
+    callable: Arc<Callable>,
+    nesting: Nesting,
+}
+
+#[pymethods]
+impl PyCallable {
+    #[pyo3(signature = (*values))]
+    fn __call__<'py>(&self, values: &Bound<'py, PyTuple>) -> Outcome<Bound<'py, PyAny>> {
+        let expected = self.callable.feeds().len();
+        if values.len() != expected {
+            return Err(PyTypeError::new_err(format!(
+                "expected {expected} arguments, but got {}",
+                values.len()
+            ))
+            .into());
+        }
+        let given: smallvec::SmallVec<[_; 8]> = values.iter().collect();
+        guarded(|| call(values.py(), &self.session, &self.callable, &self.nesting, &given, None))
+    }
+}

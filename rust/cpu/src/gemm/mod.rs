@@ -1,0 +1,288 @@
+//! `f32` matrix products, the engine of matmul, convolution and the LSTM.
+//!
+//! A task owns a block of the result. A strip of a few rows of the left operand stays in the first-level
+//! cache while it meets a block of the right, which stays in the second. The left operand is never packed,
+//! so a convolution can make up its rows as they are needed.
+
+mod tile;
+mod weights;
+
+use std::cell::RefCell;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::ptr::null;
+
+use hilt_core::prim::Product;
+use hilt_core::{Buffer, DType, Result};
+use tile::{Strip, Tiles};
+pub(crate) use weights::{Weights, prepack};
+
+use crate::kernels::Call;
+use crate::map::Code;
+use crate::simd::Level;
+
+pub(crate) const DEPTH_BLOCK: usize = 384;
+const COLUMN_BLOCK: usize = 128;
+const MAX_HEIGHT: usize = 12;
+/// Multiply-adds below which a product is not shared between threads, and above which a task is split so that
+/// a run can be stopped promptly.
+const SHARED_WORK: usize = 1 << 21;
+const TASK_WORK: usize = 1 << 28;
+
+/// Splits `0..len` evenly into the fewest blocks of at most `most`; there is one even if `len` is zero.
+fn blocks(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = len.div_ceil(most).max(1);
+    let size = len.div_ceil(count).next_multiple_of(16).min(most);
+    (0..count).map(move |index| index * size..len.min((index + 1) * size))
+}
+
+/// The left operand of one product.
+pub(crate) trait Rows {
+    /// The address and row stride of `rows`, each dense over `depth`. They may be written to `scratch`, one
+    /// after the other.
+    ///
+    /// # Safety
+    /// The ranges must be within the operand, and `scratch` must have room for them.
+    unsafe fn strip(&self, rows: Range<usize>, depth: Range<usize>, scratch: *mut f32)
+    -> (*const f32, isize);
+}
+
+/// A strided matrix: its first element, and the strides of its rows and columns.
+pub(crate) struct Matrix(pub *const f32, pub isize, pub isize);
+
+impl Rows for Matrix {
+    #[inline]
+    unsafe fn strip(
+        &self,
+        rows: Range<usize>,
+        depth: Range<usize>,
+        scratch: *mut f32,
+    ) -> (*const f32, isize) {
+        let Matrix(first, row_stride, stride) = *self;
+        let first = first.wrapping_offset(rows.start as isize * row_stride + depth.start as isize * stride);
+        if stride == 1 {
+            return (first, row_stride);
+        }
+        for k in 0..depth.len() {
+            for row in 0..rows.len() {
+                let source = first.wrapping_offset(row as isize * row_stride + k as isize * stride);
+                // SAFETY: the caller's contract.
+                unsafe { scratch.add(row * depth.len() + k).write(source.read()) };
+            }
+        }
+        (scratch, depth.len() as isize)
+    }
+}
+
+/// The operands of one product.
+pub(crate) struct Operands<A> {
+    pub a: A,
+    /// The first element of the weights, and the group of them to use.
+    pub b: *const f32,
+    pub group: usize,
+    /// The first element of the result and of the bias (or null), both for group 0.
+    pub c: *mut f32,
+    pub bias: *const f32,
+}
+
+/// A prepared product of `rows` by the weights, whose result has all groups' columns side by side.
+pub(crate) struct Gemm {
+    level: Level,
+    tiles: Tiles,
+    rows: usize,
+    depth: usize,
+    weights: Weights,
+    packed: bool,
+    epilogue: Option<Code>,
+}
+
+thread_local! {
+    static PACKED_BLOCK: RefCell<Option<Buffer>> = const { RefCell::new(None) };
+}
+
+impl Gemm {
+    pub fn new(level: Level, rows: usize, weights: Weights, product: &Product) -> Result<Gemm> {
+        let epilogue =
+            product.epilogue.as_ref().map(|program| Code::new(level, program, &[DType::F32])).transpose()?;
+        let (tiles, depth) = (Tiles::new(level), weights.rows.len());
+        Ok(Gemm { level, tiles, rows, depth, weights, packed: product.packed, epilogue })
+    }
+
+    /// Computes `count` products.
+    ///
+    /// # Safety
+    /// Each product's operands must have the prepared sizes, and the results must overlap nothing.
+    pub unsafe fn run<A: Rows>(
+        &self,
+        call: &Call,
+        count: usize,
+        operands: impl Fn(usize) -> Operands<A> + Sync,
+    ) -> Result<()> {
+        let (rows, columns) = (self.rows, self.weights.columns);
+        // With few rows the time goes on reading weights, as if there were more.
+        let work = (count * rows.max(4)).saturating_mul(columns).saturating_mul(self.depth);
+        if work < SHARED_WORK {
+            // SAFETY: the caller's contract.
+            return (0..count)
+                .try_for_each(|index| unsafe { self.block(&operands(index), 0..rows, 0..columns) });
+        }
+        let wanted = (4 * call.threads()).max(work / TASK_WORK);
+        let across = columns.div_ceil(COLUMN_BLOCK);
+        let height = rows.div_ceil(wanted.div_ceil(count * across)).next_multiple_of(4 * self.tiles.height);
+        let down = rows.div_ceil(height);
+        call.tasks(count * down * across, &|task| {
+            let (row, column) = (task / across % down * height, task % across * COLUMN_BLOCK);
+            let (rows, columns) = (row..rows.min(row + height), column..columns.min(column + COLUMN_BLOCK));
+            // SAFETY: the caller's contract, and tasks write disjoint blocks.
+            unsafe { self.block(&operands(task / (across * down)), rows, columns) }
+        })
+    }
+
+    /// Chooses how to read the weights for one block of the result.
+    unsafe fn block(
+        &self,
+        operands: &Operands<impl Rows>,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Result<()> {
+        let (weights, width) = (&self.weights, self.tiles.width);
+        let few_rows = rows.len() <= self.tiles.height;
+        let group_start = operands.group * weights.columns;
+        let source = operands.b.wrapping_offset(group_start as isize * weights.column_stride);
+        // SAFETY: in each case the panels cover `columns` over each block of the depth.
+        unsafe {
+            if self.packed {
+                let first =
+                    operands.b.add(operands.group * weights.packed_len(width) + columns.start * self.depth);
+                let panels = |depth: Range<usize>| {
+                    (first.add(depth.start * width), width as isize, self.depth * width)
+                };
+                return self.multiply(operands, rows, columns, panels);
+            }
+            let mut start = columns.start;
+            match weights.rows.strides[..] {
+                [1] if rows.len() <= 3 || columns.len() <= 3 => {
+                    return self.dots(operands, source, rows, columns);
+                }
+                // One strip reads each weight once, so packing them would not repay itself.
+                [stride] if few_rows && weights.column_stride == 1 && columns.len() >= width => {
+                    start += columns.len() / width * width;
+                    let panels = |depth: Range<usize>| {
+                        (
+                            source.wrapping_offset(depth.start as isize * stride).wrapping_add(columns.start),
+                            stride,
+                            width,
+                        )
+                    };
+                    self.multiply(operands, rows.clone(), columns.start..start, panels)?;
+                }
+                _ => {}
+            }
+            PACKED_BLOCK.with_borrow_mut(|buffer| {
+                let buffer = match buffer {
+                    Some(buffer) => buffer,
+                    None => buffer.insert(Buffer::allocate(DEPTH_BLOCK * COLUMN_BLOCK * 4, None)?),
+                };
+                let target = buffer.as_ptr().cast::<f32>();
+                (start..columns.end).step_by(COLUMN_BLOCK).try_for_each(|start| {
+                    let columns = start..columns.end.min(start + COLUMN_BLOCK);
+                    self.multiply(operands, rows.clone(), columns.clone(), |depth| {
+                        let panel = depth.len() * width;
+                        weights.pack(self.level, source, depth, columns.clone(), target, panel);
+                        (target.cast_const(), width as isize, panel)
+                    })
+                })
+            })
+        }
+    }
+
+    /// The result's and the bias's addresses at `row` and `column`, and the distance between rows.
+    fn at(&self, operands: &Operands<impl Rows>, row: usize, column: usize) -> (*mut f32, *const f32, usize) {
+        let c_row = self.weights.columns * self.weights.groups;
+        let column = operands.group * self.weights.columns + column;
+        let bias = if operands.bias.is_null() { null() } else { operands.bias.wrapping_add(column) };
+        (operands.c.wrapping_add(row * c_row + column), bias, c_row)
+    }
+
+    /// `panels` gives the weights for a block of the depth: their address, row stride and panel stride.
+    unsafe fn multiply(
+        &self,
+        operands: &Operands<impl Rows>,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        panels: impl Fn(Range<usize>) -> (*const f32, isize, usize),
+    ) -> Result<()> {
+        let mut scratch = MaybeUninit::<[f32; MAX_HEIGHT * DEPTH_BLOCK]>::uninit();
+        for depth in blocks(self.depth, DEPTH_BLOCK) {
+            let (b, b_row, b_panel) = panels(depth.clone());
+            let (accumulate, last) = (depth.start > 0, depth.end == self.depth);
+            let mut row = rows.start;
+            while row < rows.end {
+                let (tile, height) = self.tiles.best(rows.end - row);
+                let (c, bias, c_row) = self.at(operands, row, columns.start);
+                let (bias, columns) = (if last { bias } else { null() }, columns.len());
+                // SAFETY: the strip is within the block, and no larger than the scratch.
+                unsafe {
+                    let (a, a_row) =
+                        operands.a.strip(row..row + height, depth.clone(), scratch.as_mut_ptr().cast());
+                    tile(&Strip {
+                        a,
+                        a_row,
+                        b,
+                        b_row,
+                        b_panel,
+                        c,
+                        c_row,
+                        depth: depth.len(),
+                        columns,
+                        accumulate,
+                        bias,
+                    });
+                    if last {
+                        self.finish(c, c_row, height, columns)?;
+                    }
+                }
+                row += height;
+            }
+        }
+        Ok(())
+    }
+
+    /// For weights whose columns are dense, when a tile would be mostly idle.
+    unsafe fn dots(
+        &self,
+        operands: &Operands<impl Rows>,
+        weights: *const f32,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Result<()> {
+        let mut scratch = MaybeUninit::<[f32; MAX_HEIGHT * DEPTH_BLOCK]>::uninit();
+        for row in rows {
+            let (c, bias, c_row) = self.at(operands, row, columns.start);
+            // SAFETY: the row and the columns are within the block, and a row's part fits the scratch.
+            unsafe {
+                for depth in blocks(self.depth, MAX_HEIGHT * DEPTH_BLOCK) {
+                    let (a, _) = operands.a.strip(row..row + 1, depth.clone(), scratch.as_mut_ptr().cast());
+                    for (index, column) in columns.clone().enumerate() {
+                        let b = weights.wrapping_offset(column as isize * self.weights.column_stride);
+                        let sum = (self.tiles.dot)(&(a, b.wrapping_add(depth.start), depth.len()));
+                        let sum = if depth.start > 0 { sum + c.add(index).read() } else { sum };
+                        let biased = depth.end == self.depth && !bias.is_null();
+                        c.add(index).write(if biased { sum + bias.add(index).read() } else { sum });
+                    }
+                }
+                self.finish(c, c_row, 1, columns.len())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies the epilogue to rows that have just been completed.
+    unsafe fn finish(&self, c: *mut f32, c_row: usize, rows: usize, columns: usize) -> Result<()> {
+        let Some(epilogue) = &self.epilogue else { return Ok(()) };
+        let (rows, len) = if columns == c_row { (1, rows * columns) } else { (rows, columns) };
+        // SAFETY: these rows belong to the caller's block.
+        (0..rows)
+            .try_for_each(|row| unsafe { epilogue.run_f32(&[c.add(row * c_row)], c.add(row * c_row), len) })
+    }
+}

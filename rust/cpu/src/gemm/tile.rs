@@ -1,0 +1,195 @@
+//! The innermost loops of `f32` matrix products.
+
+use rten_simd::Isa;
+use rten_simd::ops::{BitOps, NumOps};
+
+use crate::simd::{Compiled, Level, SimdFn};
+
+/// `c (+)= a b (+ bias)` for a few rows. `b` is read in panels that are two vectors wide, and whole.
+pub(super) struct Strip {
+    /// Rows of `depth` consecutive elements.
+    pub a: *const f32,
+    pub a_row: isize,
+    pub b: *const f32,
+    /// The distance between a panel's rows, and between panels.
+    pub b_row: isize,
+    pub b_panel: usize,
+    pub c: *mut f32,
+    pub c_row: usize,
+    pub depth: usize,
+    pub columns: usize,
+    /// Add to `c`, rather than overwrite it.
+    pub accumulate: bool,
+    /// One per column, or null.
+    pub bias: *const f32,
+}
+
+/// Keeps `ROWS` by `PANELS` panels of the result in registers. Few rows take more panels, to have enough
+/// independent sums to hide the latency of a multiply-add.
+struct Tile<const ROWS: usize, const PANELS: usize>;
+
+impl<const ROWS: usize, const PANELS: usize> SimdFn for Tile<ROWS, PANELS> {
+    type Args = Strip;
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn call<I: Isa>(isa: I, strip: &Strip) {
+        let width = 2 * isa.f32().len();
+        let (mut panel, panels) = (0, strip.columns.div_ceil(width));
+        // SAFETY: the panels are within the strip.
+        unsafe {
+            while panel + PANELS <= panels {
+                tile::<I, ROWS, PANELS>(isa, strip, panel);
+                panel += PANELS;
+            }
+            while PANELS > 1 && panel < panels {
+                tile::<I, ROWS, 1>(isa, strip, panel);
+                panel += 1;
+            }
+        }
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "plain counted loops unroll into registers")]
+unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(isa: I, strip: &Strip, first: usize) {
+    let ops = isa.f32();
+    let lanes = ops.len();
+    let Strip { a, a_row, b, b_row, b_panel, c, c_row, depth, columns, accumulate, bias } = *strip;
+    let mut sums = [[[ops.zero(); 2]; PANELS]; ROWS];
+    // SAFETY: `Strip` describes what is read and written; masks keep the last vectors within `columns`.
+    unsafe {
+        let (mut a, mut b) = (a, b.add(first * b_panel));
+        macro_rules! step {
+            ($k:expr) => {
+                for panel in 0..PANELS {
+                    let weights = b.add(panel * b_panel);
+                    let weights = [ops.load_ptr(weights), ops.load_ptr(weights.add(lanes))];
+                    for row in 0..ROWS {
+                        let x = ops.splat(a.offset(row as isize * a_row).add($k).read());
+                        for half in 0..2 {
+                            sums[row][panel][half] = ops.mul_add(x, weights[half], sums[row][panel][half]);
+                        }
+                    }
+                }
+                b = b.wrapping_offset(b_row);
+            };
+        }
+        for _ in 0..depth / 2 {
+            step!(0);
+            step!(1);
+            a = a.add(2);
+        }
+        if depth % 2 == 1 {
+            step!(0);
+            _ = b;
+        }
+
+        let start = first * 2 * lanes;
+        if start + PANELS * 2 * lanes <= columns {
+            for row in 0..ROWS {
+                for vector in 0..2 * PANELS {
+                    let column = start + vector * lanes;
+                    let (mut sum, target) = (sums[row][vector / 2][vector % 2], c.add(row * c_row + column));
+                    if accumulate {
+                        sum = ops.add(sum, ops.load_ptr(target));
+                    }
+                    if !bias.is_null() {
+                        sum = ops.add(sum, ops.load_ptr(bias.add(column)));
+                    }
+                    ops.store_ptr(sum, target);
+                }
+            }
+        } else {
+            let spilled = sums;
+            for (row, sums) in spilled.iter().enumerate() {
+                for column in start..columns {
+                    let mut sum = sums.as_ptr().cast::<f32>().add(column - start).read();
+                    let target = c.add(row * c_row + column);
+                    if accumulate {
+                        sum += target.read();
+                    }
+                    if !bias.is_null() {
+                        sum += bias.add(column).read();
+                    }
+                    target.write(sum);
+                }
+            }
+        }
+    }
+}
+
+/// The dot product of two dense vectors of this length.
+pub(super) struct Dot;
+
+impl SimdFn for Dot {
+    type Args = (*const f32, *const f32, usize);
+    type Output = f32;
+
+    #[inline(always)]
+    unsafe fn call<I: Isa>(isa: I, &(a, b, len): &Self::Args) -> f32 {
+        let ops = isa.f32();
+        let mut sums = [ops.zero(); 4];
+        let mut at = 0;
+        // SAFETY: whole vectors lie within `len`, and the mask keeps the others there.
+        unsafe {
+            while at + 4 * ops.len() <= len {
+                for sum in &mut sums {
+                    *sum = ops.mul_add(ops.load_ptr(a.add(at)), ops.load_ptr(b.add(at)), *sum);
+                    at += ops.len();
+                }
+            }
+            for at in (at..len).step_by(ops.len()) {
+                let mask = ops.first_n_mask(ops.len().min(len - at));
+                sums[0] = ops.mul_add(
+                    ops.load_ptr_mask(a.add(at), mask),
+                    ops.load_ptr_mask(b.add(at), mask),
+                    sums[0],
+                );
+            }
+        }
+        ops.sum(ops.add(ops.add(sums[0], sums[1]), ops.add(sums[2], sums[3])))
+    }
+}
+
+/// The loops for one instruction set.
+pub(super) struct Tiles {
+    /// The columns in a panel.
+    pub width: usize,
+    /// The rows in the largest tile.
+    pub height: usize,
+    by_rows: [unsafe fn(&Strip); 7],
+    pub dot: Compiled<Dot>,
+}
+
+impl Tiles {
+    pub fn new(level: Level) -> Tiles {
+        let (lanes, registers) = level.registers();
+        let by_rows = [
+            level.compile::<Tile<1, 4>>(),
+            level.compile::<Tile<2, 2>>(),
+            level.compile::<Tile<3, 1>>(),
+            level.compile::<Tile<4, 1>>(),
+            level.compile::<Tile<5, 1>>(),
+            level.compile::<Tile<6, 1>>(),
+            level.compile::<Tile<12, 1>>(),
+        ];
+        Tiles {
+            width: 2 * lanes,
+            height: if registers >= 32 { 12 } else { 6 },
+            by_rows,
+            dot: level.compile::<Dot>(),
+        }
+    }
+
+    /// The tile that takes the most of `rows`, and how many that is.
+    #[inline]
+    pub fn best(&self, rows: usize) -> (unsafe fn(&Strip), usize) {
+        match rows {
+            12.. if self.height == 12 => (self.by_rows[6], 12),
+            // Two middling tiles beat a full one and a sliver.
+            7 | 8 => (self.by_rows[3], 4),
+            _ => (self.by_rows[rows.min(6) - 1], rows.min(6)),
+        }
+    }
+}

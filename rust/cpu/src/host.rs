@@ -1,0 +1,72 @@
+//! What no schedule can hold: strings and resources, and results whose size depends on data.
+
+use std::sync::Arc;
+
+use hilt_core::prim::Elementwise;
+use hilt_core::{DType, Element, Fact, Prim, Result, Tensor, Watch};
+use rustc_hash::FxHashMap;
+
+use crate::Cpu;
+
+/// The result, if `prim` on these operands is such a case.
+pub(crate) fn evaluate(cpu: &Cpu, prim: &Prim, operands: &[Tensor], watch: &Watch) -> Result<Option<Tensor>> {
+    let searches = matches!(prim, Prim::NonZero);
+    if !searches && !operands.iter().any(|operand| operand.dtype().is_object()) {
+        return Ok(None);
+    }
+    let facts: Vec<Fact> = operands.iter().cloned().map(Fact::constant).collect();
+    let result = prim.infer(&facts.iter().collect::<Vec<_>>())?;
+    if searches {
+        return nonzero(&cpu.dense(operands[0].clone())?).map(Some);
+    }
+    let op = match prim {
+        Prim::Map(program) => program.steps.first().map(|step| step.op),
+        _ => None,
+    };
+    if let (Some(Elementwise::Add), Some(shape)) = (op, result.shape()) {
+        let [a, b] = [0, 1].map(|index| operands[index].view(operands[index].layout().broadcast(&shape)));
+        let join = |(a, b): (&Element, &Element)| Arc::new([a.bytes(), b.bytes()].concat()) as Element;
+        return Tensor::from_objects(DType::String, &shape, a.objects().zip(b.objects()).map(join).collect())
+            .map(Some);
+    }
+
+    // Objects are only moved and compared, so the kernel can work on their positions in a table.
+    let mut table: Vec<Element> = Vec::new();
+    let mut first_with = FxHashMap::default();
+    let mut numbered = operands.to_vec();
+    for operand in numbered.iter_mut().filter(|operand| operand.dtype().is_object()) {
+        let number = |object: &Element| {
+            table.push(object.clone());
+            let position = table.len() as u64 - 1;
+            match op {
+                Some(Elementwise::Equal) => {
+                    *first_with.entry(object.bytes().into_owned()).or_insert(position)
+                }
+                _ => position,
+            }
+        };
+        *operand = Tensor::from_slice(operand.shape(), &operand.objects().map(number).collect::<Vec<_>>())?;
+    }
+    let numbers = cpu.evaluate(prim, &numbered, watch)?;
+    if !result.dtype.is_object() {
+        return Ok(Some(numbers));
+    }
+    let numbers = cpu.dense(numbers)?;
+    let objects = numbers.to_vec::<u64>()?.into_iter().map(|position| table[position as usize].clone());
+    Tensor::from_objects(result.dtype, numbers.shape(), objects.collect()).map(Some)
+}
+
+fn nonzero(mask: &Tensor) -> Result<Tensor> {
+    let shape = mask.shape();
+    let hits = mask.as_bytes().unwrap_or_default().iter().enumerate().filter(|(_, set)| **set != 0);
+    Tensor::build(DType::I64, &[hits.clone().count(), shape.len()], |bytes| {
+        for (row, (mut index, _)) in
+            bytemuck::cast_slice_mut::<u8, i64>(bytes).chunks_mut(shape.len().max(1)).zip(hits)
+        {
+            for (coordinate, size) in row.iter_mut().zip(shape).rev() {
+                (*coordinate, index) = ((index % size) as i64, index / size);
+            }
+        }
+        Ok(())
+    })
+}

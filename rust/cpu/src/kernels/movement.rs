@@ -1,0 +1,85 @@
+//! Kernels that move elements: concatenation, gather and scatter.
+
+use hilt_core::schedule::Launch;
+use hilt_core::{Result, ensure};
+
+use super::{Kernel, kernel};
+use crate::number::{Number, with_number, with_size};
+use crate::strided;
+
+pub(super) fn concat(launch: &Launch, axis: usize) -> Result<Kernel> {
+    let (output, size) = (&launch.output.layout, launch.output.dtype.size());
+    let width: usize = output.shape[axis..].iter().product();
+    let len = output.len();
+    // Each part fills one range of columns in every row of the output.
+    let (mut parts, mut column) = (Vec::new(), 0);
+    for (index, part) in launch.inputs.iter().enumerate().filter(|(_, part)| !part.layout.is_empty()) {
+        let run: usize = part.layout.shape[axis..].iter().product();
+        parts.push((index, part.layout.merged(), column..column + run));
+        column += run;
+    }
+    kernel(move |call| {
+        call.split(len, 2, |range| {
+            for row in range.start / width..range.end.div_ceil(width) {
+                for (index, view, columns) in &parts {
+                    let first = row * width + columns.start;
+                    let (start, end) = (first.max(range.start), (first + columns.len()).min(range.end));
+                    if start < end {
+                        let (from, target) = (
+                            row * columns.len() + start - first,
+                            call.output::<u8>().wrapping_add(start * size),
+                        );
+                        // SAFETY: this is the part of one row of one operand that lies in the task's range.
+                        unsafe { strided::read(size, call.input(*index), view, from, end - start, target) };
+                    }
+                }
+            }
+            Ok(())
+        })
+    })
+}
+
+pub(super) fn gather(launch: &Launch, axis: usize, batch: usize, wrap: bool) -> Result<Kernel> {
+    let (x, indices, size) = (&launch.inputs[0].layout, &launch.inputs[1].layout, launch.output.dtype.size());
+    let (outer, inner) = (x.select(0..axis).merged(), x.select(axis + 1..x.rank()).merged());
+    let (extent, stride, entry) = (x.shape[axis] as i64, x.strides[axis], inner.len());
+    let picks: usize = indices.shape[batch..].iter().product();
+    let rows_per_batch: usize = x.shape[batch..axis].iter().product();
+    with_size!(size, T => kernel(move |call| {
+        // SAFETY: the indices are dense and checked, and each entry of the output has one task.
+        call.split(outer.len() * picks, 2 * entry + 4, |range| unsafe {
+            for row in range.start / picks..range.end.div_ceil(picks) {
+                let source = call.input::<T>(0).wrapping_offset(outer.position(row));
+                let indices = call.input::<i64>(1).add(row / rows_per_batch * picks);
+                for at in range.start.max(row * picks)..range.end.min((row + 1) * picks) {
+                    let given = indices.add(at - row * picks).read();
+                    let index = if wrap && given < 0 { given + extent } else { given };
+                    ensure!((0..extent).contains(&index), "index {given} is out of range for axis {axis} of size {extent}");
+                    let (source, target) = (source.offset(index as isize * stride), call.output::<T>().add(at * entry));
+                    if entry == 1 {
+                        target.write(source.read());
+                    } else {
+                        strided::read(size, source.cast(), &inner, 0, entry, target.cast());
+                    }
+                }
+            }
+            Ok(())
+        })
+    }))
+}
+
+pub(super) fn scatter_add(launch: &Launch) -> Result<Kernel> {
+    let shape = &launch.output.layout.shape;
+    let (count, rows, width) = (launch.inputs[1].layout.len(), shape[0], shape[1]);
+    // SAFETY: all three are dense, and the output is zeroed before it is viewed.
+    with_number!(launch.output.dtype, T => kernel(move |call| unsafe {
+        call.output::<T>().write_bytes(0, rows * width);
+        let sums = std::slice::from_raw_parts_mut(call.output::<T>(), rows * width);
+        let updates = std::slice::from_raw_parts(call.input::<T>(0), count * width);
+        for (&index, update) in std::slice::from_raw_parts(call.input::<i64>(1), count).iter().zip(updates.chunks(width)) {
+            ensure!((0..rows as i64).contains(&index), "index {index} is out of range for an axis of size {rows}");
+            sums[index as usize * width..].iter_mut().zip(update).for_each(|(sum, &x)| *sum = sum.add(x));
+        }
+        Ok(())
+    }))
+}

@@ -1,0 +1,182 @@
+//! The loop behind each row of the elementwise table.
+
+use std::marker::PhantomData;
+
+use half::{bf16, f16};
+use hilt_core::prim::Elementwise;
+use hilt_core::{DType, Result, ensure, error};
+use rten_simd::ops::BitOps;
+use rten_simd::{Isa, SimdUnaryOp};
+
+use super::math;
+use crate::number::{AsPrimitive, Number, with_number, with_size};
+use crate::simd::{Level, SimdFn, portable};
+
+/// `len` dense elements at each pointer that the step uses. `out` may equal an operand.
+pub(super) struct Block {
+    pub len: usize,
+    pub out: *mut u8,
+    pub args: [*const u8; 3],
+}
+
+pub(super) type StepFn = unsafe fn(&Block) -> Result<()>;
+
+impl Block {
+    /// Reads a whole chunk before writing it, so that the compiler vectorises it even in place.
+    #[inline(always)]
+    unsafe fn each<R: Copy + Default>(
+        &self,
+        compute: impl Fn([*const u8; 3], usize) -> Result<R>,
+    ) -> Result<()> {
+        const CHUNK: usize = 16;
+        let Block { len, out, args } = *self;
+        let whole = len - len % CHUNK;
+        for start in (0..whole).step_by(CHUNK) {
+            let mut chunk = [R::default(); CHUNK];
+            for (lane, result) in chunk.iter_mut().enumerate() {
+                *result = compute(args, start + lane)?;
+            }
+            // SAFETY: the chunk is within `len`.
+            unsafe { out.cast::<R>().add(start).cast::<[R; CHUNK]>().write(chunk) };
+        }
+        for index in whole..len {
+            // SAFETY: the index is within `len`.
+            unsafe { out.cast::<R>().add(index).write(compute(args, index)?) };
+        }
+        Ok(())
+    }
+}
+
+/// A step from a scalar expression: compiled for `$level` if one is given, else only for the baseline.
+macro_rules! step {
+    ($($level:ident,)? |$($arg:ident: $type:ty),+| $body:expr) => {{
+        struct Step;
+        impl SimdFn for Step {
+            type Args = Block;
+            type Output = Result<()>;
+
+            #[inline(always)]
+            unsafe fn call<I: Isa>(_: I, block: &Block) -> Result<()> {
+                // SAFETY: a block holds `len` elements of each operand.
+                unsafe {
+                    block.each(#[inline(always)] |args, index| {
+                        let [$($arg,)+ ..] = args;
+                        $(let $arg = $arg.cast::<$type>().add(index).read();)+
+                        Ok($body)
+                    })
+                }
+            }
+        }
+        step!(@ $($level)?)
+    }};
+    (@) => { portable::<Step> as StepFn };
+    (@ $level:ident) => { $level.compile::<Step>() };
+}
+
+/// The rows that every number has.
+macro_rules! arithmetic {
+    ($op:expr => $T:ty $(, $level:ident)?) => {
+        match $op {
+            Neg => step!($($level,)? |x: $T| Number::neg(x)),
+            Abs => step!($($level,)? |x: $T| Number::abs(x)),
+            Sign => step!($($level,)? |x: $T| x.sign()),
+            Add => step!($($level,)? |x: $T, y: $T| x.add(y)),
+            Sub => step!($($level,)? |x: $T, y: $T| x.sub(y)),
+            Mul => step!($($level,)? |x: $T, y: $T| x.mul(y)),
+            Div => step!($($level,)? |x: $T, y: $T| x.div(y)?),
+            FloorDiv => step!($($level,)? |x: $T, y: $T| x.floor_div(y)?),
+            FloorMod => step!(|x: $T, y: $T| x.floor_mod(y)?),
+            Pow => step!(|x: $T, y: $T| Number::pow(x, y)?),
+            Max => step!($($level,)? |x: $T, y: $T| x.larger(y)),
+            Min => step!($($level,)? |x: $T, y: $T| x.smaller(y)),
+            Equal => step!($($level,)? |x: $T, y: $T| x == y),
+            Less => step!($($level,)? |x: $T, y: $T| x < y),
+            LessEqual => step!($($level,)? |x: $T, y: $T| x <= y),
+            other => return Err(error!(Internal, "there is no kernel for {other:?}")),
+        }
+    };
+}
+
+struct Vectorised<F>(PhantomData<F>);
+
+impl<F: SimdUnaryOp<f32> + Default> SimdFn for Vectorised<F> {
+    type Args = Block;
+    type Output = Result<()>;
+
+    #[inline(always)]
+    unsafe fn call<I: Isa>(isa: I, block: &Block) -> Result<()> {
+        let ops = isa.f32();
+        let (x, out, len) = (block.args[0].cast::<f32>(), block.out.cast::<f32>(), block.len);
+        let whole = len - len % ops.len();
+        // SAFETY: whole vectors lie within `len`, and the mask keeps the last one there.
+        unsafe {
+            for start in (0..whole).step_by(ops.len()) {
+                ops.store_ptr(F::apply(isa, ops.load_ptr(x.add(start))), out.add(start));
+            }
+            if whole < len {
+                let mask = ops.first_n_mask(len - whole);
+                ops.store_ptr_mask(
+                    F::apply(isa, ops.load_ptr_mask(x.add(whole), mask)),
+                    out.add(whole),
+                    mask,
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The loop for `op` on operands of `dtype`. Halves have only casts to and from `float32`, and selection.
+pub(super) fn select(level: Level, op: Elementwise, dtype: DType) -> Result<StepFn> {
+    use Elementwise::*;
+    Ok(match (op, dtype) {
+        (Cast(to), _) => cast(level, dtype, to)?,
+        (Select, _) => {
+            with_size!(dtype.size(), T => step!(level, |c: u8, x: T, y: T| if c != 0 { x } else { y }))
+        }
+        (Not, _) => step!(|x: u8| x == 0),
+        (InRange, _) => step!(|index: i64, size: i64| {
+            ensure!((0..size).contains(&index), "index {index} is out of range for an axis of size {size}");
+            index
+        }),
+
+        (Exp, DType::F32) => level.compile::<Vectorised<rten_vecmath::Exp>>(),
+        (Log, DType::F32) => level.compile::<Vectorised<rten_vecmath::Ln>>(),
+        (Log1p, DType::F32) => level.compile::<Vectorised<rten_vecmath::Ln1p>>(),
+        (Sin, DType::F32) => level.compile::<Vectorised<math::Wave<false>>>(),
+        (Cos, DType::F32) => level.compile::<Vectorised<math::Wave<true>>>(),
+        (Tanh, DType::F32) => level.compile::<Vectorised<math::Tanh>>(),
+        (Sigmoid, DType::F32) => level.compile::<Vectorised<math::Sigmoid>>(),
+        (Erf, DType::F32) => level.compile::<Vectorised<math::Erf>>(),
+        (Sqrt, DType::F32) => step!(level, |x: f32| x.sqrt()),
+        (Floor, DType::F32) => step!(level, |x: f32| x.floor()),
+        (Ceil, DType::F32) => step!(level, |x: f32| x.ceil()),
+        (Round, DType::F32) => step!(level, |x: f32| x.round_ties_even()),
+        (_, DType::F32) => arithmetic!(op => f32, level),
+
+        (Exp, DType::F64) => step!(|x: f64| x.exp()),
+        (Log, DType::F64) => step!(|x: f64| x.ln()),
+        (Log1p, DType::F64) => step!(|x: f64| x.ln_1p()),
+        (Sin, DType::F64) => step!(|x: f64| x.sin()),
+        (Cos, DType::F64) => step!(|x: f64| x.cos()),
+        (Tanh, DType::F64) => step!(|x: f64| x.tanh()),
+        (Sigmoid, DType::F64) => step!(|x: f64| 1.0 / (1.0 + (-x).exp())),
+        (Erf, DType::F64) => step!(|x: f64| libm::erf(x)),
+        (Sqrt, DType::F64) => step!(|x: f64| x.sqrt()),
+        (Floor, DType::F64) => step!(|x: f64| x.floor()),
+        (Ceil, DType::F64) => step!(|x: f64| x.ceil()),
+        (Round, DType::F64) => step!(|x: f64| x.round_ties_even()),
+        _ => with_number!(dtype, T => arithmetic!(op => T)),
+    })
+}
+
+fn cast(level: Level, from: DType, to: DType) -> Result<StepFn> {
+    Ok(match (from, to) {
+        (DType::F16, _) => step!(level, |x: f16| x.to_f32()),
+        (DType::BF16, _) => step!(level, |x: bf16| x.to_f32()),
+        (_, DType::F16) => step!(level, |x: f32| f16::from_f32(x)),
+        (_, DType::BF16) => step!(level, |x: f32| bf16::from_f32(x)),
+        (_, DType::Bool) => with_number!(from, T => step!(|x: T| x != T::ZERO)),
+        _ => with_number!(from, T => with_number!(to, U => step!(|x: T| AsPrimitive::<U>::as_(x)))),
+    })
+}

@@ -1,0 +1,103 @@
+//! Choosing an instruction set at run time.
+
+use rten_simd::Isa;
+use rten_simd::isa::GenericIsa;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+}
+
+/// An instruction set that this machine has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Level(Kind);
+
+/// A function that is compiled once for each instruction set.
+pub(crate) trait SimdFn {
+    type Args;
+    type Output;
+
+    /// Must be `#[inline(always)]`, as must all that it calls, to inherit the instruction set.
+    ///
+    /// # Safety
+    /// The pointers in `args` must be valid as its type describes.
+    unsafe fn call<I: Isa>(isa: I, args: &Self::Args) -> Self::Output;
+}
+
+pub(crate) type Compiled<F> = unsafe fn(&<F as SimdFn>::Args) -> <F as SimdFn>::Output;
+
+/// `F` for the baseline instruction set alone, where more would not repay the code size.
+pub(crate) unsafe fn portable<F: SimdFn>(args: &F::Args) -> F::Output {
+    // SAFETY: the caller's contract.
+    unsafe { F::call(GenericIsa::new(), args) }
+}
+
+macro_rules! entry {
+    ($name:ident, $arch:literal, $isa:ident, $features:literal) => {
+        #[cfg(target_arch = $arch)]
+        #[target_feature(enable = $features)]
+        unsafe fn $name<F: SimdFn>(args: &F::Args) -> F::Output {
+            use rten_simd::isa::$isa;
+            const { assert!(size_of::<$isa>() == 0) };
+            // SAFETY: the value is an empty token of these features, which `Level` detected. Its own
+            // constructor would detect them again on every call.
+            unsafe { F::call(std::mem::zeroed::<$isa>(), args) }
+        }
+    };
+}
+
+entry!(avx2, "x86_64", Avx2Isa, "avx,avx2,fma,f16c");
+entry!(avx512, "x86_64", Avx512Isa, "avx512f,avx512vl,avx512bw,avx512dq,f16c");
+entry!(neon, "aarch64", ArmNeonIsa, "neon");
+
+impl Level {
+    /// Every level that this machine has, from the portable one to the fastest.
+    pub fn available() -> Vec<Level> {
+        let kinds = [
+            Some(Kind::Portable),
+            #[cfg(target_arch = "x86_64")]
+            rten_simd::isa::Avx2Isa::new().map(|_| Kind::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            rten_simd::isa::Avx512Isa::new().map(|_| Kind::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            rten_simd::isa::ArmNeonIsa::new().map(|_| Kind::Neon),
+        ];
+        kinds.into_iter().flatten().map(Level).collect()
+    }
+
+    /// The fastest level that this machine has.
+    pub fn best() -> Level {
+        Level::available().pop().unwrap_or(Level(Kind::Portable))
+    }
+
+    pub(crate) fn compile<F: SimdFn>(self) -> Compiled<F> {
+        match self.0 {
+            Kind::Portable => portable::<F>,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => avx2::<F>,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => avx512::<F>,
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => neon::<F>,
+        }
+    }
+
+    /// The `f32` lanes in a vector, and the number of vector registers.
+    pub(crate) fn registers(self) -> (usize, usize) {
+        match self.0 {
+            Kind::Portable => (4, 16),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => (8, 16),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => (16, 32),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => (4, 32),
+        }
+    }
+}

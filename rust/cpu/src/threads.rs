@@ -1,0 +1,172 @@
+//! The process's worker threads. The caller takes part in its own job, and runs it alone if the workers are
+//! busy. An idle worker spins briefly, in case another kernel follows, and then sleeps.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use hilt_core::{Error, Result, Watch, error, process};
+
+const SPIN: Duration = Duration::from_micros(30);
+
+pub(crate) type Task<'a> = dyn Fn(usize) -> Result<()> + Sync + 'a;
+
+struct Job<'a> {
+    task: &'a Task<'a>,
+    count: usize,
+    helpers: usize,
+    next: AtomicUsize,
+    failure: OnceLock<Error>,
+}
+
+impl Job<'_> {
+    fn work(&self, watch: &Watch) {
+        while self.failure.get().is_none() {
+            let index = self.next.fetch_add(1, Relaxed);
+            if index >= self.count {
+                return;
+            }
+            let outcome = catch_unwind(AssertUnwindSafe(|| watch.check().and_then(|()| (self.task)(index))));
+            if let Err(error) = outcome.unwrap_or_else(|_| Err(error!(Internal, "a kernel panicked"))) {
+                _ = self.failure.set(error);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Board {
+    taken: AtomicBool,
+    job: AtomicPtr<Job<'static>>,
+    posted: AtomicUsize,
+    /// Workers that may be reading `job`. Each is counted before it loads the pointer, and the caller clears
+    /// the pointer before it waits for zero, so no worker sees a job that has ended.
+    readers: AtomicUsize,
+}
+
+impl Board {
+    fn serve(&self, rank: usize) {
+        let mut seen = 0;
+        loop {
+            let idle = Instant::now();
+            while self.posted.load(SeqCst) == seen {
+                if idle.elapsed() < SPIN { std::hint::spin_loop() } else { thread::park() }
+            }
+            seen = self.posted.load(SeqCst);
+            self.readers.fetch_add(1, SeqCst);
+            // SAFETY: see `readers`.
+            let job = unsafe { self.job.load(SeqCst).as_ref() };
+            let wanted = job.is_none_or(|job| rank < job.helpers);
+            if let Some(job) = job.filter(|_| wanted) {
+                job.work(&Watch::default());
+            }
+            self.readers.fetch_sub(1, SeqCst);
+            if !wanted {
+                thread::park();
+            }
+        }
+    }
+}
+
+struct Workers {
+    generation: u64,
+    board: Arc<Board>,
+    threads: OnceLock<Vec<Thread>>,
+}
+
+impl Workers {
+    /// This process's workers. A forked child has none of its parent's threads, so it starts its own.
+    fn get() -> &'static Workers {
+        static CURRENT: AtomicPtr<Workers> = AtomicPtr::new(null_mut());
+        let generation = process::generation();
+        loop {
+            let current = CURRENT.load(SeqCst);
+            // SAFETY: whatever is stored is never freed.
+            if let Some(workers) = unsafe { current.as_ref() }.filter(|old| old.generation == generation) {
+                return workers;
+            }
+            let new = Workers { generation, board: Arc::default(), threads: OnceLock::new() };
+            _ = CURRENT.compare_exchange(current, Box::into_raw(Box::new(new)), SeqCst, SeqCst);
+        }
+    }
+
+    fn threads(&self) -> &[Thread] {
+        // A thread that cannot be started only makes jobs slower.
+        let spawn = |rank| {
+            let board = self.board.clone();
+            thread::Builder::new().name("hilt-worker".into()).spawn(move || board.serve(rank)).ok()
+        };
+        self.threads
+            .get_or_init(|| (0..cores() - 1).map_while(spawn).map(|join| join.thread().clone()).collect())
+    }
+}
+
+/// The cores that affinity and the cgroup quota allow.
+pub(crate) fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Runs `task(0..count)` on up to `threads` threads, checking `watch` between tasks.
+pub(crate) fn run(threads: usize, count: usize, watch: &Watch, task: &Task) -> Result<()> {
+    if count == 1 {
+        return task(0);
+    }
+    let job = Job {
+        task,
+        count,
+        helpers: threads.min(count).saturating_sub(1),
+        next: 0.into(),
+        failure: OnceLock::new(),
+    };
+    match (job.helpers > 0).then(Workers::get).filter(|workers| !workers.board.taken.swap(true, SeqCst)) {
+        None => job.work(watch),
+        Some(workers) => {
+            let (board, threads) = (&workers.board, workers.threads());
+            board.job.store((&raw const job).cast_mut().cast(), SeqCst);
+            board.posted.fetch_add(1, SeqCst);
+            threads.iter().take(job.helpers).for_each(Thread::unpark);
+            job.work(watch);
+            board.job.store(null_mut(), SeqCst);
+            let waiting = Instant::now();
+            while board.readers.load(SeqCst) != 0 {
+                if waiting.elapsed() < SPIN { std::hint::spin_loop() } else { thread::yield_now() }
+            }
+            board.taken.store(false, SeqCst);
+        }
+    }
+    job.failure.into_inner().map_or(Ok(()), Err)
+}
+
+#[cfg(test)]
+mod tests {
+    use hilt_core::{ErrorKind, ensure};
+
+    use super::*;
+
+    #[test]
+    fn each_task_runs_once_with_many_callers() {
+        let caller = || {
+            for count in 0..300 {
+                let runs: Vec<AtomicUsize> = (0..count).map(|_| 0.into()).collect();
+                run(4, count, &Watch::default(), &|index| Ok(_ = runs[index].fetch_add(1, Relaxed))).unwrap();
+                assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+            }
+        };
+        thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(caller)));
+    }
+
+    #[test]
+    fn errors_and_panics_reach_the_caller() {
+        let failing = |index| {
+            ensure!(index != 7, "seven");
+            Ok(())
+        };
+        assert_eq!(run(4, 50, &Watch::default(), &failing).unwrap_err().to_string(), "seven");
+        let panicking = |index| if index == 7 { panic!("seven") } else { Ok(()) };
+        assert_eq!(run(4, 50, &Watch::default(), &panicking).unwrap_err().kind(), ErrorKind::Internal);
+    }
+}

@@ -1,0 +1,213 @@
+//! A graph that only grows, shared between threads and sessions.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use hilt_core::{DType, Device, Fact, Result, ensure, error};
+
+use crate::names::Names;
+use crate::{Branch, Cond, CondId, Node, NodeId, Op, Output, Target, TensorId};
+
+/// Planning and running recurse once for each level of branches.
+const MAX_NESTING: usize = 64;
+
+/// A [`Node`] to be added. Names that are taken get a suffix.
+#[allow(missing_docs, reason = "the fields without documentation are those of `Node`")]
+pub struct NewNode {
+    pub name: String,
+    pub op_type: String,
+    pub op: Op,
+    pub inputs: Vec<Option<TensorId>>,
+    pub controls: Vec<NodeId>,
+    /// What is known of the outputs, in place of what would be inferred. An op that is neither a rule nor an
+    /// `If` needs it.
+    pub facts: Option<Vec<Fact>>,
+    /// The names of the first outputs. Any other is called `name:index`.
+    pub output_names: Vec<String>,
+    pub device: Option<Device>,
+    pub branch: Option<Branch>,
+    pub source: Option<String>,
+}
+
+impl NewNode {
+    /// A node named after its op, outside any branch.
+    pub fn new(op_type: &str, op: Op, inputs: &[TensorId]) -> NewNode {
+        NewNode {
+            name: op_type.into(),
+            op_type: op_type.into(),
+            op,
+            inputs: inputs.iter().copied().map(Some).collect(),
+            controls: Vec::new(),
+            facts: None,
+            output_names: Vec::new(),
+            device: None,
+            branch: None,
+            source: None,
+        }
+    }
+
+    /// A tensor that must be fed.
+    pub fn placeholder(fact: Fact) -> NewNode {
+        NewNode { facts: Some(vec![fact]), ..NewNode::new("Placeholder", Op::Placeholder, &[]) }
+    }
+}
+
+#[derive(Default)]
+struct Contents {
+    nodes: Vec<Arc<Node>>,
+    conds: Vec<Cond>,
+    names: Names,
+}
+
+/// Named nodes, each after its inputs. An id from another graph is a programming error, and may panic.
+#[derive(Default)]
+pub struct Graph(RwLock<Contents>);
+
+impl Graph {
+    fn read(&self) -> RwLockReadGuard<'_, Contents> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Contents> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds a node, or fails if its inputs cannot suit it.
+    pub fn add(&self, new: NewNode) -> Result<NodeId> {
+        let NewNode { name, op_type, op, inputs, controls, facts, output_names, device, branch, source } =
+            new;
+        let (op_type, source) = (op_type.into(), source.map(Into::into));
+        let mut node = Node {
+            name: name.into(),
+            op_type,
+            op,
+            inputs,
+            controls,
+            outputs: Vec::new(),
+            device,
+            branch,
+            source,
+        };
+        let given: Vec<Option<Fact>> =
+            node.inputs.iter().map(|input| input.map(|id| self.fact(id))).collect();
+        let facts = facts.map_or_else(|| self.infer(&node.op, &given), Ok);
+        let facts = facts.map_err(|error| node.blame(error, given.iter().flatten()))?;
+
+        let Contents { nodes, names, .. } = &mut *self.write();
+        let id =
+            NodeId(u32::try_from(nodes.len()).map_err(|_| error!(ResourceExhausted, "the graph is full"))?);
+        node.name = names.unique(&node.name, |names, name| names.nodes.contains_key(name));
+        names.nodes.insert(node.name.clone(), id);
+        for (index, fact) in facts.into_iter().enumerate() {
+            let wanted = output_names.get(index).filter(|name| !name.is_empty()).cloned();
+            let wanted = wanted.unwrap_or_else(|| format!("{}:{index}", node.name));
+            let name = names.unique(&wanted, |names, name| names.tensors.contains_key(name));
+            names.tensors.insert(name.clone(), id.output(index));
+            node.outputs.push(Output { name, fact });
+        }
+        nodes.push(Arc::new(node));
+        Ok(id)
+    }
+
+    /// What is known of the outputs of `op` on `inputs`.
+    pub fn infer(&self, op: &Op, inputs: &[Option<Fact>]) -> Result<Vec<Fact>> {
+        match op {
+            Op::Rule(rule) => rule.infer(&inputs.iter().map(Option::as_ref).collect::<Vec<_>>()),
+            Op::If(_, [otherwise, then]) => {
+                ensure!(
+                    then.len() == otherwise.len(),
+                    "the branches give {} and {} results",
+                    then.len(),
+                    otherwise.len()
+                );
+                let either = |(&a, &b)| {
+                    let (a, b) = (self.fact(a), self.fact(b));
+                    ensure!(a.dtype == b.dtype, InvalidType, "one branch gives {a}, and the other {b}");
+                    Ok(a.either(&b))
+                };
+                then.iter().zip(otherwise).map(either).collect()
+            }
+            _ => Err(error!(InvalidArgument, "the types of its outputs must be given")),
+        }
+    }
+
+    /// Starts a choice on `predicate`, within `parent`. Add the nodes of its branches, then an [`Op::If`].
+    pub fn add_cond(&self, predicate: TensorId, parent: Option<Branch>) -> Result<CondId> {
+        ensure!(
+            self.enclosing(parent).len() < MAX_NESTING,
+            "branches are nested more than {MAX_NESTING} deep"
+        );
+        let conds = &mut self.write().conds;
+        conds.push(Cond { predicate, parent });
+        Ok(CondId(conds.len() as u32 - 1))
+    }
+
+    /// An error unless a tensor like this can be a predicate.
+    pub fn check_predicate(fact: &Fact) -> Result<()> {
+        ensure!(fact.dtype == DType::Bool, InvalidType, "a condition must be bool, but got {fact}");
+        ensure!(
+            fact.count().is_none_or(|count| count == 1),
+            "a condition must have one element, but got {fact}"
+        );
+        Ok(())
+    }
+
+    /// The choice `id`.
+    pub fn cond(&self, id: CondId) -> Cond {
+        self.read().conds[id.0 as usize]
+    }
+
+    /// `branch` and those around it, outermost first.
+    pub fn enclosing(&self, branch: Option<Branch>) -> Vec<Branch> {
+        let mut chain: Vec<Branch> =
+            std::iter::successors(branch, |branch| self.cond(branch.cond).parent).collect();
+        chain.reverse();
+        chain
+    }
+
+    /// The number of nodes.
+    pub fn node_count(&self) -> usize {
+        self.read().nodes.len()
+    }
+
+    /// The node `id`.
+    pub fn node(&self, id: NodeId) -> Arc<Node> {
+        self.read().nodes[id.0 as usize].clone()
+    }
+
+    /// What is known of tensor `id`.
+    pub fn fact(&self, id: TensorId) -> Fact {
+        self.node(id.node).outputs[id.index as usize].fact.clone()
+    }
+
+    /// The name of tensor `id`.
+    pub fn name(&self, id: TensorId) -> Arc<str> {
+        self.node(id.node).outputs[id.index as usize].name.clone()
+    }
+
+    /// The tensor, or failing that the node, called `name`.
+    pub fn find(&self, name: &str) -> Result<Target> {
+        let names = &self.read().names;
+        names.find(name).ok_or_else(|| names.not_found(name))
+    }
+
+    /// The tensor called `name`.
+    pub fn tensor(&self, name: &str) -> Result<TensorId> {
+        let names = &self.read().names;
+        names.tensors.get(name).copied().ok_or_else(|| names.not_found(name))
+    }
+
+    /// The node called `name`.
+    pub fn node_named(&self, name: &str) -> Option<NodeId> {
+        self.read().names.nodes.get(name).copied()
+    }
+
+    /// What Hilt lacks to run `nodes`, in order and each once.
+    pub fn missing_ops(&self, nodes: impl IntoIterator<Item = NodeId>) -> Vec<String> {
+        let describe = |id| match &self.node(id).op {
+            Op::Missing(what) => Some(what.to_string()),
+            _ => None,
+        };
+        nodes.into_iter().filter_map(describe).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+}

@@ -1,0 +1,18 @@
+//! Axes as users give them.
+
+use hilt_core::prim::Axes;
+use hilt_core::{Result, ensure};
+
+/// `axis`, which counts from the end if it is negative, among `rank` axes.
+pub fn axis(axis: i64, rank: usize) -> Result<usize> {
+    ensure!((-(rank as i64)..rank as i64).contains(&axis), "axis {axis} is out of range for rank {rank}");
+    Ok(axis.rem_euclid(rank as i64) as usize)
+}
+
+/// Distinct axes, in increasing order.
+pub fn axes(given: &[i64], rank: usize) -> Result<Axes> {
+    let mut axes: Axes = given.iter().map(|&each| axis(each, rank)).collect::<Result<_>>()?;
+    axes.sort_unstable();
+    ensure!(axes.is_sorted_by(|a, b| a < b), "the axes {given:?} repeat");
+    Ok(axes)
+}

@@ -1,0 +1,81 @@
+//! Reading and writing by index.
+
+use hilt_core::prim::Reduction;
+use hilt_core::{Prim, Result, ensure};
+
+use crate::Val;
+
+impl<'a> Val<'a> {
+    /// [`Prim::Gather`]. One constant index is a view.
+    pub fn gather(self, indices: Self, axis: usize, batch: usize, wrap: bool) -> Self {
+        let indices = indices.index();
+        let single = indices
+            .constant()
+            .filter(|index| index.shape().is_empty())
+            .and_then(|index| index.to_ints().ok());
+        let size = self.fact().dims.and_then(|dims| dims.get(axis).copied());
+        // An index that is known to be out of range is left to fail only the runs that need it.
+        match (single.map(|index| index[0]), size) {
+            (Some(index), Some(size))
+                if batch == 0 && (wrap || index >= 0) && (size < 0 || (-size..size).contains(&index)) =>
+            {
+                self.take(axis, indices)
+            }
+            _ => self.then(Prim::Gather { axis, batch, wrap }, &[indices]),
+        }
+    }
+
+    /// The row-major positions within `sizes` of the coordinates along the last axis.
+    fn flatten_coordinates(self, sizes: Self) -> Result<Self> {
+        let last = self.rank_at_least(1, "the indices")? - 1;
+        let ahead = sizes.dim(0).iota();
+        let later = ahead.unsqueeze(&[1]).less(ahead).select(sizes, 1.0);
+        let strides = later.reduce(Reduction::Prod, &[1]);
+        Ok((self.index().in_range(sizes) * strides).reduce(Reduction::Sum, &[last]))
+    }
+
+    /// The entries at the coordinates along the last axis of `indices`. The first `batch` axes pair up.
+    pub fn gather_nd(self, indices: Self, batch: usize) -> Result<Self> {
+        indices.rank_at_least(batch + 1, "the indices")?;
+        let (start, rank) = (batch as i64, self.rank()? as i64);
+        let end = start + indices.dim(-1).demand_one()?;
+        ensure!(end <= rank, "{} coordinates are too many for {}", end - start, self.fact());
+        let (shape, sizes) = (self.shape(), self.shape().part(start, end));
+        let rows = self
+            .trace
+            .concat(&[shape.part(0, start), sizes.product().unsqueeze(&[0]), shape.part(end, rank)], 0);
+        Ok(self.reshape(rows).gather(indices.flatten_coordinates(sizes)?, batch, batch, false))
+    }
+
+    /// Zeros of `shape`, with these updates added at the coordinates along the last axis of `indices`.
+    pub fn scatter_nd(self, indices: Self, shape: Self) -> Result<Self> {
+        let (trace, shape) = (self.trace, shape.index());
+        indices.rank_at_least(1, "the indices")?;
+        let depth = indices.dim(-1).demand_one()?;
+        let shape =
+            shape.check(shape.dim(0).greater_equal(depth as f64), "there are more coordinates than axes");
+        let (outer, inner) = (shape.part(0, depth), shape.part(depth, i64::MAX));
+        let positions = indices.flatten_coordinates(outer)?;
+        let expected = trace.concat(&[positions.shape(), inner], 0);
+        let updates =
+            self.check(self.shape().same_sizes(expected), "the updates must have one entry for each index");
+        let rows = updates.reshape(trace.vector(&[positions.size(), inner.product()]));
+        Ok(rows
+            .then(Prim::ScatterAdd, &[positions.reshape(trace.ints(&[-1])), outer.product()])
+            .reshape(shape))
+    }
+
+    /// A new `axis` of `depth` that is `on` at each index, and `off` elsewhere.
+    pub fn one_hot(self, depth: Self, axis: usize, on: Self, off: Self) -> Result<Self> {
+        let trailing: Vec<usize> = (1..=self.rank()? - axis).collect();
+        let [on, off] = [on, off].map(|value| value.of_rank(0, "the on and off values must be scalars"));
+        Ok(self.index().unsqueeze(&[axis]).equal(depth.index().iota().unsqueeze(&trailing)).select(on, off))
+    }
+
+    /// The `k` largest along the last axis, and their `int64` positions.
+    pub fn top_k(self, k: Self) -> Result<[Self; 2]> {
+        let last = self.rank_at_least(1, "the input")? - 1;
+        let positions = self.then(Prim::TopK, &[k]);
+        Ok([self.gather(positions, last, last, false), positions])
+    }
+}

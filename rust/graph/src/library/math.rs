@@ -1,0 +1,108 @@
+//! Activations, reductions and products.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use hilt_core::prim::{Product, Reduction};
+use hilt_core::{DType, Prim, Result, ensure};
+
+use crate::Val;
+use crate::trace::Operand;
+
+impl<'a> Val<'a> {
+    /// `formula` on floats. Halves go through it as `float32`, so that they are rounded once.
+    pub fn precisely(self, formula: impl FnOnce(Self) -> Self) -> Self {
+        formula(self.typed("floats", DType::is_float).widen()).cast(self.dtype())
+    }
+
+    /// `1 / x`
+    pub fn reciprocal(self) -> Self {
+        1.0.beside(self) / self
+    }
+
+    /// `max(x, 0)`
+    pub fn relu(self) -> Self {
+        self.typed("numbers", DType::is_number).max(0.0)
+    }
+
+    /// `x` where it is positive, and `slope * x` elsewhere.
+    pub fn leaky_relu(self, slope: f64) -> Self {
+        self.precisely(|x| x.greater(0.0).select(x, x * slope))
+    }
+
+    /// `log(1 + e^x)`, without overflow.
+    pub fn softplus(self) -> Self {
+        self.precisely(|x| x.max(0.0) + (-x.abs()).exp().log1p())
+    }
+
+    /// `x` times the normal distribution function of `x`, or its usual approximation by `tanh`.
+    pub fn gelu(self, approximate: bool) -> Self {
+        self.precisely(|x| {
+            let odd = match approximate {
+                true => ((x + x * x * x * 0.044715) * FRAC_2_PI.sqrt()).tanh(),
+                false => (x * FRAC_1_SQRT_2).erf(),
+            };
+            x * 0.5 * (odd + 1.0)
+        })
+    }
+
+    /// Reduces `axes`, and leaves them in place with size 1.
+    pub fn reduce_keeping(self, kind: Reduction, axes: &[usize]) -> Self {
+        self.reduce(kind, axes).unsqueeze(axes)
+    }
+
+    /// The mean over `axes`. That of integers is rounded toward zero.
+    pub fn mean(self, axes: &[usize]) -> Self {
+        let count = axes.iter().fold(self.trace.int(1), |count, &axis| count * self.dim(axis as i64));
+        let wide = match self.dtype() {
+            dtype if dtype.is_unsigned() => self.cast(DType::U64),
+            dtype if dtype.is_int() => self.cast(DType::I64),
+            _ => self.widen(),
+        };
+        (wide.reduce(Reduction::Sum, axes) / count.cast(wide.dtype())).cast(self.dtype())
+    }
+
+    /// The softmax along `axis`, or with `log` its logarithm.
+    pub fn softmax(self, axis: usize, log: bool) -> Self {
+        self.precisely(|x| {
+            let shifted = x - x.reduce_keeping(Reduction::Max, &[axis]);
+            let powers = shifted.exp();
+            let total = powers.reduce_keeping(Reduction::Sum, &[axis]);
+            if log { shifted - total.log() } else { powers / total }
+        })
+    }
+
+    /// With the last two axes swapped.
+    pub fn transpose_matrix(self) -> Result<Self> {
+        let rank = self.rank()?;
+        ensure!(rank >= 2, "a matrix needs rank 2 or more, but got {}", self.fact());
+        Ok(self.transpose((0..rank - 2).chain([rank - 1, rank - 2])))
+    }
+
+    /// [`Prim::MatMul`]
+    pub fn matmul(self, other: Self) -> Self {
+        self.then(Prim::MatMul(Product::default()), &[other])
+    }
+
+    /// `start + i * delta` for as long as it is short of `limit`.
+    pub fn range(self, limit: Self, delta: Self) -> Self {
+        let scalar = |x: Self| {
+            x.typed("numbers", DType::is_number)
+                .of_rank(0, "a range's start, limit and delta must be scalars")
+        };
+        let [start, limit, delta] = [self, limit, delta].map(scalar);
+        let ordered =
+            delta.greater(0.0) & start.less_equal(limit) | delta.less(0.0) & start.greater_equal(limit);
+        let delta =
+            delta.check(ordered, "a range's delta must be non-zero and lead from its start to its limit");
+        let count = if start.dtype().is_int() {
+            // As `uint64`, no distance overflows.
+            let distance = (start.max(limit).index() - start.min(limit).index()).cast(DType::U64);
+            let step = delta.index().abs().cast(DType::U64);
+            distance / step + distance.floor_mod(step).greater(0.0).cast(DType::U64)
+        } else {
+            ((limit.widen() - start.widen()) / delta.widen()).ceil()
+        };
+        let steps = count.cast(DType::I64).iota().cast(start.widen().dtype());
+        (start.widen() + steps * delta.widen()).cast(start.dtype())
+    }
+}

@@ -1,0 +1,16 @@
+//! Operations that are compositions of primitives, as methods of [`Val`](crate::Val). TensorFlow's ops and
+//! the importers' are both written in these.
+
+mod axes;
+mod einsum;
+mod indexing;
+mod math;
+mod random;
+mod shaping;
+mod windows;
+
+pub use axes::{axes, axis};
+pub use einsum::einsum;
+pub use random::Draw;
+pub use shaping::PadMode;
+pub use windows::Pooling;

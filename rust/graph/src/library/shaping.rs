@@ -1,0 +1,161 @@
+//! Making, reshaping, cutting and padding.
+
+use std::sync::Arc;
+
+use hilt_core::prim::Reduction;
+use hilt_core::{DType, Element, Result, Tensor, ensure};
+
+use crate::{Trace, Val};
+
+/// What padding is filled with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PadMode {
+    /// One value.
+    Constant,
+    /// The mirror image, without the edge.
+    Reflect,
+    /// The mirror image, with the edge.
+    Symmetric,
+    /// The edge, repeated.
+    Edge,
+}
+
+impl Trace {
+    /// Zero, false or the empty string.
+    pub fn zero(&self, dtype: DType) -> Val<'_> {
+        if dtype != DType::String {
+            return self.number(0.0, dtype);
+        }
+        let empty: Element = Arc::new(Vec::<u8>::new());
+        self.or_fail(Tensor::from_objects(dtype, &[], vec![empty]).map(|tensor| self.constant(tensor)))
+    }
+}
+
+impl<'a> Val<'a> {
+    /// Itself, or an error with `message` unless it has this rank.
+    pub fn of_rank(self, rank: usize, message: &str) -> Self {
+        self.check(self.shape().dim(0).equal(rank as f64), message)
+    }
+
+    /// Whether this list of sizes equals `other`.
+    pub fn same_sizes(self, other: Self) -> Self {
+        let common = self.dim(0).min(other.dim(0));
+        let [a, b] = [self, other].map(|list| list.slice(0, self.trace.int(0), common, 1));
+        self.dim(0).equal(other.dim(0)) & a.equal(b).all()
+    }
+
+    /// Whether a vector is true throughout.
+    pub fn all(self) -> Self {
+        self.reduce(Reduction::Min, &[0])
+    }
+
+    /// The product of a vector.
+    pub fn product(self) -> Self {
+        self.reduce(Reduction::Prod, &[0])
+    }
+
+    /// The `count` entries of an integer vector that has one for each of something, which `what` names.
+    pub fn entries(self, count: usize, what: &str) -> Vec<Self> {
+        let list = self.index().check(
+            self.shape().same_sizes(self.trace.ints(&[count as i64])),
+            &format!("expected {count} {what}"),
+        );
+        (0..count).map(|index| list.at(index as i64)).collect()
+    }
+
+    /// The sizes, with that of `axis` replaced by `size`.
+    pub fn shape_with(self, axis: usize, size: Self) -> Self {
+        let (shape, axis) = (self.shape(), axis as i64);
+        self.trace.concat(&[shape.part(0, axis), size.unsqueeze(&[0]), shape.part(axis + 1, i64::MAX)], 0)
+    }
+
+    /// Without its axes of size 1.
+    pub fn squeeze_all(self) -> Result<Self> {
+        let ones = self.shape().equal(1.0).demand()?;
+        Ok(self.squeeze(&(0..ones.len()).filter(|&axis| ones[axis] == 1).collect::<Vec<_>>()))
+    }
+
+    /// Backward along `axis`.
+    pub fn reverse(self, axis: usize) -> Self {
+        self.slice(axis, self.trace.int(-1), self.trace.int(i64::MIN), -1)
+    }
+
+    /// Consecutive parts of these `sizes` along `axis`, which they must fill.
+    pub fn split(self, axis: usize, sizes: &[Self]) -> Vec<Self> {
+        let list = self.trace.vector(sizes);
+        let size = self.dim(axis as i64);
+        let fills = list.reduce(Reduction::Sum, &[0]).equal(size)
+            & (list.greater_equal(0.0) & list.less_equal(size)).all();
+        let whole = self.check(fills, "the sizes of the parts must add up to the size of the axis");
+        let mut end = self.trace.int(0);
+        let part = |&size| {
+            let start = end;
+            end = start + size;
+            whole.slice(axis, start, end, 1)
+        };
+        sizes.iter().map(part).collect()
+    }
+
+    /// Repeated along each axis.
+    pub fn tile(self, multiples: Self) -> Result<Self> {
+        let rank = self.rank()?;
+        let multiples = multiples.entries(rank, "multiples, one for each axis");
+        let mut tiled = self
+            .check(self.trace.vector(&multiples).greater_equal(0.0).all(), "multiples cannot be negative");
+        for (axis, &times) in multiples.iter().enumerate().filter(|(_, times)| !times.is_literally(1.0)) {
+            let copies = tiled.unsqueeze(&[axis]);
+            let sizes = tiled.shape_with(axis, tiled.dim(axis as i64) * times);
+            tiled = copies.broadcast(copies.shape_with(axis, times)).reshape(sizes);
+        }
+        Ok(tiled)
+    }
+
+    /// Moved `shift` places along `axis`, with what falls off one end entering at the other.
+    pub fn roll(self, axis: usize, shift: Self) -> Self {
+        let size = self.dim(axis as i64);
+        let cut = size - shift.floor_mod(size.max(1.0));
+        let parts = [self.slice(axis, cut, size, 1), self.slice(axis, self.trace.int(0), cut, 1)];
+        self.trace.concat(&parts, axis).reshape(self.shape())
+    }
+
+    /// Padded along `axis`. `fill` is the scalar of [`PadMode::Constant`].
+    pub fn pad(self, axis: usize, [before, after]: [Self; 2], mode: PadMode, fill: Self) -> Self {
+        if before.is_literally(0.0) && after.is_literally(0.0) {
+            return self;
+        }
+        let (trace, size) = (self.trace, self.dim(axis as i64));
+        let x = self.check(before.min(after).greater_equal(0.0), "padding cannot be negative");
+        let (zero, one) = (trace.int(0), trace.int(1));
+        let side = |source: Self, width: Self| source.broadcast(self.shape_with(axis, width));
+        let [first, last] = match mode {
+            PadMode::Constant => [before, after]
+                .map(|width| side(fill.of_rank(0, "the padding value must be a scalar"), width)),
+            PadMode::Edge => {
+                [side(x.slice(axis, zero, one, 1), before), side(x.slice(axis, -one, size, 1), after)]
+            }
+            PadMode::Reflect | PadMode::Symmetric => {
+                let skip = if mode == PadMode::Reflect { one } else { zero };
+                let x = x.check(
+                    before.max(after).less_equal((size - skip).max(0.0)),
+                    "the padding is too wide to mirror the axis",
+                );
+                let parts = [
+                    x.slice(axis, skip, skip + before, 1),
+                    x.slice(axis, size - skip - after, size - skip, 1),
+                ];
+                parts.map(|part| part.reverse(axis))
+            }
+        };
+        let sides = [(first, before), (x, one), (last, after)]
+            .into_iter()
+            .filter(|(_, width)| !width.is_literally(0.0));
+        trace.concat(&sides.map(|(part, _)| part).collect::<Vec<_>>(), axis)
+    }
+
+    /// An error unless it has at least this `rank`, which is returned.
+    pub fn rank_at_least(self, rank: usize, role: &str) -> Result<usize> {
+        let own = self.rank()?;
+        ensure!(own >= rank, "{role} must have rank {rank} or more, but got {}", self.fact());
+        Ok(own)
+    }
+}

@@ -1,0 +1,109 @@
+//! Convolution and pooling.
+
+use std::sync::Arc;
+
+use hilt_core::prim::{Conv, Padding, Product, Reduction};
+use hilt_core::{DType, Fact, Prim, Result, ensure};
+
+use super::PadMode;
+use crate::Val;
+
+/// What a pooling window gives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pooling {
+    /// Its largest element.
+    Max,
+    /// The mean of its elements that are not padding.
+    Average,
+}
+
+impl<'a> Val<'a> {
+    /// The windows of `geometry`, with one new last axis for each size of `kernel`.
+    fn windows(self, geometry: &Conv, kernel: &[usize], fill: Self) -> Self {
+        let (trace, mut x) = (self.trace, self);
+        for (index, &axis) in geometry.axes()[1..=kernel.len()].iter().enumerate() {
+            let (size, stride, dilation) =
+                (kernel[index], geometry.strides[index], geometry.dilations[index]);
+            let pads = match &geometry.padding {
+                Padding::Explicit(pads) => [pads[index].0, pads[index].1].map(|pad| trace.int(pad as i64)),
+                same => {
+                    let (len, step) = (self.dim(axis as i64), trace.int(stride.max(1) as i64));
+                    let span = size.saturating_sub(1) as f64 * dilation as f64 + 1.0;
+                    let total = ((len - 1.0).floor_div(step) * step + span - len).max(0.0);
+                    let less = total / 2.0;
+                    if *same == Padding::SameUpper { [less, total - less] } else { [total - less, less] }
+                }
+            };
+            x = x
+                .pad(axis, pads, PadMode::Constant, fill)
+                .then(Prim::Window { axis, size, stride, dilation }, &[]);
+        }
+        x
+    }
+
+    /// Pools windows of `kernel`. The geometry's groups are not used.
+    pub fn pool(self, pooling: Pooling, geometry: &Conv, kernel: &[usize]) -> Self {
+        let (trace, rank) = (self.trace, kernel.len() + 2);
+        let x = self.of_rank(rank, &format!("the input must have rank {rank}"));
+        let within: Vec<usize> = (rank..rank + kernel.len()).collect();
+        if pooling == Pooling::Max {
+            let lowest = trace.number(f64::NEG_INFINITY, x.dtype());
+            return x
+                .typed("numbers", DType::is_number)
+                .windows(geometry, kernel, lowest)
+                .reduce(Reduction::Max, &within);
+        }
+        x.precisely(|x| {
+            let sum =
+                |x: Self| x.windows(geometry, kernel, trace.zero(x.dtype())).reduce(Reduction::Sum, &within);
+            let spatial = |axis| geometry.axes()[1..rank - 1].contains(&axis);
+            let plane: Vec<Val> =
+                (0..rank).map(|axis| if spatial(axis) { x.dim(axis as i64) } else { trace.int(1) }).collect();
+            sum(x) / sum(trace.number(1.0, x.dtype()).broadcast(trace.vector(&plane)))
+        })
+    }
+
+    /// [`Prim::Conv`], for every dtype.
+    pub fn conv(self, weights: Self, bias: Option<Self>, conv: Conv) -> Result<Self> {
+        let (trace, dtype) = (self.trace, self.dtype());
+        let operands: Vec<Val> = [weights].into_iter().chain(bias).collect();
+        let prim = Prim::Conv(Arc::new(conv.clone()), Product::default());
+        if dtype == DType::F32 || dtype.is_half() {
+            return Ok(self.then(prim, &operands));
+        }
+
+        // There is no kernel for the rest, so each window becomes a row of a matrix product.
+        let as_f32 = |x: &Val| Fact::new(DType::F32, x.fact().dims);
+        prim.infer(
+            &[self].iter().chain(&operands).map(as_f32).collect::<Vec<_>>().iter().collect::<Vec<_>>(),
+        )?;
+        let (order, spatial) = (conv.axes(), conv.strides.len());
+        let kernel: Vec<usize> =
+            weights.shape().part(2, i64::MAX).demand()?.into_iter().map(|size| size as usize).collect();
+        ensure!(
+            kernel.len() == spatial,
+            "the weights {} do not suit a {spatial}-D convolution",
+            weights.fact()
+        );
+        let groups = trace.int(conv.groups as i64);
+        let x = self.of_rank(order.len(), "the input and the weights must have one rank");
+        let x = x.check(
+            x.dim(order[spatial + 1] as i64).equal(weights.dim(1) * groups),
+            "the weights do not match the input's channels",
+        );
+        let windows = x
+            .windows(&conv, &kernel, trace.zero(dtype))
+            .transpose(order.iter().copied().chain(order.len()..order.len() + spatial));
+        let (positions, depth) =
+            (windows.shape().part(0, spatial as i64 + 1), weights.shape().part(1, i64::MAX).product());
+        let rows = windows.reshape(trace.vector(&[positions.product(), groups, depth])).transpose([1, 0, 2]);
+        let filters =
+            weights.reshape(trace.vector(&[groups, weights.dim(0) / groups, depth])).transpose([0, 2, 1]);
+        let result = rows
+            .matmul(filters)
+            .transpose([1, 0, 2])
+            .reshape(trace.concat(&[positions, weights.shape().part(0, 1)], 0));
+        let result = bias.map_or(result, |bias| result + bias);
+        Ok(result.transpose((0..order.len()).filter_map(|axis| order.iter().position(|&own| own == axis))))
+    }
+}

@@ -1,0 +1,120 @@
+//! The parts of a graph. None changes once it is added.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use hilt_core::{Device, Error, Fact, Result, Tensor};
+
+use crate::Rule;
+
+/// A node's position in its graph. Its inputs come before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct NodeId(pub u32);
+
+/// One output of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct TensorId {
+    /// The node that computes it.
+    pub node: NodeId,
+    /// Which of the node's outputs it is.
+    pub index: u32,
+}
+
+impl NodeId {
+    /// The node's output number `index`.
+    pub fn output(self, index: usize) -> TensorId {
+        TensorId { node: self, index: index as u32 }
+    }
+}
+
+/// What a name in a graph stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    /// A value.
+    Tensor(TensorId),
+    /// A node, which is run for its effect.
+    Node(NodeId),
+}
+
+/// A [`Cond`]'s position in its graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CondId(pub(crate) u32);
+
+/// A choice between two sets of nodes. They are part of the graph like any other, so each keeps its name.
+#[derive(Clone, Copy)]
+pub struct Cond {
+    /// A `bool` tensor of one element.
+    pub predicate: TensorId,
+    /// The branch that this choice is in.
+    pub parent: Option<Branch>,
+}
+
+/// One side of a [`Cond`]. Its nodes can run only when the predicate equals `when`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Branch {
+    /// The choice.
+    pub cond: CondId,
+    /// The side.
+    pub when: bool,
+}
+
+/// What a node does.
+#[derive(Clone)]
+pub enum Op {
+    /// Nothing: it must be fed.
+    Placeholder,
+    /// Gives a value that is fetched when a plan needs it, so that the graph need not hold large weights.
+    Stored(Arc<dyn Fn() -> Result<Tensor> + Send + Sync>),
+    /// Computes its outputs from its inputs.
+    Rule(Rule),
+    /// Gives the results of the branch that is taken, indexed by the predicate.
+    If(CondId, [Vec<TensorId>; 2]),
+    /// Something that Hilt lacks, described.
+    Missing(Box<str>),
+}
+
+/// One result of a node.
+#[derive(Clone)]
+pub struct Output {
+    /// Unique among the graph's tensors.
+    pub name: Arc<str>,
+    /// What holds in every run. A fed value is checked against it.
+    pub fact: Fact,
+}
+
+/// One op, applied.
+pub struct Node {
+    /// Unique among the graph's nodes.
+    pub name: Arc<str>,
+    /// The op's name, as the user or the file gave it.
+    pub op_type: Box<str>,
+    /// What it does.
+    pub op: Op,
+    /// Its operands; `None` is an optional one that is left out.
+    pub inputs: Vec<Option<TensorId>>,
+    /// Nodes that must run first.
+    pub controls: Vec<NodeId>,
+    /// Its results.
+    pub outputs: Vec<Output>,
+    /// Where it runs, unless on the session's own device.
+    pub device: Option<Device>,
+    /// The innermost branch that it is in.
+    pub branch: Option<Branch>,
+    /// The line of the user's code that made it.
+    pub source: Option<Box<str>>,
+}
+
+impl Node {
+    /// Says in `error` that it arose here, on these `inputs`.
+    pub fn blame(&self, error: Error, inputs: impl IntoIterator<Item = impl Display>) -> Error {
+        let inputs: Vec<String> = inputs.into_iter().map(|input| input.to_string()).collect();
+        let mut error = error.about(format_args!("node {:?} ({})", self.name, self.op_type.escape_debug()));
+        if !inputs.is_empty() {
+            error = error.note(format_args!("inputs: {}", inputs.join(", ")));
+        }
+        match &self.source {
+            Some(source) => error.note(format_args!("made at {source}")),
+            None => error,
+        }
+    }
+}

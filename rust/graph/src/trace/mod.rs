@@ -1,0 +1,274 @@
+//! A straight line of primitives, recorded with what is known of each result. Constants are folded as they
+//! are met.
+
+mod outline;
+mod partial;
+mod val;
+
+use std::cell::RefCell;
+
+use hilt_core::prim::{Elementwise, Program, Reduction};
+use hilt_core::{DType, Device, Error, Fact, Prim, Result, Tensor, Watch, ensure, error};
+use hilt_cpu::Cpu;
+pub use outline::{Outline, is_small};
+use smallvec::SmallVec;
+pub use val::{Operand, Val};
+
+use crate::NodeId;
+
+/// An [`Entry`]'s position in its trace.
+pub type ValueId = usize;
+
+/// Stands for the result of whatever failed, so that rules need not check after every step.
+const FAILED: ValueId = 0;
+/// A fold that gives more elements than it reads may give no more than this.
+const FOLD_GROWTH: usize = 1 << 16;
+
+/// Something that touches a session's state.
+#[derive(Clone, Copy, Debug)]
+pub enum Effect {
+    /// `(x)`: a new handle to `x`, as a scalar of this dtype: `resource` or `string`.
+    StoreHandle(DType),
+    /// `(handle)`: the tensor behind it, which must be of this dtype.
+    ReadHandle(DType),
+    /// `(handle)`: frees the tensor behind it.
+    DeleteHandle,
+    /// `()`: the next key of this node's sequence for this seed, or of an unrepeatable one.
+    RandomKey(Option<u64>),
+}
+
+/// Where a value comes from.
+#[derive(Clone, Debug)]
+pub enum Def {
+    /// This feed of the run.
+    Feed(usize),
+    /// Its fact's value.
+    Constant,
+    /// A primitive.
+    Prim(Prim),
+    /// An effect.
+    Effect(Effect),
+    /// Its operand, moved to this entry's device.
+    Transfer,
+    /// The planner's call with this number, which has no value itself.
+    Call(usize),
+    /// This result of the call that is its operand.
+    Returned(usize),
+}
+
+/// One value.
+#[derive(Clone)]
+pub struct Entry {
+    /// Where it comes from.
+    pub def: Def,
+    /// Earlier values.
+    pub operands: SmallVec<[ValueId; 3]>,
+    /// What holds in every run.
+    pub fact: Fact,
+    /// The node whose lowering made it.
+    pub node: NodeId,
+    /// Where it is computed.
+    pub device: Device,
+}
+
+struct State {
+    entries: Vec<Entry>,
+    failure: Option<Error>,
+    origin: (NodeId, Device),
+    /// The bytes that folds may still produce. Each constant adds to it, so that weights can be rearranged
+    /// while a long chain of large results is left for the run.
+    fold_budget: usize,
+    guesses: outline::Guesses,
+}
+
+/// Records primitives.
+pub struct Trace {
+    cpu: Cpu,
+    /// Only shapes are wanted, so only small values are folded.
+    inferring: bool,
+    state: RefCell<State>,
+}
+
+impl Trace {
+    /// A trace for a plan, which folds on `cpu`.
+    pub fn new(cpu: Cpu) -> Trace {
+        let origin = (NodeId::default(), Device::CPU);
+        let state = State {
+            entries: Vec::new(),
+            failure: None,
+            origin,
+            fold_budget: 64 << 20,
+            guesses: Default::default(),
+        };
+        let trace = Trace { cpu, inferring: false, state: RefCell::new(state) };
+        trace.push(Def::Constant, &[], Fact::new(DType::F32, None));
+        trace
+    }
+
+    pub(crate) fn for_inference() -> Trace {
+        Trace { inferring: true, ..Trace::new(Cpu::plain().clone()) }
+    }
+
+    /// Attributes the entries that follow to `node`, on `device`.
+    pub fn enter(&self, node: NodeId, device: Device) {
+        self.state.borrow_mut().origin = (node, device);
+    }
+
+    /// Appends an entry as it is.
+    pub fn push(&self, def: Def, operands: &[ValueId], fact: Fact) -> ValueId {
+        let State { entries, origin: (node, device), .. } = &mut *self.state.borrow_mut();
+        entries.push(Entry { def, operands: operands.into(), fact, node: *node, device: *device });
+        entries.len() - 1
+    }
+
+    /// A value of which `fact` is all that is known.
+    pub(crate) fn given(&self, fact: Fact) -> ValueId {
+        self.push(if fact.value.is_some() { Def::Constant } else { Def::Feed(0) }, &[], fact)
+    }
+
+    /// The value `id`.
+    pub fn value(&self, id: ValueId) -> Val<'_> {
+        Val::new(self, id)
+    }
+
+    /// Reads entry `id`.
+    pub fn with<T>(&self, id: ValueId, read: impl FnOnce(&Entry) -> T) -> T {
+        read(&self.state.borrow().entries[id])
+    }
+
+    /// A constant.
+    pub fn constant(&self, tensor: Tensor) -> Val<'_> {
+        self.state.borrow_mut().fold_budget += 4 * tensor.buffer().bytes();
+        self.value(self.push(Def::Constant, &[], Fact::constant(tensor)))
+    }
+
+    /// An effect on `operands`.
+    pub fn effect(&self, effect: Effect, operands: &[Val]) -> Val<'_> {
+        let fact = match effect {
+            Effect::StoreHandle(dtype) => Fact::shaped(dtype, &[]),
+            Effect::ReadHandle(dtype) => Fact::new(dtype, None),
+            Effect::DeleteHandle => Fact::shaped(DType::Bool, &[]),
+            Effect::RandomKey(_) => Fact::shaped(DType::U64, &[]),
+        };
+        let operands: Vec<ValueId> = operands.iter().map(|operand| operand.id()).collect();
+        self.value(self.push(Def::Effect(effect), &operands, fact))
+    }
+
+    /// The value of `result`. An error is kept for the end of the rule, unless an earlier one already is.
+    pub fn or_fail<'a>(&'a self, result: Result<Val<'a>>) -> Val<'a> {
+        result.unwrap_or_else(|error| {
+            self.state.borrow_mut().failure.get_or_insert(error);
+            self.value(FAILED)
+        })
+    }
+
+    pub(crate) fn take_failure(&self) -> Result<()> {
+        self.state.borrow_mut().failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Applies `prim`.
+    pub fn apply<'a>(&'a self, prim: Prim, operands: &[Val<'a>]) -> Val<'a> {
+        if self.state.borrow().failure.is_some() {
+            return self.value(FAILED);
+        }
+        // Kernels that compare or add up many elements take halves as `float32`.
+        let accumulates =
+            matches!(prim, Prim::Reduce { .. } | Prim::CumSum { .. } | Prim::TopK | Prim::ScatterAdd);
+        if let Some(half) = operands.first().map(|x| x.dtype()).filter(|dtype| dtype.is_half())
+            && (accumulates || prim.product().is_some())
+            && operands.iter().all(|x| x.dtype() == half || x.dtype().is_int())
+        {
+            let positions =
+                matches!(prim, Prim::TopK | Prim::Reduce { kind: Reduction::ArgMax | Reduction::ArgMin, .. });
+            let result = self.apply(prim, &operands.iter().map(|x| x.widen()).collect::<Vec<_>>());
+            return if positions { result } else { result.cast(half) };
+        }
+        let ids: SmallVec<[ValueId; 3]> = operands.iter().map(|operand| operand.id()).collect();
+        self.or_fail(self.record(prim, &ids).map(|id| self.value(id)))
+    }
+
+    fn record(&self, prim: Prim, operands: &[ValueId]) -> Result<ValueId> {
+        let mut state = self.state.borrow_mut();
+        let State { entries, fold_budget, .. } = &mut *state;
+        let facts: SmallVec<[&Fact; 3]> = operands.iter().map(|&id| &entries[id].fact).collect();
+        let mut fact = prim.infer(&facts)?;
+        if matches!(prim, Prim::Check(_)) && facts[1].value.is_some() {
+            return Ok(operands[0]);
+        }
+        let read: usize = facts
+            .iter()
+            .flat_map(|fact| &fact.value)
+            .map(|value| value.buffer().bytes() / value.dtype().size())
+            .sum();
+        let affordable = fact.count().is_some_and(|count| match self.inferring {
+            true => is_small(&fact) && facts.iter().all(|fact| is_small(fact)),
+            false => {
+                let moves_nothing =
+                    prim.is_view() && !fact.dtype.is_object() && !matches!(prim, Prim::Reshape);
+                moves_nothing
+                    || (count <= FOLD_GROWTH.max(2 * read) && count * fact.dtype.size() <= *fold_budget)
+            }
+        });
+        // A fold that fails is left in place, to fail the runs that need it.
+        let values: Option<Vec<Tensor>> = facts.iter().map(|fact| fact.value.clone()).collect();
+        let values = values.filter(|_| affordable && !matches!(prim, Prim::Shape));
+        fact.value = values.and_then(|values| self.cpu.evaluate(&prim, &values, &Watch::default()).ok());
+        match &fact.value {
+            Some(value) if !prim.is_view() => *fold_budget = fold_budget.saturating_sub(value.nbytes()),
+            Some(_) => {}
+            None => partial::propagate(&prim, &facts, &mut fact),
+        }
+        drop(facts);
+        drop(state);
+        Ok(match fact.value {
+            Some(_) => self.push(Def::Constant, &[], fact),
+            None => self.push(Def::Prim(prim), operands, fact),
+        })
+    }
+
+    /// Lets [`Val::demand`] take values from a run with these `feeds`, or with `None` stops it doing so.
+    pub fn guess_from(&self, feeds: Option<&[Tensor]>) {
+        self.state.borrow_mut().guesses.feeds = feeds.map(<[Tensor]>::to_vec);
+    }
+
+    fn demand(&self, id: ValueId) -> Result<Tensor> {
+        let State { entries, guesses, failure, .. } = &mut *self.state.borrow_mut();
+        failure.clone().map_or(Ok(()), Err)?;
+        let value = entries[id].fact.value.clone().or_else(|| guesses.guess(entries, id));
+        value.ok_or_else(|| error!(NotStatic, "a rank, size or axis depends on data"))
+    }
+
+    /// The entries, and their outline with the guesses that they rest on.
+    pub fn finish(self) -> (Vec<Entry>, Outline) {
+        let State { entries, guesses, .. } = self.state.into_inner();
+        let outline = Outline::new(&entries, guesses);
+        (entries, outline)
+    }
+
+    /// The elementwise program that `body` computes from `inputs` `float32`s.
+    pub fn program(inputs: usize, body: impl for<'a> FnOnce(&[Val<'a>]) -> Val<'a>) -> Result<Program> {
+        let trace = Trace::for_inference();
+        let values: Vec<Val> =
+            (0..inputs).map(|_| trace.value(trace.given(Fact::shaped(DType::F32, &[])))).collect();
+        let result = body(&values).id();
+        trace.take_failure()?;
+        let entries = &trace.state.borrow().entries[..=result];
+        let mut live = vec![false; entries.len()];
+        live[result] = true;
+        for (id, entry) in entries.iter().enumerate().rev() {
+            entry.operands.iter().for_each(|&operand| live[operand] |= live[id]);
+        }
+        let mut program = Program { inputs, steps: Vec::new() };
+        let mut numbers: Vec<usize> = (0..entries.len()).map(|id| id.saturating_sub(1)).collect();
+        for (id, entry) in entries.iter().enumerate().skip(inputs + 1).filter(|(id, _)| live[*id]) {
+            let op = match (&entry.def, entry.fact.value.as_ref().and_then(Elementwise::literal)) {
+                (Def::Prim(Prim::Map(single)), _) => single.steps[0].op,
+                (_, Some(literal)) => literal,
+                (other, _) => return Err(error!(Internal, "{other:?} is not elementwise")),
+            };
+            numbers[id] = program.push(op, &entry.operands.iter().map(|&id| numbers[id]).collect::<Vec<_>>());
+        }
+        ensure!(!program.steps.is_empty(), Internal, "the program computes nothing");
+        Ok(program)
+    }
+}

@@ -1,0 +1,159 @@
+//! Replaying a trace on shapes and small values alone, without running it.
+//!
+//! A rule may need a value that is no constant, such as the condition of an `If` on a size. If it follows from
+//! the feeds' shapes and small integers, the trace guesses the value that it has in this run. Replaying checks
+//! those guesses before a later run, and finds the shapes to report when one fails.
+
+use hilt_core::{DType, Error, Fact, Prim, Result, Tensor, Watch};
+use hilt_cpu::Cpu;
+use smallvec::SmallVec;
+
+use super::{Def, Entry, ValueId, partial};
+
+/// Whether a tensor is known to be no larger than a list of sizes or paddings.
+pub fn is_small(fact: &Fact) -> bool {
+    fact.count().is_some_and(|count| count <= 64) && !fact.dtype.is_object()
+}
+
+/// What a replay knows of a tensor. Floats are data, and nothing is guessed from data.
+fn observe(tensor: &Tensor) -> Fact {
+    let fact = Fact::shaped(tensor.dtype(), tensor.shape());
+    let decides = tensor.dtype().is_int() || tensor.dtype() == DType::Bool;
+    if decides && is_small(&fact) { Fact::constant(tensor.clone()) } else { fact }
+}
+
+fn replay(entry: &Entry, earlier: &[Fact], feeds: &[Tensor]) -> Result<Fact> {
+    let operands: SmallVec<[&Fact; 3]> = entry.operands.iter().map(|&id| &earlier[id]).collect();
+    Ok(match &entry.def {
+        Def::Feed(index) => observe(&feeds[*index]),
+        Def::Transfer => operands[0].clone(),
+        Def::Prim(prim) => {
+            let mut fact = prim.infer(&operands)?;
+            let values: Option<Vec<Tensor>> = operands.iter().map(|fact| fact.value.clone()).collect();
+            match values {
+                _ if matches!(prim, Prim::Shape) => partial::propagate(prim, &operands, &mut fact),
+                Some(values) if is_small(&fact) => {
+                    fact.value = Some(Cpu::plain().evaluate(prim, &values, &Watch::default())?)
+                }
+                _ => {}
+            }
+            Fact { partial: None, ..fact }
+        }
+        _ => lighten(&entry.fact),
+    })
+}
+
+/// `fact` without anything that would keep weights alive.
+fn lighten(fact: &Fact) -> Fact {
+    let value = fact.value.clone().filter(|_| is_small(fact)).and_then(|value| value.into_owned().ok());
+    Fact { value, ..fact.without_value() }
+}
+
+#[derive(Default)]
+pub(super) struct Guesses {
+    pub feeds: Option<Vec<Tensor>>,
+    replayed: Vec<Fact>,
+    made: Vec<(ValueId, Vec<i64>)>,
+}
+
+impl Guesses {
+    pub fn guess(&mut self, entries: &[Entry], id: ValueId) -> Option<Tensor> {
+        let feeds = self.feeds.as_ref()?;
+        for entry in entries.iter().take(id + 1).skip(self.replayed.len()) {
+            let fact = replay(entry, &self.replayed, feeds).unwrap_or_else(|_| entry.fact.without_value());
+            self.replayed.push(fact);
+        }
+        let value = self.replayed[id].value.clone()?;
+        self.made.push((id, value.to_ints().ok()?));
+        Some(value)
+    }
+}
+
+/// How much of a value the guesses depend on.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Need {
+    Nothing,
+    Shape,
+    Value,
+}
+
+/// A finished trace, less its weights.
+pub struct Outline {
+    entries: Vec<Entry>,
+    guesses: Vec<(ValueId, Vec<i64>)>,
+    needs: Vec<Need>,
+}
+
+impl Outline {
+    pub(super) fn new(entries: &[Entry], guesses: Guesses) -> Outline {
+        let mut needs = vec![Need::Nothing; guesses.replayed.len()];
+        guesses.made.iter().for_each(|(id, _)| needs[*id] = Need::Value);
+        for (id, entry) in entries[..needs.len()].iter().enumerate().rev() {
+            if needs[id] == Need::Shape && entry.fact.shape().is_some() {
+                needs[id] = Need::Nothing;
+            }
+            let need = needs[id];
+            for (index, &operand) in entry.operands.iter().enumerate().filter(|_| need != Need::Nothing) {
+                let passed = match &entry.def {
+                    Def::Prim(Prim::Shape) => Need::Shape,
+                    Def::Prim(prim) if prim.host_operands().contains(&index) => Need::Value,
+                    Def::Prim(_) | Def::Transfer => need,
+                    _ => Need::Nothing,
+                };
+                needs[operand] = needs[operand].max(passed);
+            }
+        }
+        let entries =
+            entries.iter().map(|entry| Entry { fact: lighten(&entry.fact), ..entry.clone() }).collect();
+        Outline { entries, guesses: guesses.made, needs }
+    }
+
+    /// Whether anything was guessed.
+    pub fn has_guesses(&self) -> bool {
+        !self.guesses.is_empty()
+    }
+
+    /// The feeds on whose values, and not only shapes, the guesses depend.
+    pub fn deciding_feeds(&self) -> Vec<usize> {
+        let deciding = |(entry, need): (&Entry, &Need)| match (&entry.def, need) {
+            (Def::Feed(index), Need::Value) => Some(*index),
+            _ => None,
+        };
+        self.entries.iter().zip(&self.needs).filter_map(deciding).collect()
+    }
+
+    /// Whether every guess is right for `feeds`.
+    pub fn holds(&self, feeds: &[Tensor]) -> bool {
+        let mut facts = Vec::with_capacity(self.needs.len());
+        for (entry, need) in self.entries.iter().zip(&self.needs) {
+            let replayed = (*need != Need::Nothing).then(|| replay(entry, &facts, feeds).ok()).flatten();
+            facts.push(replayed.unwrap_or_else(|| entry.fact.without_value()));
+        }
+        let ints = |id: ValueId| facts[id].value.as_ref().and_then(|value| value.to_ints().ok());
+        self.guesses.iter().all(|(id, guess)| ints(*id).as_ref() == Some(guess))
+    }
+
+    /// What can be known of each value from `feeds` and the values that are `computed`, with the errors of
+    /// those that cannot be computed at all.
+    pub fn explain<'a>(
+        &self,
+        feeds: &[Tensor],
+        computed: impl Fn(ValueId) -> Option<&'a Tensor>,
+    ) -> (Vec<Fact>, Vec<(ValueId, Error)>) {
+        let (mut facts, mut errors) = (Vec::new(), Vec::new());
+        for (id, entry) in self.entries.iter().enumerate() {
+            let fact =
+                computed(id).map_or_else(|| replay(entry, &facts, feeds), |tensor| Ok(observe(tensor)));
+            facts.push(fact.unwrap_or_else(|error| {
+                errors.push((id, error));
+                entry.fact.without_value()
+            }));
+        }
+        (facts, errors)
+    }
+
+    /// The entry `id`.
+    pub fn entry(&self, id: ValueId) -> &Entry {
+        &self.entries[id]
+    }
+}

@@ -1,0 +1,161 @@
+//! Operators that make, measure, reshape and index tensors.
+
+use hilt_core::{Prim, Result, Tensor, ensure};
+use hilt_graph::library::{PadMode, axes, axis};
+use hilt_graph::{Args, Rule, Val};
+
+use super::{Site, unsupported};
+
+/// The axes in optional operand `index`, in their own order; by default the first `count`.
+fn listed_axes(args: &Args, index: usize, count: impl FnOnce() -> Result<usize>) -> Result<Vec<usize>> {
+    let Some(given) = args.get(index) else { return Ok((0..count()?).collect()) };
+    let (given, rank) = (given.demand()?, args[0].rank()?);
+    axes(&given, rank)?;
+    given.iter().map(|&each| axis(each, rank)).collect()
+}
+
+fn slice<'a>(args: &Args<'a>) -> Result<Val<'a>> {
+    let axes = listed_axes(args, 3, || Ok(args[1].size().demand_one()? as usize))?;
+    let steps = args.get(4).map_or_else(|| Ok(vec![1; axes.len()]), Val::demand)?;
+    ensure!(steps.len() == axes.len(), "expected {} steps, but got {}", axes.len(), steps.len());
+    let [starts, ends] =
+        [1, 2].map(|index| args[index].entries(axes.len(), "starts and ends, one for each axis"));
+    Ok(axes.iter().enumerate().fold(args[0], |x, (index, &axis)| {
+        // Going backward from before the first element, ONNX starts at that element; Python takes nothing.
+        let whole = steps[index] > 0 || starts[index].is_literally(-1.0);
+        let start = if whole { starts[index] } else { starts[index].max(-x.dim(axis as i64)) };
+        x.slice(axis, start, ends[index], steps[index])
+    }))
+}
+
+/// Negative pads remove elements, before the others are added.
+fn pad<'a>(args: &Args<'a>, mode: PadMode) -> Result<Val<'a>> {
+    let trace = args.trace;
+    let axes = listed_axes(args, 3, || args[0].rank())?;
+    let pads = args[1].entries(2 * axes.len(), "pads, two for each axis");
+    let fill = args.get(2).map_or_else(|| trace.zero(args[0].dtype()), |fill| fill.reshape(trace.ints(&[])));
+    Ok(axes.iter().enumerate().fold(args[0], |mut x, (index, &axis)| {
+        let widths = [pads[index], pads[index + axes.len()]];
+        let [start, trimmed] = widths.map(|width| (-width).max(0.0));
+        if !(start.is_literally(0.0) && trimmed.is_literally(0.0)) {
+            let stop = x.dim(axis as i64) - trimmed;
+            x = x
+                .check(start.less_equal(stop), "negative pads cannot remove more than the axis holds")
+                .slice(axis, start, stop, 1);
+        }
+        x.pad(axis, widths.map(|width| width.max(0.0)), mode, fill)
+    }))
+}
+
+fn split(site: &mut Site) -> Result<Rule> {
+    let (given, count) = (site.attrs.or("axis", 0)?, site.outputs);
+    let uneven = if site.opset >= 18 { site.attrs.optional::<usize>("num_outputs")? } else { None };
+    ensure!(
+        count > 0 && uneven.is_none_or(|stated| stated == count),
+        "num_outputs must be the number of outputs, and not 0"
+    );
+    Ok(Rule::many(1..=2, count, move |args| {
+        let axis = axis(given, args[0].rank()?)?;
+        let size = args[0].dim(axis as i64);
+        let sizes = match (args.get(1), uneven) {
+            (Some(sizes), _) => {
+                ensure!(uneven.is_none(), "the sizes and num_outputs cannot both be given");
+                sizes.entries(count, "sizes, one for each output")
+            }
+            (None, None) => vec![size / count as f64; count],
+            (None, Some(_)) => {
+                let (others, each) = (count as f64 - 1.0, (size + (count as f64 - 1.0)) / count as f64);
+                std::iter::repeat_n(each, count - 1).chain([size - each * others]).collect()
+            }
+        };
+        Ok(args[0].split(axis, &sizes))
+    }))
+}
+
+/// A size of 0 copies the input's, unless `allow_zero`.
+fn reshape<'a>(x: Val<'a>, sizes: Val<'a>, allow_zero: bool) -> Result<Val<'a>> {
+    let known = sizes.constant().map(|sizes| sizes.to_ints()).transpose()?;
+    if allow_zero || known.is_some_and(|sizes| !sizes.contains(&0)) {
+        return Ok(x.reshape(sizes));
+    }
+    let (rank, count) = (x.rank()?, sizes.size().demand_one()?.min(hilt_core::MAX_RANK as i64 + 1));
+    let size = |(index, size): (usize, Val<'a>)| match size.constant() {
+        _ if index >= rank => size.check(!size.equal(0.0), "a size of 0 has no axis of the input to copy"),
+        Some(_) if !size.is_literally(0.0) => size,
+        _ => size.equal(0.0).select(x.dim(index as i64), size),
+    };
+    let sizes: Vec<Val> = sizes.entries(count as usize, "sizes").into_iter().enumerate().map(size).collect();
+    Ok(x.reshape(x.trace.vector(&sizes)))
+}
+
+pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
+    let attrs = &mut site.attrs;
+    Ok(Some(match op_type {
+        "Identity" => Rule::unary(|x| x),
+        "ConstantOfShape" => {
+            let value = attrs.or("value", Tensor::scalar(0f32))?;
+            ensure!(value.layout().len() == 1, "the value must have one element, but is {value:?}");
+            Rule::unary(move |sizes| {
+                sizes.trace.constant(value.clone()).reshape(sizes.trace.ints(&[])).broadcast(sizes)
+            })
+        }
+        "Shape" if site.opset >= 15 => {
+            let (start, end) = (attrs.or("start", 0)?, attrs.or("end", i64::MAX)?);
+            Rule::unary(move |x| x.shape().part(start, end))
+        }
+        "Shape" => Rule::unary(|x| x.shape()),
+        "Size" => Rule::unary(|x| x.size()),
+        "Reshape" => {
+            let allow_zero = site.opset >= 14 && attrs.or("allowzero", false)?;
+            Rule::new(2..=2, move |args| reshape(args[0], args[1], allow_zero))
+        }
+        "Flatten" => {
+            let cut: i64 = attrs.or("axis", 1)?;
+            Rule::new(1..=1, move |args| {
+                let (shape, rank) = (args[0].shape(), args[0].rank()? as i64);
+                ensure!((-rank..=rank).contains(&cut), "axis {cut} is out of range for rank {rank}");
+                Ok(args[0].reshape(
+                    args.trace.vector(&[shape.part(0, cut).product(), shape.part(cut, rank).product()]),
+                ))
+            })
+        }
+        "Transpose" => {
+            let order: Option<Vec<usize>> = attrs.optional("perm")?;
+            Rule::new(1..=1, move |args| match &order {
+                Some(order) => Ok(args[0].transpose(order.iter().copied())),
+                None => Ok(args[0].transpose((0..args[0].rank()?).rev())),
+            })
+        }
+        "Squeeze" => Rule::new(1..=2, |args| match args.get(1) {
+            Some(given) => Ok(args[0].squeeze(&axes(&given.demand()?, args[0].rank()?)?)),
+            None => args[0].squeeze_all(),
+        }),
+        "Unsqueeze" => Rule::new(2..=2, |args| {
+            let given = args[1].demand()?;
+            Ok(args[0].unsqueeze(&axes(&given, args[0].rank()? + given.len())?))
+        }),
+        "Expand" => Rule::binary(|x, sizes| x.then(Prim::Broadcast { exact: false }, &[sizes])),
+        "Concat" => {
+            let given = attrs.required("axis")?;
+            Rule::new(1..=Rule::ANY, move |args| {
+                Ok(args.trace.concat(&args.all(), axis(given, args[0].rank()?)?))
+            })
+        }
+        "Split" => split(site)?,
+        "Slice" => Rule::new(3..=5, slice),
+        "Gather" => {
+            let given = attrs.or("axis", 0)?;
+            Rule::new(2..=2, move |args| Ok(args[0].gather(args[1], axis(given, args[0].rank()?)?, 0, true)))
+        }
+        "Pad" => {
+            let mode = match attrs.or("mode", "constant".to_owned())?.as_str() {
+                "constant" => PadMode::Constant,
+                "reflect" => PadMode::Reflect,
+                "edge" => PadMode::Edge,
+                other => return Err(unsupported("mode", other)),
+            };
+            Rule::new(2..=if site.opset >= 18 { 4 } else { 3 }, move |args| pad(args, mode))
+        }
+        _ => return Ok(None),
+    }))
+}

@@ -1,0 +1,113 @@
+//! Laying a lowered trace out as stages over numbered registers.
+
+use hilt_core::{Result, Tensor, Watch, error};
+use hilt_graph::trace::{Def, Entry, ValueId};
+use rustc_hash::FxHashMap;
+
+use super::fuse::Fuser;
+use super::lower::Lowered;
+use super::{Memo, Plan, Segment, Source, Stage, Work, stages};
+use crate::session::Context;
+
+#[derive(Default)]
+struct Registers {
+    values: Vec<ValueId>,
+    of: FxHashMap<ValueId, usize>,
+}
+
+impl Registers {
+    fn assign(&mut self, values: impl IntoIterator<Item = ValueId>) -> usize {
+        let first = self.values.len();
+        for value in values {
+            self.of.insert(value, self.values.len());
+            self.values.push(value);
+        }
+        first
+    }
+
+    fn sources(&self, entries: &[Entry], ids: &[ValueId]) -> Vec<Source> {
+        let source = |&id: &ValueId| match (&entries[id].def, &entries[id].fact.value) {
+            (Def::Feed(index), _) => Source::Feed(*index),
+            (_, Some(value)) => Source::Constant(value.clone()),
+            _ => Source::Register(self.of[&id]),
+        };
+        ids.iter().map(source).collect()
+    }
+}
+
+pub(super) fn assemble(context: &Context, lowered: Lowered, feeds: &[Tensor], watch: &Watch) -> Result<Plan> {
+    let Lowered { trace, results, forced, calls, node_inputs } = lowered;
+    let (mut entries, outline) = trace.finish();
+    let mut roots = vec![false; entries.len()];
+    results.iter().chain(&forced).for_each(|&id| roots[id] = true);
+    let live = stages::liveness(&entries, &roots);
+    let (mut kept, mut placements) = (live.clone(), stages::place(&entries, &forced));
+    Fuser { entries: &mut entries, live: &mut kept, placements: &mut placements, roots: &roots }
+        .run(&context.cpu, watch)?;
+
+    let computed = |&id: &ValueId| {
+        kept[id] && !matches!(entries[id].def, Def::Feed(_) | Def::Constant | Def::Returned(_))
+    };
+    let mut order: Vec<ValueId> = (0..entries.len()).filter(computed).collect();
+    order.sort_by_key(|&id| {
+        (placements[id].level, placements[id].is_kernel().then_some(placements[id].device))
+    });
+    let mut escapes = roots;
+    escapes.resize(entries.len(), false);
+    for &id in &order {
+        entries[id]
+            .operands
+            .iter()
+            .for_each(|&operand| escapes[operand] |= placements[operand] != placements[id]);
+    }
+
+    let mut calls: Vec<_> = calls.into_iter().map(Some).collect();
+    let (mut registers, mut stages) = (Registers::default(), Vec::new());
+    for ids in order.chunk_by(|&a, &b| placements[a] == placements[b] && placements[a].is_kernel()) {
+        let (value, entry) = (ids[0], &entries[ids[0]]);
+        let (mut inputs, mut outputs) = (entry.operands.to_vec(), vec![value]);
+        let work = match &entry.def {
+            _ if placements[value].is_kernel() => {
+                outputs = ids.iter().copied().filter(|&id| escapes[id]).collect();
+                let segment;
+                (segment, inputs) = Segment::new(&entries, ids, &outputs);
+                Work::Kernels(segment)
+            }
+            Def::Prim(prim) => Work::Host(prim.clone()),
+            Def::Effect(effect) => Work::Effect(*effect),
+            Def::Transfer => Work::Transfer { from: entries[entry.operands[0]].device },
+            Def::Call(index) => {
+                let call = calls[*index].take().ok_or_else(|| error!(Internal, "a call is made twice"))?;
+                outputs = (value + 1..).take(call.results.len()).collect();
+                Work::Call(call)
+            }
+            other => return Err(error!(Internal, "{other:?} is not a stage")),
+        };
+        let inputs = registers.sources(&entries, &inputs);
+        stages.push(Stage {
+            work,
+            value,
+            inputs,
+            first_output: registers.assign(outputs),
+            frees: Vec::new(),
+        });
+    }
+
+    let results = registers.sources(&entries, &results);
+    free_after_last_use(&mut stages, &results, registers.values.len());
+    let ranks = feeds.iter().map(|feed| feed.shape().len()).collect();
+    let guesses_hold = Memo::new(outline.deciding_feeds());
+    Ok(Plan { stages, registers: registers.values, results, outline, live, node_inputs, ranks, guesses_hold })
+}
+
+fn free_after_last_use(stages: &mut [Stage], results: &[Source], registers: usize) {
+    let mut read_later = vec![false; registers];
+    let mut newly_read = |sources: &[Source]| -> Vec<usize> {
+        let registers = sources
+            .iter()
+            .filter_map(|source| if let Source::Register(index) = source { Some(*index) } else { None });
+        registers.filter(|&index| !std::mem::replace(&mut read_later[index], true)).collect()
+    };
+    newly_read(results);
+    stages.iter_mut().rev().for_each(|stage| stage.frees = newly_read(&stage.inputs));
+}

@@ -1,0 +1,57 @@
+//! Remembering what follows from some tensors' shapes and a few of their values.
+
+use std::sync::Mutex;
+
+use hilt_core::Tensor;
+use smallvec::SmallVec;
+
+use crate::lock;
+
+const CAPACITY: usize = 16;
+
+pub(super) type Key = SmallVec<[u64; 24]>;
+
+pub(super) struct Memo<T> {
+    /// The tensors whose values count, in increasing order.
+    pub by_value: Vec<usize>,
+    /// The most recently used first.
+    entries: Mutex<Vec<(Key, T)>>,
+}
+
+impl<T: Clone> Memo<T> {
+    pub fn new(by_value: Vec<usize>) -> Self {
+        Memo { by_value, entries: Mutex::default() }
+    }
+
+    /// The tensors are dense.
+    #[inline]
+    pub fn key<'a>(&self, tensors: impl Iterator<Item = &'a Tensor>) -> Key {
+        let mut key = Key::new();
+        for (index, tensor) in tensors.enumerate() {
+            key.push(tensor.shape().len() as u64);
+            tensor.shape().iter().for_each(|&size| key.push(size as u64));
+            if self.by_value.contains(&index) {
+                let word = |bytes: &[u8]| bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
+                key.extend(tensor.as_bytes().unwrap_or_default().chunks(8).map(word));
+            }
+        }
+        key
+    }
+
+    #[inline]
+    pub fn get(&self, key: &Key) -> Option<T> {
+        let mut entries = lock(&self.entries);
+        let position = entries.iter().position(|(known, _)| known == key)?;
+        if position > 0 {
+            entries[..=position].rotate_right(1);
+        }
+        Some(entries[0].1.clone())
+    }
+
+    pub fn insert(&self, key: Key, value: T) -> T {
+        let mut entries = lock(&self.entries);
+        entries.truncate(CAPACITY - 1);
+        entries.insert(0, (key, value.clone()));
+        value
+    }
+}

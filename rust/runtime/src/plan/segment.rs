@@ -1,0 +1,112 @@
+//! A run of kernels, and its bindings to the sizes that it has met.
+
+use std::sync::Arc;
+
+use hilt_core::schedule::{Operand, Scheduler};
+use hilt_core::{Backend, Executable, LaunchError, Prim, Tensor, Watch};
+use hilt_cpu::Cpu;
+use hilt_graph::trace::{Def, Entry, ValueId, is_small};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::Memo;
+
+enum Slot {
+    Input(usize),
+    Constant(Tensor),
+    Computed {
+        prim: Prim,
+        operands: SmallVec<[usize; 3]>,
+        /// If its operands are known while binding, so is its value.
+        small: bool,
+    },
+}
+
+/// A segment's kernels for one set of sizes.
+pub(crate) struct Binding {
+    pub executable: Box<dyn Executable>,
+    pub cost: usize,
+}
+
+pub(crate) struct Segment {
+    slots: Vec<(Slot, ValueId)>,
+    outputs: Vec<usize>,
+    bindings: Memo<Arc<Binding>>,
+}
+
+impl Segment {
+    /// The segment that computes the entries `ids`, and the values that it takes as inputs.
+    pub(super) fn new(entries: &[Entry], ids: &[ValueId], outputs: &[ValueId]) -> (Segment, Vec<ValueId>) {
+        let (mut slots, mut inputs, mut slot_of) = (Vec::new(), Vec::new(), FxHashMap::default());
+        for &id in ids {
+            let Entry { def: Def::Prim(prim), operands, fact, .. } = &entries[id] else { continue };
+            let operands = operands.iter().map(|&operand| {
+                *slot_of.entry(operand).or_insert_with(|| {
+                    let slot = entries[operand].fact.value.clone().map(Slot::Constant).unwrap_or_else(|| {
+                        inputs.push(operand);
+                        Slot::Input(inputs.len() - 1)
+                    });
+                    slots.push((slot, operand));
+                    slots.len() - 1
+                })
+            });
+            let slot =
+                Slot::Computed { operands: operands.collect(), prim: prim.clone(), small: is_small(fact) };
+            slot_of.insert(id, slots.len());
+            slots.push((slot, id));
+        }
+
+        // The inputs that sizes are computed from are part of a binding's key.
+        let mut decides = vec![false; slots.len()];
+        let mut by_value = Vec::new();
+        for (index, (slot, _)) in slots.iter().enumerate().rev() {
+            match slot {
+                Slot::Input(input) if decides[index] => by_value.insert(0, *input),
+                Slot::Computed { prim, operands, .. } if !matches!(prim, Prim::Shape) => {
+                    let needed = if decides[index] { &operands[..] } else { &operands[prim.host_operands()] };
+                    needed.iter().for_each(|&operand| decides[operand] = true);
+                }
+                _ => {}
+            }
+        }
+        let outputs = outputs.iter().map(|id| slot_of[id]).collect();
+        (Segment { slots, outputs, bindings: Memo::new(by_value) }, inputs)
+    }
+
+    #[inline]
+    pub fn cached(&self, inputs: &[&Tensor]) -> Option<Arc<Binding>> {
+        self.bindings.get(&self.bindings.key(inputs.iter().copied()))
+    }
+
+    /// Works out sizes, views, memory and kernels for `inputs`. An error's tag is the entry to blame.
+    pub fn bind(&self, cpu: &Cpu, inputs: &[&Tensor]) -> Result<Arc<Binding>, LaunchError> {
+        let mut scheduler = Scheduler::default();
+        let declared: Vec<Operand> =
+            inputs.iter().map(|input| scheduler.input(input.dtype(), input.shape())).collect();
+        let mut values: Vec<Operand> = Vec::with_capacity(self.slots.len());
+        for (slot, id) in &self.slots {
+            let value = match slot {
+                Slot::Input(input) if self.bindings.by_value.contains(input) => {
+                    inputs[*input].copy().map(Operand::constant)
+                }
+                Slot::Input(input) => Ok(declared[*input].clone()),
+                Slot::Constant(tensor) => Ok(Operand::constant(tensor.clone())),
+                Slot::Computed { prim, operands, small } => {
+                    let operands: SmallVec<[&Operand; 3]> =
+                        operands.iter().map(|&operand| &values[operand]).collect();
+                    match small
+                        .then(|| operands.iter().map(|operand| operand.value()).collect::<Option<Vec<_>>>())
+                        .flatten()
+                    {
+                        Some(known) => cpu.evaluate(prim, &known, &Watch::default()).map(Operand::constant),
+                        None => scheduler.apply(prim, &operands, *id),
+                    }
+                }
+            };
+            values.push(value.map_err(|error| LaunchError { tag: Some(*id), error })?);
+        }
+        let schedule = scheduler.finish(self.outputs.iter().map(|&slot| (&values[slot], self.slots[slot].1)));
+        let binding = Binding { executable: cpu.prepare(&schedule)?, cost: schedule.cost() };
+        Ok(self.bindings.insert(self.bindings.key(inputs.iter().copied()), Arc::new(binding)))
+    }
+}

@@ -1,0 +1,73 @@
+//! The plans of one request: one for each set of ranks and guesses that it has met.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, TryLockError};
+use std::time::Duration;
+
+use hilt_core::{Result, Tensor, Watch};
+
+use super::{Plan, Region, Request, assemble, lower};
+use crate::lock;
+use crate::session::Context;
+
+const CAPACITY: usize = 16;
+/// After this many plans that rest on guesses, the values evidently vary, and the next decides at run time.
+const MAX_GUESSING_PLANS: usize = 8;
+
+pub(crate) struct Signature {
+    pub request: Request,
+    /// The most recently used first.
+    plans: Mutex<Vec<Arc<Plan>>>,
+    guessing_plans: AtomicUsize,
+    /// Held while planning, so that threads that start together do not each pack the weights.
+    planning: Mutex<()>,
+}
+
+impl Signature {
+    pub fn new(request: Request) -> Signature {
+        Signature { request, plans: Mutex::default(), guessing_plans: 0.into(), planning: Mutex::default() }
+    }
+
+    #[inline]
+    pub fn cached(&self, feeds: &[Tensor]) -> Option<Arc<Plan>> {
+        let mut plans = lock(&self.plans);
+        let position = plans.iter().position(|plan| plan.suits(feeds))?;
+        if position > 0 {
+            plans[..=position].rotate_right(1);
+        }
+        Some(plans[0].clone())
+    }
+
+    pub fn plan(&self, context: &Context, feeds: &[Tensor], watch: &Watch) -> Result<Arc<Plan>> {
+        let _planning = loop {
+            if let Some(plan) = self.cached(feeds) {
+                return Ok(plan);
+            }
+            match self.planning.try_lock() {
+                Ok(guard) => break guard,
+                Err(TryLockError::Poisoned(guard)) => break guard.into_inner(),
+                Err(TryLockError::WouldBlock) => {
+                    watch.check().map(|()| std::thread::sleep(Duration::from_micros(200)))?
+                }
+            }
+        };
+        if let Some(plan) = self.cached(feeds) {
+            return Ok(plan);
+        }
+        let guess = matches!(self.request.region, Region::Node(_))
+            || self.guessing_plans.load(Relaxed) < MAX_GUESSING_PLANS;
+        let lowered = lower::lower(context, &self.request, feeds, guess, watch)?;
+        let plan = Arc::new(assemble::assemble(context, lowered, feeds, watch)?);
+        self.guessing_plans.fetch_add(usize::from(plan.outline.has_guesses()), Relaxed);
+        context.state.plans_built.fetch_add(1, Relaxed);
+        let mut plans = lock(&self.plans);
+        plans.truncate(CAPACITY - 1);
+        plans.insert(0, plan.clone());
+        Ok(plan)
+    }
+
+    pub fn clear(&self) {
+        lock(&self.plans).clear();
+    }
+}

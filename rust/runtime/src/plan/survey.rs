@@ -1,0 +1,155 @@
+//! Pruning: the nodes that a request may need, whichever branches are taken, and what crosses the edge of
+//! each choice.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use hilt_graph::{Branch, CondId, Graph, Node, NodeId, Op, Target, TensorId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Region, Request};
+
+/// Tensors and nodes, in a repeatable order.
+#[derive(Clone, Default)]
+pub(super) struct Crossing {
+    pub tensors: BTreeSet<TensorId>,
+    pub nodes: BTreeSet<NodeId>,
+}
+
+impl Crossing {
+    fn insert(&mut self, target: Target) {
+        match target {
+            Target::Tensor(id) => self.tensors.insert(id),
+            Target::Node(id) => self.nodes.insert(id),
+        };
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = Target> {
+        self.tensors.iter().copied().map(Target::Tensor).chain(self.nodes.iter().copied().map(Target::Node))
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Edge {
+    /// What the branches use from outside.
+    pub imports: Crossing,
+    /// What is wanted of the branches' own nodes from outside.
+    pub exports: Crossing,
+    /// The `If` node, if its results are wanted.
+    pub node: Option<NodeId>,
+}
+
+pub(super) struct Survey<'a> {
+    graph: &'a Graph,
+    region: Region,
+    /// The branches that the whole request is within.
+    pub taken: Vec<Branch>,
+    given: FxHashSet<TensorId>,
+    pub nodes: FxHashMap<NodeId, Arc<Node>>,
+    pub edges: FxHashMap<CondId, Edge>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(graph: &'a Graph, request: &Request) -> Self {
+        let taken = graph.enclosing(match request.region {
+            Region::Whole => None,
+            Region::Branch(branch) => Some(branch),
+            Region::Node(node) => graph.node(node).branch,
+        });
+        let given = request
+            .feeds
+            .iter()
+            .map(|feed| feed.id)
+            .chain(request.known.iter().map(|known| known.0))
+            .collect();
+        let mut survey = Survey {
+            graph,
+            region: request.region,
+            taken,
+            given,
+            nodes: Default::default(),
+            edges: Default::default(),
+        };
+        let mut uses: Vec<(Target, Option<Branch>)> = request.wanted().map(|target| (target, None)).collect();
+        while let Some((target, user)) = uses.pop() {
+            survey.visit(target, user, &mut uses);
+        }
+        survey
+    }
+
+    /// The control inputs of `node` that this plan must run. An enclosing plan has run the others.
+    pub fn controls(&self, node: &Node) -> Vec<Target> {
+        let ours = |id: &&NodeId| match self.region {
+            Region::Whole => true,
+            Region::Branch(own) => self
+                .graph
+                .enclosing(self.graph.node(**id).branch)
+                .iter()
+                .any(|branch| branch.cond == own.cond),
+            Region::Node(_) => false,
+        };
+        node.controls.iter().filter(ours).copied().map(Target::Node).collect()
+    }
+
+    /// Whether feeds stand in for `target`.
+    pub fn is_given(&self, target: Target) -> bool {
+        match target {
+            Target::Tensor(id) => self.given.contains(&id),
+            Target::Node(id) => {
+                let outputs = self.graph.node(id).outputs.len();
+                outputs > 0 && (0..outputs).all(|index| self.given.contains(&id.output(index)))
+            }
+        }
+    }
+
+    /// The choices around `branch` that are still open, outermost first.
+    fn open(&self, branch: Option<Branch>) -> Vec<CondId> {
+        let conds = self.graph.enclosing(branch).into_iter().map(|branch| branch.cond);
+        conds.filter(|cond| !self.taken.iter().any(|taken| taken.cond == *cond)).collect()
+    }
+
+    fn visit(&mut self, target: Target, user: Option<Branch>, uses: &mut Vec<(Target, Option<Branch>)>) {
+        let (Target::Tensor(TensorId { node: id, .. }) | Target::Node(id)) = target;
+        let (node, given) = (self.graph.node(id), self.is_given(target));
+        let (from, to) = (self.open(node.branch.filter(|_| !given)), self.open(user));
+        let common = from.iter().zip(&to).take_while(|(a, b)| a == b).count();
+        // A branch's own plan reads stored weights itself, so that no unpacked copy is kept for it.
+        let reads_itself = !given && matches!(node.op, Op::Stored(_)) && from.len() == common;
+        for &cond in &to[common..] {
+            if !reads_itself {
+                self.edge(cond, uses).imports.insert(target);
+            }
+        }
+        for &cond in &from[common..] {
+            self.edge(cond, uses).exports.insert(target);
+        }
+        if given || self.nodes.insert(id, node.clone()).is_some() {
+            return;
+        }
+        let inputs = node.inputs.iter().flatten().copied().map(Target::Tensor);
+        uses.extend(inputs.chain(self.controls(&node)).map(|input| (input, node.branch)));
+        if let Op::If(cond, results) = &node.op {
+            self.edge(*cond, uses).node = Some(id);
+            for when in [false, true] {
+                let branch = Some(Branch { cond: *cond, when });
+                uses.extend(
+                    results[usize::from(when)].iter().map(|&result| (Target::Tensor(result), branch)),
+                );
+            }
+        }
+    }
+
+    fn edge(&mut self, id: CondId, uses: &mut Vec<(Target, Option<Branch>)>) -> &mut Edge {
+        self.edges.entry(id).or_insert_with(|| {
+            let cond = self.graph.cond(id);
+            uses.push((Target::Tensor(cond.predicate), cond.parent));
+            Edge::default()
+        })
+    }
+}
+
+impl Request {
+    pub(super) fn wanted(&self) -> impl DoubleEndedIterator<Item = Target> {
+        self.fetches.iter().copied().map(Target::Tensor).chain(self.targets.iter().copied().map(Target::Node))
+    }
+}

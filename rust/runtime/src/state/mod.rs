@@ -1,0 +1,126 @@
+//! What a session remembers between runs, apart from its plans.
+
+mod handle;
+mod run_store;
+mod table;
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+pub use handle::{Description, TensorHandle};
+use hilt_core::{Device, Result, Tensor, ensure, error};
+use hilt_graph::NodeId;
+pub(crate) use run_store::RunStore;
+use rustc_hash::FxHashMap;
+use table::Table;
+
+use crate::devices::Devices;
+use crate::lock;
+
+/// A session's counters. Bytes are counted when tensor data crosses a boundary, whether or not it is copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stats {
+    /// The tensors held behind handles.
+    pub live_handles: u64,
+    /// Their total size.
+    pub live_handle_bytes: u64,
+    /// From the host to a device.
+    pub bytes_to_device: u64,
+    /// From a device to the host.
+    pub bytes_to_host: u64,
+    /// From one device to another.
+    pub bytes_between_devices: u64,
+    /// Ops that ran on the CPU because their device could not run them.
+    pub host_fallbacks: u64,
+    /// The plans that have been built.
+    pub plans_built: u64,
+}
+
+pub(crate) struct State {
+    pub closed: AtomicBool,
+    pub devices: Devices,
+    pub plans_built: AtomicU64,
+    to_device: AtomicU64,
+    to_host: AtomicU64,
+    between: AtomicU64,
+    table: Mutex<Table>,
+    draws: Mutex<FxHashMap<NodeId, u64>>,
+}
+
+fn entropy() -> Result<u64> {
+    getrandom::u64().map_err(|cause| error!(Unavailable, "the system gives no random numbers: {cause}"))
+}
+
+/// The finaliser of SplitMix64: a bijection under which neighbours end up unrelated.
+fn scramble(mut x: u64) -> u64 {
+    x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}
+
+impl State {
+    pub fn new() -> State {
+        State {
+            closed: false.into(),
+            devices: Devices::new(),
+            plans_built: 0.into(),
+            to_device: 0.into(),
+            to_host: 0.into(),
+            between: 0.into(),
+            table: Mutex::default(),
+            draws: Mutex::default(),
+        }
+    }
+
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        ensure!(!self.closed.load(Relaxed), Closed, "the session is closed");
+        Ok(())
+    }
+
+    pub fn close(&self) {
+        self.closed.store(true, Relaxed);
+        let held = lock(&self.table).clear();
+        drop(held);
+    }
+
+    pub fn upload(&self, tensor: &Tensor) {
+        self.to_device.fetch_add(tensor.nbytes() as u64, Relaxed);
+    }
+
+    pub fn download(&self, tensor: &Tensor) {
+        self.to_host.fetch_add(tensor.nbytes() as u64, Relaxed);
+    }
+
+    /// `tensor` on device `to`. Logical CPU devices share their memory, so it is only counted.
+    #[inline]
+    pub fn transfer(&self, tensor: Tensor, from: Device, to: Device) -> Tensor {
+        if from != to {
+            self.between.fetch_add(tensor.nbytes() as u64, Relaxed);
+        }
+        tensor
+    }
+
+    /// The key for this run of a random `node`.
+    pub fn random_key(&self, node: NodeId, seed: Option<u64>) -> Result<u64> {
+        let Some(seed) = seed else { return entropy() };
+        let mut draws = lock(&self.draws);
+        let count = draws.entry(node).or_default();
+        *count += 1;
+        Ok(scramble(scramble(seed).wrapping_add(*count)))
+    }
+
+    pub fn stats(&self) -> Stats {
+        let (live_handles, live_handle_bytes) = lock(&self.table).totals();
+        Stats {
+            live_handles,
+            live_handle_bytes,
+            bytes_to_device: self.to_device.load(Relaxed),
+            bytes_to_host: self.to_host.load(Relaxed),
+            bytes_between_devices: self.between.load(Relaxed),
+            host_fallbacks: 0,
+            plans_built: self.plans_built.load(Relaxed),
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! A loop whose state is fed back by handle.
+
+use std::sync::Arc;
+
+use hilt_core::{Error, Result, Shape, Tensor, Tensors, Watch, ensure, error};
+use hilt_graph::TensorId;
+use smallvec::SmallVec;
+
+use crate::execute::Executor;
+use crate::plan::Input;
+use crate::{Callable, Feed, Fetch, Fetched, Results, Run, Session, Snapshot, TensorHandle};
+
+/// What a stream and its forks share.
+struct Loop {
+    session: Session,
+    /// The user's fetches, then each state's output.
+    fetches: Vec<Fetch>,
+    /// Each state's input, then the tensors that are fed unchanged, with their first values.
+    inputs: Vec<Input>,
+    initial: Vec<TensorHandle>,
+    states: usize,
+}
+
+/// Steps a graph, feeding some of its outputs back to inputs. A call that fails leaves the state as it was.
+pub struct Stream {
+    shared: Arc<Loop>,
+    state: Vec<TensorHandle>,
+}
+
+/// A step whose feeds have been checked.
+pub struct Step<'a> {
+    stream: &'a mut Stream,
+    run: Run<'a>,
+}
+
+impl Stream {
+    /// `state` pairs each input with the output that feeds it. Entries of `initial` that are not state are fed
+    /// at every step.
+    pub fn new(
+        session: &Session,
+        fetches: &[Fetch],
+        state: &[(TensorId, TensorId)],
+        mut initial: Vec<(TensorId, Feed)>,
+    ) -> Result<Stream> {
+        let (context, graph) = (&session.context, session.graph());
+        context.state.check_open()?;
+        for (index, &(input, output)) in state.iter().enumerate() {
+            let (name, from, to) = (graph.name(input), graph.fact(output), graph.fact(input));
+            ensure!(
+                from.dtype == to.dtype,
+                InvalidType,
+                "state {name:?} is {to}, but {:?} is {from}",
+                graph.name(output)
+            );
+            let position = initial[index..].iter().position(|(id, _)| *id == input);
+            initial.swap(
+                index,
+                index
+                    + position
+                        .ok_or_else(|| error!(InvalidArgument, "state {name:?} needs one initial value"))?,
+            );
+        }
+        let ids: Vec<TensorId> = initial.iter().map(|(id, _)| *id).collect();
+        let inputs = Callable::new(context, &[], &ids)?.signature.request.feeds.clone();
+        let hold = |((_, feed), input): ((TensorId, Feed), &Input)| {
+            hold(session, input, context.receive(feed, input)?)
+        };
+        let initial = initial.into_iter().zip(&inputs).map(hold).collect::<Result<Vec<_>>>()?;
+        let fetches =
+            fetches.iter().copied().chain(state.iter().map(|(_, output)| Fetch::Keep(*output))).collect();
+        let shared = Loop { session: session.clone(), fetches, inputs, initial, states: state.len() };
+        Ok(Stream { state: shared.initial[..shared.states].to_vec(), shared: Arc::new(shared) })
+    }
+
+    /// The session that it runs in.
+    pub fn session(&self) -> &Session {
+        &self.shared.session
+    }
+
+    /// The callable for steps that are given `feeds`, which are its first.
+    pub fn callable(&self, feeds: &[TensorId]) -> Result<Arc<Callable>> {
+        let Loop { session, fetches, inputs, .. } = &*self.shared;
+        let mut all = SmallVec::<[TensorId; 8]>::from_slice(feeds);
+        for input in inputs {
+            ensure!(
+                !feeds.contains(&input.id),
+                "the stream itself feeds {:?}",
+                session.graph().name(input.id)
+            );
+            all.push(input.id);
+        }
+        session.callable(fetches, &all)
+    }
+
+    fn held(&self) -> impl Iterator<Item = &TensorHandle> {
+        self.state.iter().chain(&self.shared.initial[self.shared.states..])
+    }
+
+    /// Starts one step of a [`Stream::callable`].
+    pub fn step<'a>(
+        &'a mut self,
+        callable: &'a Callable,
+        feeds: impl Iterator<Item = Feed>,
+    ) -> Result<Step<'a>> {
+        let mut all: SmallVec<[Feed; 6]> = feeds.collect();
+        for (handle, input) in self.held().zip(&self.shared.inputs) {
+            // Even a `resource` input takes the value that is held, not the handle that holds it.
+            all.push(if input.fact.dtype.is_object() {
+                Feed::Host(handle.tensor()?)
+            } else {
+                Feed::Handle(handle.clone())
+            });
+        }
+        Ok(Step { run: callable.start(all.into_iter())?, stream: self })
+    }
+
+    /// One step for each entry along the first axis of `feeds`. The results are stacked.
+    pub fn scan(
+        &mut self,
+        callable: &Callable,
+        feeds: impl Iterator<Item = Feed>,
+        watch: &Watch,
+    ) -> Result<Results> {
+        let (shared, request) = (&*self.shared, &callable.signature.request);
+        let context = &*shared.session.context;
+        let mut sequences = Tensors::new();
+        for (feed, input) in feeds.zip(&request.feeds) {
+            let mut whole = input.clone();
+            whole.fact.dims.iter_mut().for_each(|dims| {
+                dims.insert(0, sequences.first().map_or(-1, |first| first.shape()[0] as i64))
+            });
+            let sequence = context.receive(feed, &whole)?;
+            let length = sequence
+                .shape()
+                .first()
+                .filter(|length| sequences.iter().all(|other| other.shape()[0] == **length));
+            let unequal = || {
+                error!(
+                    InvalidArgument,
+                    "the feeds of a scan need first axes of one size, but got {sequence:?}"
+                )
+            };
+            length.ok_or_else(|| context.blame_feed(input.id, unequal()))?;
+            sequences.push(sequence);
+        }
+        let steps = sequences
+            .first()
+            .ok_or_else(|| error!(InvalidArgument, "a scan needs at least one feed"))?
+            .shape()[0];
+
+        let mut current: Tensors = sequences.clone();
+        self.held().try_for_each(|handle| handle.tensor().map(|tensor| current.push(tensor)))?;
+        let mut columns = vec![Vec::new(); request.fetches.len() - shared.states];
+        let mut executor = Executor::new(context, watch);
+        for step in 0..steps {
+            watch.check()?;
+            current.iter_mut().zip(&sequences).for_each(|(feed, sequence)| *feed = sequence.row(step));
+            let mut results = executor.run(&callable.signature, &current, None)?;
+            for (index, next) in results.drain(columns.len()..).enumerate() {
+                shared.inputs[index].check(&next).map_err(|error| shared.blame_state(index, error))?;
+                current[sequences.len() + index] = next;
+            }
+            columns.iter_mut().zip(results).for_each(|(column, result)| column.push(result));
+        }
+
+        let stack = |(column, &id): (&Vec<Tensor>, &TensorId)| {
+            let fact = context.graph.fact(id);
+            let empty: Shape =
+                [0].into_iter().chain(fact.dims.iter().flatten().map(|&dim| dim.max(0) as usize)).collect();
+            match steps {
+                0 if fact.dtype.is_object() => Tensor::from_objects(fact.dtype, &empty, Vec::new()),
+                0 => Tensor::from_bytes(fact.dtype, &empty, &[]),
+                _ => Tensor::stack(column).map_err(|error| {
+                    error.about(format_args!("the results of {:?}", context.graph.name(id)))
+                }),
+            }
+        };
+        let mut tensors: Tensors = columns.iter().zip(&request.fetches).map(stack).collect::<Result<_>>()?;
+        tensors.extend(current.drain(sequences.len()..).take(shared.states));
+        executor.store.commit()?;
+        let results = callable.deliver(tensors)?;
+        self.advance(results)
+    }
+
+    /// Takes the next state off the end of `results`.
+    fn advance(&mut self, mut results: Results) -> Result<Results> {
+        let shared = &*self.shared;
+        let first = results.len() - shared.states;
+        for (index, (next, input)) in results[first..].iter().zip(&shared.inputs).enumerate() {
+            if let Fetched::Handle(next) = next
+                && !input.fact.admits(&next.about().shape)
+            {
+                input.check(&next.tensor()?).map_err(|error| shared.blame_state(index, error))?;
+            }
+        }
+        for (state, next) in self.state.iter_mut().zip(results.drain(first..)) {
+            if let Fetched::Handle(next) = next {
+                *state = next;
+            }
+        }
+        Ok(results)
+    }
+
+    /// Each state's input, with a new handle to its value.
+    pub fn state(&self) -> Result<Vec<(TensorId, TensorHandle)>> {
+        self.shared
+            .inputs
+            .iter()
+            .zip(&self.state)
+            .map(|(input, held)| Ok((input.id, held.to(held.about().device)?)))
+            .collect()
+    }
+
+    /// Returns to the initial state.
+    pub fn reset(&mut self) -> Result<()> {
+        self.session().context.state.check_open()?;
+        self.state.clone_from_slice(&self.shared.initial[..self.shared.states]);
+        Ok(())
+    }
+
+    /// A stream that goes its own way from here. The two share tensors, which never change.
+    pub fn fork(&self) -> Result<Stream> {
+        self.session().context.state.check_open()?;
+        Ok(Stream { shared: self.shared.clone(), state: self.state.clone() })
+    }
+
+    /// The state as it is now.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        let context = &self.session().context;
+        let entry =
+            |(input, held): (&Input, &TensorHandle)| Ok((context.graph.name(input.id), held.tensor()?));
+        let values = self.shared.inputs.iter().zip(&self.state).map(entry).collect::<Result<_>>()?;
+        Ok(Snapshot { values, origin: Arc::downgrade(&context.state) })
+    }
+
+    /// Takes the state from a snapshot of a stream whose states have the same names.
+    pub fn restore(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let Loop { session, inputs, states, .. } = &*self.shared;
+        let context = &session.context;
+        let ours: Vec<_> = inputs[..*states].iter().map(|input| context.graph.name(input.id)).collect();
+        let mismatch = || {
+            let theirs: Vec<_> = snapshot.values.iter().map(|(name, _)| name).collect();
+            error!(InvalidArgument, "the stream's states are {ours:?}, but the snapshot's are {theirs:?}")
+        };
+        let restore = |(index, name)| {
+            let found = snapshot
+                .values
+                .iter()
+                .find(|(own, _)| own == name)
+                .filter(|_| snapshot.values.len() == *states);
+            let (tensor, input): (&Tensor, &Input) = (&found.ok_or_else(mismatch)?.1, &inputs[index]);
+            input.check(tensor).map_err(|error| self.shared.blame_state(index, error))?;
+            if !std::ptr::eq(snapshot.origin.as_ptr(), &*context.state) {
+                context.state.upload(tensor);
+            }
+            hold(session, input, tensor.clone())
+        };
+        self.state = ours.iter().enumerate().map(restore).collect::<Result<_>>()?;
+        Ok(())
+    }
+}
+
+fn hold(session: &Session, input: &Input, tensor: Tensor) -> Result<TensorHandle> {
+    session.context.state.store(tensor, session.graph().node(input.id.node).name.clone(), input.device)
+}
+
+impl Loop {
+    fn blame_state(&self, index: usize, error: Error) -> Error {
+        error.about(format_args!("state {:?}", self.session.graph().name(self.inputs[index].id)))
+    }
+}
+
+impl Step<'_> {
+    /// See [`Run::is_quick`].
+    pub fn is_quick(&self) -> bool {
+        self.run.is_quick()
+    }
+
+    /// Does the work, and returns the answers to the stream's fetches.
+    pub fn finish(self, watch: &Watch) -> Result<Results> {
+        self.stream.advance(self.run.finish(watch)?)
+    }
+}
