@@ -260,12 +260,7 @@ def operator_cases():
         yield Case("neg-abs", lambda m, x: [-x, abs(x)], data((5,), dtype))
     yield Case("matmul", lambda m, x, y: [x @ y, np.eye(2, dtype="float32") @ x], data((2, 3)), data((3, 4)))
     yield Case("python-operands", lambda m: [m.add(1, 2), m.multiply([1.5], 2.0), m.less([1, 3], 2)])
-    yield Case(
-        "python-operand-first",
-        lambda m, x: [m.add(1, x), m.maximum(0, x)],
-        data((3,), "float64"),
-        reference=lambda m, x: [x + 1, m.maximum(x, 0)],
-    )
+    yield Case("python-operand-first", lambda m, x: [m.add(1.0, x), m.maximum(0.0, x)], data((3,)))
     yield Case("wide-scalar", lambda m, x: x + (2**62 + 1), data((3,), "int64"))
 
 

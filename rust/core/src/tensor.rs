@@ -9,7 +9,10 @@ use crate::{Buffer, DType, Element, Layout, Result, Scalar, checked_len, ensure,
 
 /// A view of a shared [`Buffer`]. Cloning it copies no elements.
 #[derive(Clone)]
-pub struct Tensor {
+pub struct Tensor(Arc<View>);
+
+/// Behind one pointer, as a run moves tensors far more often than it makes them.
+struct View {
     dtype: DType,
     layout: Layout,
     buffer: Arc<Buffer>,
@@ -27,7 +30,7 @@ impl Tensor {
     #[inline]
     pub unsafe fn from_buffer(dtype: DType, layout: Layout, buffer: Arc<Buffer>) -> Tensor {
         debug_assert!(layout.fits(buffer.bytes() / dtype.size()) && !dtype.is_object());
-        Tensor { dtype, layout, buffer }
+        Tensor(Arc::new(View { dtype, layout, buffer }))
     }
 
     /// A dense tensor whose bytes start as zeros and are then written by `fill`.
@@ -47,7 +50,7 @@ impl Tensor {
         if dtype == DType::Bool {
             bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
         }
-        Ok(Tensor { dtype, layout: Layout::dense(shape), buffer: Arc::new(buffer) })
+        Ok(Tensor(Arc::new(View { dtype, layout: Layout::dense(shape), buffer: Arc::new(buffer) })))
     }
 
     /// A dense tensor holding a copy of `bytes`.
@@ -78,7 +81,11 @@ impl Tensor {
     pub fn from_objects(dtype: DType, shape: &[usize], objects: Vec<Element>) -> Result<Tensor> {
         ensure!(dtype.is_object(), InvalidType, "a {dtype} tensor cannot hold strings or handles");
         ensure!(checked_len(shape)? == objects.len(), "{} elements do not fill {shape:?}", objects.len());
-        Ok(Tensor { dtype, layout: Layout::dense(shape), buffer: Arc::new(Buffer::of_objects(objects)) })
+        Ok(Tensor(Arc::new(View {
+            dtype,
+            layout: Layout::dense(shape),
+            buffer: Arc::new(Buffer::of_objects(objects)),
+        })))
     }
 
     /// Another view of the same buffer.
@@ -86,79 +93,81 @@ impl Tensor {
     /// # Panics
     /// If `layout` reaches outside the buffer.
     pub fn view(&self, layout: Layout) -> Tensor {
-        assert!(layout.fits(self.buffer.bytes() / self.dtype.size()), "a view left its buffer");
-        Tensor { dtype: self.dtype, layout, buffer: self.buffer.clone() }
+        assert!(layout.fits(self.0.buffer.bytes() / self.0.dtype.size()), "a view left its buffer");
+        Tensor(Arc::new(View { dtype: self.0.dtype, layout, buffer: self.0.buffer.clone() }))
     }
 
     /// A reference that does not keep the buffer alive.
     pub fn downgrade(&self) -> WeakTensor {
-        WeakTensor(self.dtype, self.layout.clone(), Arc::downgrade(&self.buffer))
+        WeakTensor(self.0.dtype, self.0.layout.clone(), Arc::downgrade(&self.0.buffer))
     }
 
     /// The `index`th entry along the first axis.
     pub fn row(&self, index: usize) -> Tensor {
-        self.view(self.layout.slice(0, index, 1, 1).select(1..self.layout.rank()))
+        self.view(self.0.layout.slice(0, index, 1, 1).select(1..self.0.layout.rank()))
     }
 
     /// The type of the elements.
     #[inline]
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.0.dtype
     }
 
     /// The size of each axis.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        &self.layout.shape
+        &self.0.layout.shape
     }
 
     /// Where the elements sit in the buffer.
     #[inline]
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        &self.0.layout
     }
 
     /// The storage.
     #[inline]
     pub fn buffer(&self) -> &Arc<Buffer> {
-        &self.buffer
+        &self.0.buffer
     }
 
     /// The address of the first element.
     #[inline]
     pub fn as_ptr(&self) -> *const u8 {
-        self.buffer.as_ptr().wrapping_add(self.layout.offset * self.dtype.size())
+        self.0.buffer.as_ptr().wrapping_add(self.0.layout.offset * self.0.dtype.size())
     }
 
     /// The size of the elements in bytes. For strings and resources, that of their contents.
     #[inline]
     pub fn nbytes(&self) -> usize {
-        if self.dtype.is_object() {
+        if self.0.dtype.is_object() {
             return self.objects().map(|object| object.bytes().len()).sum();
         }
-        self.layout.len() * self.dtype.size()
+        self.0.layout.len() * self.0.dtype.size()
     }
 
     /// Whether nothing else refers to the buffer, so that it may be handed to a new owner.
     pub fn is_sole_owner(&mut self) -> bool {
-        !self.buffer.is_borrowed() && Arc::get_mut(&mut self.buffer).is_some()
+        Arc::get_mut(&mut self.0)
+            .and_then(|view| Arc::get_mut(&mut view.buffer))
+            .is_some_and(|buffer| !buffer.is_borrowed())
     }
 
     /// The elements as bytes, if they are dense and not objects.
     #[inline]
     pub fn as_bytes(&self) -> Option<&[u8]> {
         // SAFETY: a dense layout that fits its buffer covers exactly these initialised bytes.
-        (self.layout.is_dense() && !self.dtype.is_object())
+        (self.0.layout.is_dense() && !self.0.dtype.is_object())
             .then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.nbytes()) })
     }
 
     /// The elements in row-major order. `bool` is read as `u8`.
     pub fn to_vec<T: Scalar>(&self) -> Result<Vec<T>> {
-        let stored = if self.dtype == DType::Bool { DType::U8 } else { self.dtype };
-        ensure!(stored == T::DTYPE, InvalidType, "expected {}, but got {}", T::DTYPE, self.dtype);
+        let stored = if self.0.dtype == DType::Bool { DType::U8 } else { self.0.dtype };
+        ensure!(stored == T::DTYPE, InvalidType, "expected {}, but got {}", T::DTYPE, self.0.dtype);
         // SAFETY: the layout fits the buffer, which holds `T`s.
-        let read = |index| unsafe { self.as_ptr().cast::<T>().offset(self.layout.position(index)).read() };
-        Ok((0..self.layout.len()).map(read).collect())
+        let read = |index| unsafe { self.as_ptr().cast::<T>().offset(self.0.layout.position(index)).read() };
+        Ok((0..self.0.layout.len()).map(read).collect())
     }
 
     /// The elements of a small integer or `bool` tensor, such as a shape, an axis or a condition.
@@ -166,8 +175,8 @@ impl Tensor {
         fn widen<T: Scalar + Into<i64>>(tensor: &Tensor) -> Result<Vec<i64>> {
             Ok(tensor.to_vec::<T>()?.into_iter().map(Into::into).collect())
         }
-        ensure!(self.layout.len() <= 1 << 20, "{self:?} is too large for a list of sizes or axes");
-        match self.dtype {
+        ensure!(self.0.layout.len() <= 1 << 20, "{self:?} is too large for a list of sizes or axes");
+        match self.0.dtype {
             DType::I64 => self.to_vec(),
             DType::I32 => widen::<i32>(self),
             DType::I16 => widen::<i16>(self),
@@ -184,34 +193,39 @@ impl Tensor {
 
     /// The elements of a `string` or `resource` tensor in row-major order; none for any other dtype.
     pub fn objects(&self) -> impl Iterator<Item = &Element> {
-        let len = if self.dtype.is_object() { self.layout.len() } else { 0 };
-        let at = |index| self.layout.offset.wrapping_add_signed(self.layout.position(index));
-        (0..len).map(move |index| &self.buffer.objects()[at(index)])
+        let len = if self.0.dtype.is_object() { self.0.layout.len() } else { 0 };
+        let at = |index| self.0.layout.offset.wrapping_add_signed(self.0.layout.position(index));
+        (0..len).map(move |index| &self.0.buffer.objects()[at(index)])
     }
 
     /// A dense copy with a buffer of its own. Strided tensors are copied faster by a back end.
     pub fn copy(&self) -> Result<Tensor> {
-        if self.dtype.is_object() {
-            return Tensor::from_objects(self.dtype, self.shape(), self.objects().cloned().collect());
+        if self.0.dtype.is_object() {
+            return Tensor::from_objects(self.0.dtype, self.shape(), self.objects().cloned().collect());
         }
-        let size = self.dtype.size();
-        let (runs, run) = if self.layout.is_dense() { (1, self.nbytes()) } else { (self.layout.len(), size) };
+        let size = self.0.dtype.size();
+        let (runs, run) =
+            if self.0.layout.is_dense() { (1, self.nbytes()) } else { (self.0.layout.len(), size) };
         let buffer = Buffer::allocate(runs * run, None)?;
         for index in 0..if run == 0 { 0 } else { runs } {
             // SAFETY: the source layout fits its buffer, and the runs fill the new buffer exactly.
             unsafe {
-                let source = self.as_ptr().offset(self.layout.position(index) * size as isize);
+                let source = self.as_ptr().offset(self.0.layout.position(index) * size as isize);
                 source.copy_to_nonoverlapping(buffer.as_ptr().add(index * run), run);
             }
         }
-        Ok(Tensor { dtype: self.dtype, layout: Layout::dense(self.shape()), buffer: Arc::new(buffer) })
+        Ok(Tensor(Arc::new(View {
+            dtype: self.0.dtype,
+            layout: Layout::dense(self.shape()),
+            buffer: Arc::new(buffer),
+        })))
     }
 
     /// This tensor in a form fit to outlive the run: dense, not borrowed, and pinning no buffer much
     /// larger than itself. It is copied only if it is not so already.
     pub fn into_owned(self) -> Result<Tensor> {
-        let pins = self.buffer.bytes() > 2 * self.layout.len() * self.dtype.size() + 64;
-        if pins || self.buffer.is_borrowed() || !self.layout.is_dense() { self.copy() } else { Ok(self) }
+        let pins = self.0.buffer.bytes() > 2 * self.0.layout.len() * self.0.dtype.size() + 64;
+        if pins || self.0.buffer.is_borrowed() || !self.0.layout.is_dense() { self.copy() } else { Ok(self) }
     }
 
     /// Joins dense tensors of one dtype and shape along a new first axis.
@@ -219,19 +233,19 @@ impl Tensor {
         let first = rows.first().ok_or_else(|| error!(InvalidArgument, "there is nothing to stack"))?;
         for row in rows {
             ensure!(
-                row.dtype == first.dtype && row.shape() == first.shape(),
+                row.0.dtype == first.0.dtype && row.shape() == first.shape(),
                 "cannot stack {first:?} and {row:?}"
             );
         }
         let shape = [&[rows.len()], first.shape()].concat();
-        if first.dtype.is_object() {
+        if first.0.dtype.is_object() {
             return Tensor::from_objects(
-                first.dtype,
+                first.0.dtype,
                 &shape,
                 rows.iter().flat_map(Tensor::objects).cloned().collect(),
             );
         }
-        Tensor::build(first.dtype, &shape, |bytes| {
+        Tensor::build(first.0.dtype, &shape, |bytes| {
             for (target, row) in bytes.chunks_exact_mut(first.nbytes().max(1)).zip(rows) {
                 target.copy_from_slice(row.as_bytes().ok_or_else(|| error!(Internal, "a row is not dense"))?);
             }
@@ -246,12 +260,12 @@ pub struct WeakTensor(DType, Layout, Weak<Buffer>);
 impl WeakTensor {
     /// The tensor, if something else still holds its buffer.
     pub fn upgrade(&self) -> Option<Tensor> {
-        Some(Tensor { dtype: self.0, layout: self.1.clone(), buffer: self.2.upgrade()? })
+        Some(Tensor(Arc::new(View { dtype: self.0, layout: self.1.clone(), buffer: self.2.upgrade()? })))
     }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape())
+        write!(f, "{}{:?}", self.0.dtype, self.shape())
     }
 }

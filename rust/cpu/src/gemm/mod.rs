@@ -22,6 +22,8 @@ use crate::map::Code;
 use crate::simd::Level;
 
 pub(crate) const DEPTH_BLOCK: usize = 384;
+/// Unpacked rows are far apart, and the processor follows only so many streams.
+const UNPACKED_DEPTH_BLOCK: usize = 16;
 const COLUMN_BLOCK: usize = 128;
 const MAX_HEIGHT: usize = 12;
 /// Multiply-adds below which a product is not shared between threads, and above which a task is split so that
@@ -127,12 +129,18 @@ impl Gemm {
                 .try_for_each(|index| unsafe { self.block(&operands(index), 0..rows, 0..columns) });
         }
         let wanted = (4 * call.threads()).max(work / TASK_WORK);
-        let across = columns.div_ceil(COLUMN_BLOCK);
+        let long_rows = !self.packed && rows <= self.tiles.height;
+        let width = if long_rows {
+            columns.div_ceil(wanted / 2).next_multiple_of(COLUMN_BLOCK)
+        } else {
+            COLUMN_BLOCK
+        };
+        let across = columns.div_ceil(width);
         let height = rows.div_ceil(wanted.div_ceil(count * across)).next_multiple_of(4 * self.tiles.height);
         let down = rows.div_ceil(height);
         call.tasks(count * down * across, &|task| {
-            let (row, column) = (task / across % down * height, task % across * COLUMN_BLOCK);
-            let (rows, columns) = (row..rows.min(row + height), column..columns.min(column + COLUMN_BLOCK));
+            let (row, column) = (task / across % down * height, task % across * width);
+            let (rows, columns) = (row..rows.min(row + height), column..columns.min(column + width));
             // SAFETY: the caller's contract, and tasks write disjoint blocks.
             unsafe { self.block(&operands(task / (across * down)), rows, columns) }
         })
@@ -157,7 +165,7 @@ impl Gemm {
                 let panels = |depth: Range<usize>| {
                     (first.add(depth.start * width), width as isize, self.depth * width)
                 };
-                return self.multiply(operands, rows, columns, panels);
+                return self.multiply(operands, rows, columns, DEPTH_BLOCK, panels);
             }
             let mut start = columns.start;
             match weights.rows.strides[..] {
@@ -174,7 +182,13 @@ impl Gemm {
                             width,
                         )
                     };
-                    self.multiply(operands, rows.clone(), columns.start..start, panels)?;
+                    self.multiply(
+                        operands,
+                        rows.clone(),
+                        columns.start..start,
+                        UNPACKED_DEPTH_BLOCK,
+                        panels,
+                    )?;
                 }
                 _ => {}
             }
@@ -186,7 +200,7 @@ impl Gemm {
                 let target = buffer.as_ptr().cast::<f32>();
                 (start..columns.end).step_by(COLUMN_BLOCK).try_for_each(|start| {
                     let columns = start..columns.end.min(start + COLUMN_BLOCK);
-                    self.multiply(operands, rows.clone(), columns.clone(), |depth| {
+                    self.multiply(operands, rows.clone(), columns.clone(), DEPTH_BLOCK, |depth| {
                         let panel = depth.len() * width;
                         weights.pack(self.level, source, depth, columns.clone(), target, panel);
                         (target.cast_const(), width as isize, panel)
@@ -210,10 +224,11 @@ impl Gemm {
         operands: &Operands<impl Rows>,
         rows: Range<usize>,
         columns: Range<usize>,
+        depth_block: usize,
         panels: impl Fn(Range<usize>) -> (*const f32, isize, usize),
     ) -> Result<()> {
         let mut scratch = MaybeUninit::<[f32; MAX_HEIGHT * DEPTH_BLOCK]>::uninit();
-        for depth in blocks(self.depth, DEPTH_BLOCK) {
+        for depth in blocks(self.depth, depth_block) {
             let (b, b_row, b_panel) = panels(depth.clone());
             let (accumulate, last) = (depth.start > 0, depth.end == self.depth);
             let mut row = rows.start;
@@ -225,7 +240,9 @@ impl Gemm {
                 unsafe {
                     let (a, a_row) =
                         operands.a.strip(row..row + height, depth.clone(), scratch.as_mut_ptr().cast());
+                    let continues = row + height < rows.end && a != scratch.as_ptr().cast();
                     tile(&Strip {
+                        continues,
                         a,
                         a_row,
                         b,

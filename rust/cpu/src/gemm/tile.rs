@@ -22,6 +22,8 @@ pub(super) struct Strip {
     pub accumulate: bool,
     /// One per column, or null.
     pub bias: *const f32,
+    /// Another strip follows `a` in memory, and is fetched meanwhile.
+    pub continues: bool,
 }
 
 /// Keeps `ROWS` by `PANELS` panels of the result in registers. Few rows take more panels, to have enough
@@ -55,10 +57,18 @@ impl<const ROWS: usize, const PANELS: usize> SimdFn for Tile<ROWS, PANELS> {
 unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(isa: I, strip: &Strip, first: usize) {
     let ops = isa.f32();
     let lanes = ops.len();
-    let Strip { a, a_row, b, b_row, b_panel, c, c_row, depth, columns, accumulate, bias } = *strip;
+    let Strip { a, a_row, b, b_row, b_panel, c, c_row, depth, columns, accumulate, bias, continues } = *strip;
     let mut sums = [[[ops.zero(); 2]; PANELS]; ROWS];
     // SAFETY: `Strip` describes what is read and written; masks keep the last vectors within `columns`.
     unsafe {
+        if continues && first < ROWS {
+            let row = a.wrapping_offset((ROWS + first) as isize * a_row);
+            (0..depth).step_by(16).for_each(|line| ops.prefetch(row.wrapping_add(line)));
+        }
+        for row in 0..if ROWS > 3 { ROWS } else { 0 } {
+            let results = c.wrapping_add(row * c_row + first * 2 * lanes);
+            (0..2 * lanes).step_by(16).for_each(|line| ops.prefetch(results.wrapping_add(line)));
+        }
         let (mut a, mut b) = (a, b.add(first * b_panel));
         macro_rules! step {
             ($k:expr) => {
@@ -75,14 +85,15 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(isa: I, strip: &S
                 b = b.wrapping_offset(b_row);
             };
         }
-        for _ in 0..depth / 2 {
+        for _ in 0..depth / 4 {
             step!(0);
             step!(1);
-            a = a.add(2);
+            step!(2);
+            step!(3);
+            a = a.add(4);
         }
-        if depth % 2 == 1 {
-            step!(0);
-            _ = b;
+        for k in 0..depth % 4 {
+            step!(k);
         }
 
         let start = first * 2 * lanes;

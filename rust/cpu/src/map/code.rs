@@ -13,12 +13,12 @@ use crate::strided::copy_run;
 /// The most inputs and registers that a program may use. The planner fuses well below this.
 const SLOTS: usize = 96;
 const REGISTER_FILE: usize = 24 << 10;
-const MAX_BLOCK: usize = 256;
 
 struct Instruction {
     run: StepFn,
     args: [u8; 3],
     out: u8,
+    prefetches: bool,
 }
 
 /// Slots are numbered: the inputs, the result, then temporaries. Each has a register of one block.
@@ -94,9 +94,11 @@ impl Code {
                 free.pop().unwrap_or_else(&mut fresh)
             };
             slot_of.push(out);
-            let run = steps::select(level, step.op, dtypes[step.args[step.args.len() - 1]])?;
+            let dtype = dtypes[step.args[step.args.len() - 1]];
+            let (run, prefetches) =
+                (steps::select(level, step.op, dtype)?, steps::prefetches(step.op, dtype));
             let args = std::array::from_fn(|arg| step.args.get(arg).map_or(0, |&arg| slot_of[arg] as u8));
-            instructions.push(Instruction { run, args, out: out as u8 });
+            instructions.push(Instruction { run, args, out: out as u8, prefetches });
             for &arg in step.args.iter().filter(|&&arg| arg >= inputs.len() && last_use[arg] == index) {
                 if !free.contains(&slot_of[arg]) && !literals.iter().any(|literal| literal.0 == slot_of[arg])
                 {
@@ -106,7 +108,9 @@ impl Code {
         }
         ensure!(slots <= SLOTS, Internal, "an elementwise program needs {slots} registers");
         let size = dtypes.iter().map(|dtype| dtype.size()).max().unwrap_or(1);
-        let block = (REGISTER_FILE / (slots * size)).min(MAX_BLOCK) / 16 * 16;
+        // Unless a step fetches the next block, the processor's own prefetcher does better with short ones.
+        let most = if instructions.iter().any(|step| step.prefetches) { 512 } else { 256 };
+        let block = (REGISTER_FILE / (slots * size)).min(most) / 16 * 16;
         Ok(Code { instructions, literals, inputs: inputs.len(), slots, register_bytes: block * size, block })
     }
 
@@ -138,7 +142,7 @@ impl Code {
                 frame.bind(index, input.wrapping_add(start).cast());
             }
             // SAFETY: the caller's contract.
-            unsafe { frame.run(out.add(start).cast(), self.block.min(len - start))? };
+            unsafe { frame.run(out.add(start).cast(), self.block.min(len - start), &[])? };
         }
         Ok(())
     }
@@ -162,16 +166,21 @@ impl Frame<'_> {
         self.slots[input] = elements.cast_mut();
     }
 
+    /// Computes one block, and meanwhile fetches as many elements from each address `ahead`.
+    ///
     /// # Safety
     /// `out` and every input must be valid for `len` elements, which is at most one block.
     #[inline]
-    pub unsafe fn run(&mut self, out: *mut u8, len: usize) -> Result<()> {
+    pub unsafe fn run(&mut self, out: *mut u8, len: usize, ahead: &[*const f32]) -> Result<()> {
+        let mut ahead = ahead.iter().copied();
         let slots = &mut self.slots[..];
         slots[self.code.inputs] = out;
-        for Instruction { run, args, out } in &self.code.instructions {
+        for Instruction { run, args, out, prefetches } in &self.code.instructions {
             let args = args.map(|arg| slots[arg as usize].cast_const());
+            let ahead =
+                [(); 2].map(|()| prefetches.then(|| ahead.next()).flatten().unwrap_or(self.base.cast()));
             // SAFETY: the caller's contract, and earlier steps have filled the temporaries.
-            unsafe { run(&Block { len, out: slots[*out as usize], args })? };
+            unsafe { run(&Block { len, out: slots[*out as usize], args, ahead })? };
         }
         Ok(())
     }

@@ -9,11 +9,14 @@ use rten_simd::{Isa, Simd, SimdUnaryOp};
 /// Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
 const ROUNDER: f32 = (3 << 22 | 127) as f32;
 
-/// Keeps NaN, which `min` and `max` do only on some instruction sets.
+/// Keeps NaN. AVX's `min` and `max` do so for their second operand, but the portable ones drop it.
 #[inline(always)]
 fn clamp<I: Isa>(isa: I, x: I::F32, low: f32, high: f32) -> I::F32 {
     let ops = isa.f32();
     let (low, high) = (ops.splat(low), ops.splat(high));
+    if cfg!(target_arch = "x86_64") && ops.len() > 4 {
+        return ops.max(low, ops.min(high, x));
+    }
     let x = ops.select(high, x, ops.lt(high, x));
     ops.select(low, x, ops.lt(x, low))
 }

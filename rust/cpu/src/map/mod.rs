@@ -9,6 +9,7 @@ use code::Registers;
 use hilt_core::prim::Program;
 use hilt_core::schedule::Launch;
 use hilt_core::{Layout, Result};
+use smallvec::SmallVec;
 
 use crate::kernels::{Call, Kernel, kernel};
 use crate::simd::Level;
@@ -68,6 +69,18 @@ pub(crate) fn prepare(level: Level, program: &Program, launch: &Launch) -> Resul
             let mut registers = Registers::new();
             let mut frame = code.frame(&mut registers, range.len());
             let mut start = range.start;
+            let mut ahead = SmallVec::<[*const f32; 8]>::new();
+            if range.len() > code.block {
+                let dense =
+                    inputs.iter().enumerate().filter(|(_, input)| matches!(input, (4, Access::Dense)));
+                let output = (out_size == 4).then_some(call.output::<f32>().cast_const());
+                ahead.extend(
+                    dense
+                        .map(|(index, _)| call.input(index))
+                        .chain(output)
+                        .map(|first: *const f32| first.add(start)),
+                );
+            }
             while start < range.end {
                 let count =
                     code.block.min(range.end - start).min(if row < len { row - start % row } else { len });
@@ -88,7 +101,9 @@ pub(crate) fn prepare(level: Level, program: &Program, launch: &Launch) -> Resul
                         Access::Scalar => {}
                     }
                 }
-                frame.run(call.output::<u8>().add(start * out_size), count)?;
+                let out = call.output::<u8>().add(start * out_size);
+                ahead.iter_mut().for_each(|stream| *stream = stream.wrapping_add(count));
+                frame.run(out, count, &ahead)?;
                 start += count;
             }
             Ok(())

@@ -17,6 +17,8 @@ pub(super) struct Block {
     pub len: usize,
     pub out: *mut u8,
     pub args: [*const u8; 3],
+    /// Memory of a later block, which a step that is busy with arithmetic fetches meanwhile.
+    pub ahead: [*const f32; 2],
 }
 
 pub(super) type StepFn = unsafe fn(&Block) -> Result<()>;
@@ -29,7 +31,7 @@ impl Block {
         compute: impl Fn([*const u8; 3], usize) -> Result<R>,
     ) -> Result<()> {
         const CHUNK: usize = 16;
-        let Block { len, out, args } = *self;
+        let Block { len, out, args, .. } = *self;
         let whole = len - len % CHUNK;
         for start in (0..whole).step_by(CHUNK) {
             let mut chunk = [R::default(); CHUNK];
@@ -110,7 +112,23 @@ impl<F: SimdUnaryOp<f32> + Default> SimdFn for Vectorised<F> {
         let whole = len - len % ops.len();
         // SAFETY: whole vectors lie within `len`, and the mask keeps the last one there.
         unsafe {
-            for start in (0..whole).step_by(ops.len()) {
+            let mut start = 0;
+            // Several vectors at once overlap their long chains of dependent operations.
+            while start + 4 * ops.len() <= whole {
+                for line in (0..4 * ops.len()).step_by(16) {
+                    ops.prefetch(block.ahead[0].wrapping_add(start + line));
+                    ops.prefetch(block.ahead[1].wrapping_add(start + line));
+                }
+                let mut vectors = [ops.zero(); 4];
+                for (index, vector) in vectors.iter_mut().enumerate() {
+                    *vector = F::apply(isa, ops.load_ptr(x.add(start + index * ops.len())));
+                }
+                for vector in vectors {
+                    ops.store_ptr(vector, out.add(start));
+                    start += ops.len();
+                }
+            }
+            for start in (start..whole).step_by(ops.len()) {
                 ops.store_ptr(F::apply(isa, ops.load_ptr(x.add(start))), out.add(start));
             }
             if whole < len {
@@ -124,6 +142,12 @@ impl<F: SimdUnaryOp<f32> + Default> SimdFn for Vectorised<F> {
         }
         Ok(())
     }
+}
+
+/// Whether the loop for `op` on operands of `dtype` fetches [`Block::ahead`].
+pub(super) fn prefetches(op: Elementwise, dtype: DType) -> bool {
+    use Elementwise::*;
+    dtype == DType::F32 && matches!(op, Exp | Log | Log1p | Sin | Cos | Tanh | Sigmoid | Erf)
 }
 
 /// The loop for `op` on operands of `dtype`. Halves have only casts to and from `float32`, and selection.

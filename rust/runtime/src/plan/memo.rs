@@ -9,7 +9,7 @@ use crate::lock;
 
 const CAPACITY: usize = 16;
 
-pub(super) type Key = SmallVec<[u64; 24]>;
+pub(super) type Key = SmallVec<[u64; 14]>;
 
 pub(super) struct Memo<T> {
     /// The tensors whose values count, in increasing order.
