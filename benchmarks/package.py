@@ -1,11 +1,13 @@
 """What the package itself costs: its import time and the size of its wheel."""
 
+import compileall
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import hilt
 from processes import BenchmarkError
 from report import Row, duration
 
@@ -19,6 +21,8 @@ _TIME_IMPORT = "import numpy, time; t = time.perf_counter(); import hilt; print(
 
 def import_time(rounds: int) -> Iterator[Row]:
     """Importing Hilt after numpy."""
+    # As pip does on installing. A source tree has no bytecode if Python is told not to write it.
+    compileall.compile_dir(Path(hilt.__file__).parent, quiet=1)
     seconds = statistics.median(_import_seconds() for _ in range(rounds))
     yield Row(
         "import hilt", duration(seconds), f"at most {duration(IMPORT_SECONDS)}", seconds <= IMPORT_SECONDS

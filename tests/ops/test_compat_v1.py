@@ -218,3 +218,20 @@ def test_a_script_on_the_global_graph(switch):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == ["2 a:0 a_1:0", "a:0 False"]
+
+
+@pytest.mark.parametrize("where", ["options", "config"])
+def test_timeouts_in_milliseconds(where):
+    config = v1.ConfigProto(operation_timeout_in_ms=20 if where == "config" else 0)
+    with v1.Session(graph=v1.Graph(), config=config) as sess:
+        x = y = v1.placeholder(v1.float32, [None, None])
+        for _ in range(2000):
+            y = v1.matmul(y, x)
+        options = v1.RunOptions(timeout_in_ms=20) if where == "options" else None
+        with pytest.raises(v1.errors.DeadlineExceededError):
+            sess.run(y, {x: np.eye(1024)}, options)
+
+
+@pytest.mark.parametrize(("old", "new"), [(v1, hilt), (v1.math, hilt.math), (v1.nn, hilt.nn)])
+def test_all_of_hilt_is_there(old, new):
+    assert {name for name in new.__all__ if hasattr(old, name)} == set(new.__all__) <= set(old.__all__)

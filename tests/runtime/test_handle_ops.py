@@ -264,18 +264,13 @@ def test_a_loop_through_a_reader_holds_one_tensor(sess):
     assert handle.eval() == 100
 
 
-def test_readers_and_deleters_are_cached_per_graph(sess, graph):
-    first, second = sess.put(np.int32(1)), sess.put(np.int32(2))
-
-    def names(handle):
-        pairs = [hilt.get_session_tensor(handle, hilt.int32), hilt.delete_session_tensor(handle)]
-        return [node.name for pair in pairs for node in pair]
-
-    expected, nodes = names(first), len(graph.get_operations())
-    assert names(first.handle) == names(second) == expected
-    assert len(graph.get_operations()) == nodes
-    with hilt.Graph().as_default() as other:
-        assert hilt.get_session_tensor(first.handle, hilt.int32)[1].graph is other
+def test_each_reader_and_deleter_has_its_own_placeholder(sess):
+    first, second = sess.put(np.int32(7)), sess.put(np.int32(2))
+    (a_holder, a), (b_holder, b) = (hilt.get_session_tensor(h.handle, hilt.int32) for h in (first, second))
+    assert sess.run(a - b, {a_holder: first.handle, b_holder: np.array(second.handle)}) == 5
+    deleters = dict(hilt.delete_session_tensor(h) for h in (first, second))
+    sess.run(list(deleters.values()), dict(zip(deleters, [first, second], strict=True)))
+    assert sess.stats().live_handles == 0
 
 
 @pytest.mark.parametrize("name", ["store", "scope/store", "a;b", "a;1;cpu:1"])

@@ -63,7 +63,6 @@ class Graph(_native.GraphBase):
         self._operations: dict[int, Operation] = {}
         self._scope = _Scope()
         self._scope_names: dict[str, int] = {}
-        self._handle_ops: dict[tuple[Any, ...], Any] = {}
         self._finalized = False
 
     def as_default(self) -> AbstractContextManager[Graph]:
@@ -71,7 +70,7 @@ class Graph(_native.GraphBase):
         return defaults.pushed(defaults.stacks.graphs, self)
 
     def name_scope(self, name: str | None) -> AbstractContextManager[str]:
-        """Returns a context that puts `name/` before new ops' names. A name that ends in `/` is used whole."""
+        """Returns a context that puts `name/` before new ops' names. One that ends in `/` is used whole."""
         if name and not name.endswith("/"):
             wanted = name = self._scope.prefix + name
             while name in self._scope_names:

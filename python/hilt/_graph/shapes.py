@@ -14,7 +14,7 @@ ShapeLike: TypeAlias = "TensorShape | Iterable[int | None] | int | None"
 
 
 class TensorShape:
-    """The sizes of a tensor's axes. A size of `None` is unknown, and `TensorShape(None)` is of unknown rank."""
+    """The sizes of a tensor's axes. A size of `None` is unknown; so is the rank of `TensorShape(None)`."""
 
     __slots__ = ("_dims",)
     _dims: tuple[int | None, ...] | None

@@ -25,8 +25,8 @@ def _operators(op: str, name: str) -> tuple[Operator, Operator]:
 class Tensor(_native.TensorBase):
     """One output of an op. It has no value until a session runs it.
 
-    It has Python's arithmetic, ordering and logical operators, and indexing. `==` is identity, so that a tensor
-    can be a key of `feed_dict`; `hilt.equal` compares elements.
+    It has Python's arithmetic, ordering and logical operators, and indexing. `==` is identity, so that a
+    tensor can be a key of `feed_dict`; `hilt.equal` compares elements.
     """
 
     # Makes numpy leave `array + tensor` to the tensor.

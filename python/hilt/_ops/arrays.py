@@ -42,7 +42,10 @@ def reshape(tensor: TensorLike, shape: TensorLike, name: str | None = None) -> T
 def transpose(
     a: TensorLike, perm: TensorLike = None, conjugate: bool = False, name: str = "transpose"
 ) -> Tensor:
-    """Returns `a` with its axes in the order `perm`, by default reversed. Real numbers are their own conjugates."""
+    """Returns `a` with its axes in the order `perm`, by default reversed.
+
+    There are no complex numbers, so `conjugate` changes nothing.
+    """
     return apply("Transpose", [a] if perm is None else [a, indices(perm)], name)
 
 

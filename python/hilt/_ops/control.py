@@ -71,8 +71,8 @@ def cond(
 ) -> Any:
     """Returns what `true_fn` gives if `pred` holds, and what `false_fn` gives otherwise.
 
-    Both are called now, to build their ops, and must give the same nesting of the same dtypes. Only the ops of
-    the branch that is taken run.
+    Both are called now, to build their ops, and must give the same nesting of the same dtypes. Only the ops
+    of the branch that is taken run.
     """
     graph = defaults.graph()
     with graph.name_scope(name or "cond") as scope:

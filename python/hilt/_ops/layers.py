@@ -63,7 +63,7 @@ def log_softmax(logits: TensorLike, axis: int | None = None, name: str | None = 
 def bias_add(
     value: TensorLike, bias: TensorLike, data_format: str | None = None, name: str | None = None
 ) -> Tensor:
-    """Returns `value` plus a vector along its channels: the last axis, or for a format `"NC..."` the second."""
+    """Returns `value` plus a vector along its channels: the last axis, or for `"NC..."` the second."""
     if data_format and data_format.startswith("N"):
         data_format = (
             "NCHW" if data_format.startswith("NC") else "NHWC" if data_format.endswith("C") else data_format

@@ -21,6 +21,8 @@ def prepare(value: Any, code: int | None) -> tuple[Array | bytes | str, int]:
             value = decode_resource_handle(value)
         if isinstance(value, ResourceHandle):
             return value.to_bytes(), _RESOURCE
+        if code == _RESOURCE and isinstance(value, np.ndarray) and value.ndim == 0:
+            value = value.item()
         if code == _RESOURCE and isinstance(value, str | bytes):
             return value.decode(errors="replace") if isinstance(value, bytes) else value, _RESOURCE
         dtype = None if code is None else dtypes.from_code(code)

@@ -55,8 +55,8 @@ def list_devices() -> list[DeviceInfo]:
 class Session(_native.SessionBase):
     """Runs a graph, and holds the tensors behind its handles. Many threads may use one session at once.
 
-    Ops run on `device` unless they name another, and one run uses at most `threads` threads, by default one for
-    each core. A `with` block closes the session at its end.
+    Ops run on `device` unless they name another, and one run uses at most `threads` threads, by default one
+    for each core. A `with` block closes the session at its end.
     """
 
     _graph: Graph

@@ -3,23 +3,15 @@
 It is all of `hilt`, with the old names, argument orders and defaults.
 """
 
-# The old spellings come last, to replace the new.
-# isort: off
+# mypy: disable-error-code="assignment, no-redef"
+
+from typing import TYPE_CHECKING
+
 import hilt
-from hilt import *  # noqa: F403
-import hilt.compat.v1.math as math
-import hilt.compat.v1.nn as nn
-from hilt.compat.v1 import raw_ops
+from hilt.compat.v1 import math, nn, raw_ops
 from hilt.compat.v1._ops import (
     argmax,
     argmin,
-    reduce_all,
-    reduce_any,
-    reduce_max,
-    reduce_mean,
-    reduce_min,
-    reduce_prod,
-    reduce_sum,
     cond,
     convert_to_tensor,
     div,
@@ -30,6 +22,13 @@ from hilt.compat.v1._ops import (
     ones_like,
     pad,
     placeholder,
+    reduce_all,
+    reduce_any,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
     shape,
     size,
     squeeze,
@@ -46,6 +45,7 @@ from hilt.compat.v1._session import (
     get_default_graph,
     reset_default_graph,
 )
+from hilt.compat.v1._spelling import inherit
 
 get_session_handle_v2 = hilt.get_session_handle
 random_normal = hilt.random.normal
@@ -54,18 +54,49 @@ set_random_seed = hilt.random.set_seed
 where_v2 = hilt.where
 
 __all__ = [
-    *hilt.__all__,
     "ConfigProto",
     "RunOptions",
+    "Session",
+    "argmax",
+    "argmin",
+    "cond",
+    "convert_to_tensor",
     "disable_eager_execution",
     "disable_v2_behavior",
     "div",
+    "expand_dims",
+    "gather",
+    "gather_nd",
     "get_default_graph",
     "get_session_handle_v2",
+    "math",
+    "name_scope",
+    "nn",
+    "ones_like",
+    "pad",
+    "placeholder",
     "random_normal",
     "random_uniform",
     "raw_ops",
+    "reduce_all",
+    "reduce_any",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_prod",
+    "reduce_sum",
     "reset_default_graph",
     "set_random_seed",
+    "shape",
+    "size",
+    "squeeze",
+    "transpose",
+    "where",
     "where_v2",
+    "zeros_like",
 ]
+
+# Type checkers keep the first definition of a name, as `inherit` does.
+if TYPE_CHECKING:
+    from hilt import *  # noqa: F403
+inherit(globals(), hilt)

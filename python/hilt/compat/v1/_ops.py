@@ -196,7 +196,7 @@ def gather_nd(params: TensorLike, indices: TensorLike, name: Name = None, batch_
 
 @op
 def where(condition: TensorLike, x: TensorLike = None, y: TensorLike = None, name: Name = None) -> Tensor:
-    """As `hilt.where`, without broadcasting: `x` and `y` have one shape, and a vector `condition` picks rows."""
+    """As `hilt.where`, but `x` and `y` have one shape, and a vector `condition` picks rows."""
     if x is None or y is None:
         return hilt.where(condition, x, y, name)
     return apply("Select", [condition, *alike(x, y)], name)

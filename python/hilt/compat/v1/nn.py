@@ -1,15 +1,27 @@
 """`hilt.nn`, with TensorFlow 1's arguments."""
 
+# mypy: disable-error-code="assignment, no-redef"
+
 from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import hilt
 from hilt import Tensor
 from hilt._graph.building import TensorLike, refuse
 from hilt._ops.layers import Padding, PerAxis
-from hilt.compat.v1._spelling import either
-from hilt.nn import *  # noqa: F403
+from hilt.compat.v1._spelling import either, inherit
 
-__all__ = [*hilt.nn.__all__, "avg_pool", "max_pool"]
+__all__ = [
+    "avg_pool",
+    "conv1d",
+    "conv2d",
+    "dropout",
+    "embedding_lookup",
+    "log_softmax",
+    "max_pool",
+    "softmax",
+]
 
 
 def softmax(
@@ -109,3 +121,9 @@ def embedding_lookup(
     """As `hilt.nn.embedding_lookup`. With one table, both partition strategies are the same."""
     refuse(partition_strategy=partition_strategy not in ("mod", "div") and partition_strategy)
     return hilt.nn.embedding_lookup(params, ids, max_norm, name)
+
+
+# Type checkers keep the first definition of a name, as `inherit` does.
+if TYPE_CHECKING:
+    from hilt.nn import *  # noqa: F403
+inherit(globals(), hilt.nn)

@@ -21,11 +21,13 @@ use crate::kernels::Call;
 use crate::map::Code;
 use crate::simd::Level;
 
-pub(crate) const DEPTH_BLOCK: usize = 384;
+/// The elements in a strip of the left operand, and in a block of the right.
+const STRIP: usize = 6 << 10;
+const BLOCK: usize = 64 << 10;
+/// The deepest block, which goes with the lowest tile.
+const MAX_DEPTH: usize = STRIP / 6;
 /// Unpacked rows are far apart, and the processor follows only so many streams.
 const UNPACKED_DEPTH_BLOCK: usize = 16;
-const COLUMN_BLOCK: usize = 128;
-const MAX_HEIGHT: usize = 12;
 /// Multiply-adds below which a product is not shared between threads, and above which a task is split so that
 /// a run can be stopped promptly.
 const SHARED_WORK: usize = 1 << 21;
@@ -95,6 +97,8 @@ pub(crate) struct Gemm {
     depth: usize,
     weights: Weights,
     packed: bool,
+    depth_block: usize,
+    column_block: usize,
     epilogue: Option<Code>,
 }
 
@@ -107,7 +111,23 @@ impl Gemm {
         let epilogue =
             product.epilogue.as_ref().map(|program| Code::new(level, program, &[DType::F32])).transpose()?;
         let (tiles, depth) = (Tiles::new(level), weights.rows.len());
-        Ok(Gemm { level, tiles, rows, depth, weights, packed: product.packed, epilogue })
+        let depth_block = blocks(depth, STRIP / tiles.height)
+            .next()
+            .map_or(0, |first| first.len())
+            .max(1)
+            .next_multiple_of(16);
+        let column_block = (BLOCK / depth_block).min(256) / 64 * 64;
+        Ok(Gemm {
+            depth_block,
+            column_block,
+            level,
+            tiles,
+            rows,
+            depth,
+            weights,
+            packed: product.packed,
+            epilogue,
+        })
     }
 
     /// Computes `count` products.
@@ -130,10 +150,11 @@ impl Gemm {
         }
         let wanted = (4 * call.threads()).max(work / TASK_WORK);
         let long_rows = !self.packed && rows <= self.tiles.height;
+        let narrow = columns.div_ceil(call.threads()).next_multiple_of(64);
         let width = if long_rows {
-            columns.div_ceil(wanted / 2).next_multiple_of(COLUMN_BLOCK)
+            columns.div_ceil(wanted / 4).next_multiple_of(64)
         } else {
-            COLUMN_BLOCK
+            self.column_block.min(narrow)
         };
         let across = columns.div_ceil(width);
         let height = rows.div_ceil(wanted.div_ceil(count * across)).next_multiple_of(4 * self.tiles.height);
@@ -165,7 +186,7 @@ impl Gemm {
                 let panels = |depth: Range<usize>| {
                     (first.add(depth.start * width), width as isize, self.depth * width)
                 };
-                return self.multiply(operands, rows, columns, DEPTH_BLOCK, panels);
+                return self.multiply(operands, rows, columns, self.depth_block, panels);
             }
             let mut start = columns.start;
             match weights.rows.strides[..] {
@@ -195,12 +216,12 @@ impl Gemm {
             PACKED_BLOCK.with_borrow_mut(|buffer| {
                 let buffer = match buffer {
                     Some(buffer) => buffer,
-                    None => buffer.insert(Buffer::allocate(DEPTH_BLOCK * COLUMN_BLOCK * 4, None)?),
+                    None => buffer.insert(Buffer::allocate(BLOCK * 4, None)?),
                 };
                 let target = buffer.as_ptr().cast::<f32>();
-                (start..columns.end).step_by(COLUMN_BLOCK).try_for_each(|start| {
-                    let columns = start..columns.end.min(start + COLUMN_BLOCK);
-                    self.multiply(operands, rows.clone(), columns.clone(), DEPTH_BLOCK, |depth| {
+                (start..columns.end).step_by(self.column_block).try_for_each(|start| {
+                    let columns = start..columns.end.min(start + self.column_block);
+                    self.multiply(operands, rows.clone(), columns.clone(), self.depth_block, |depth| {
                         let panel = depth.len() * width;
                         weights.pack(self.level, source, depth, columns.clone(), target, panel);
                         (target.cast_const(), width as isize, panel)
@@ -227,7 +248,7 @@ impl Gemm {
         depth_block: usize,
         panels: impl Fn(Range<usize>) -> (*const f32, isize, usize),
     ) -> Result<()> {
-        let mut scratch = MaybeUninit::<[f32; MAX_HEIGHT * DEPTH_BLOCK]>::uninit();
+        let mut scratch = MaybeUninit::<[f32; STRIP]>::uninit();
         for depth in blocks(self.depth, depth_block) {
             let (b, b_row, b_panel) = panels(depth.clone());
             let (accumulate, last) = (depth.start > 0, depth.end == self.depth);
@@ -273,12 +294,12 @@ impl Gemm {
         rows: Range<usize>,
         columns: Range<usize>,
     ) -> Result<()> {
-        let mut scratch = MaybeUninit::<[f32; MAX_HEIGHT * DEPTH_BLOCK]>::uninit();
+        let mut scratch = MaybeUninit::<[f32; STRIP]>::uninit();
         for row in rows {
             let (c, bias, c_row) = self.at(operands, row, columns.start);
             // SAFETY: the row and the columns are within the block, and a row's part fits the scratch.
             unsafe {
-                for depth in blocks(self.depth, MAX_HEIGHT * DEPTH_BLOCK) {
+                for depth in blocks(self.depth, STRIP) {
                     let (a, _) = operands.a.strip(row..row + 1, depth.clone(), scratch.as_mut_ptr().cast());
                     for (index, column) in columns.clone().enumerate() {
                         let b = weights.wrapping_offset(column as isize * self.weights.column_stride);

@@ -10,7 +10,7 @@ use rten_simd::Isa;
 use rten_simd::ops::BitOps;
 use rustc_hash::{FxHashMap, FxHasher};
 
-use super::{DEPTH_BLOCK, blocks};
+use super::{MAX_DEPTH, blocks};
 use crate::simd::{Level, SimdFn};
 
 /// A view of `groups` matrices.
@@ -41,7 +41,7 @@ impl Weights {
         self.columns.next_multiple_of(width) * self.rows.len()
     }
 
-    /// Packs at most [`DEPTH_BLOCK`] `rows` of `columns` into panels that start `panel` elements apart.
+    /// Packs at most [`MAX_DEPTH`] `rows` of `columns` into panels that start `panel` elements apart.
     ///
     /// # Safety
     /// `source` must be the first element of this view, and `target` must have room.
@@ -54,7 +54,7 @@ impl Weights {
         target: *mut f32,
         panel: usize,
     ) {
-        let mut positions = [0; DEPTH_BLOCK];
+        let mut positions = [0; MAX_DEPTH];
         let positions = &mut positions[..rows.len()];
         positions.iter_mut().zip(rows).for_each(|(position, row)| *position = self.rows.position(row));
         let stride = self.column_stride;
@@ -132,7 +132,7 @@ pub(crate) fn prepack(level: Level, prim: &Prim, tensor: &Tensor) -> Result<Opti
     let group_len = weights.packed_len(width);
     let buffer = Buffer::allocate(weights.groups * group_len * 4, None)?;
     for group in 0..weights.groups {
-        for rows in blocks(depth, DEPTH_BLOCK) {
+        for rows in blocks(depth, MAX_DEPTH) {
             let columns = group * weights.columns..(group + 1) * weights.columns;
             // SAFETY: together these blocks fill the buffer exactly.
             unsafe {

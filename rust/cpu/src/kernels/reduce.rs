@@ -152,9 +152,10 @@ pub(super) fn reduce(level: Level, launch: &Launch, kind: Reduction, axes: &[usi
     };
     let len = views.kept.len();
     if dtype == DType::Bool && reduced.is_empty() {
-        // SAFETY: the output has `len` bytes.
         return kernel(move |call| {
-            Ok(unsafe { call.output::<u8>().write_bytes(u8::from(kind == Reduction::Min), len) })
+            // SAFETY: the output has `len` bytes.
+            unsafe { call.output::<u8>().write_bytes(u8::from(kind == Reduction::Min), len) };
+            Ok(())
         });
     }
     let run = with_number!(dtype, T => match kind {

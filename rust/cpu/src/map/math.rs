@@ -1,7 +1,7 @@
 //! Vectorised `f32` functions for which `rten-vecmath`'s were too slow (tanh, sigmoid) or accurate only in
 //! absolute terms (erf, sine, cosine). The coefficients are minimax fits; `tests/math.rs` bounds the errors.
 
-use std::f32::consts::{FRAC_1_PI, LOG2_E};
+use std::f32::consts::{FRAC_2_PI, LN_2, LOG2_E};
 
 use rten_simd::ops::{BitOps, FloatOps, IntOps, MaskOps, NumOps};
 use rten_simd::{Isa, Simd, SimdUnaryOp};
@@ -93,7 +93,7 @@ impl SimdUnaryOp<f32> for Erf {
         let rounded = ops.add(log, ops.splat(ROUNDER));
         let rest = ops.sub(log, ops.sub(rounded, ops.splat(ROUNDER)));
         let fraction =
-            polynomial(isa, rest, [-1.0, -0.693147, -0.24022242, -0.055507336, -0.009671513, -0.0013264737]);
+            polynomial(isa, rest, [-1.0, -LN_2, -0.24022242, -0.055507336, -0.009671513, -0.0013264737]);
         let far = ops.mul_add(fraction, power_of_two(isa, rounded), ops.one());
         ops.or(ops.select(far, near, ops.gt(size, ops.splat(SEAM))), sign)
     }
@@ -104,7 +104,7 @@ impl SimdUnaryOp<f32> for Erf {
 pub(super) struct Wave<const COS: bool>;
 
 impl<const COS: bool> SimdUnaryOp<f32> for Wave<COS> {
-    /// `±sin(x - kπ)`, where a cosine's `k` is half an odd number.
+    /// `±sin(r)` or `±cos(r)`, where `r = x - kπ/2`.
     #[inline(always)]
     fn eval<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
         // π in parts of 11 bits, whose products with `k` are exact even without a fused multiply-add.
@@ -113,18 +113,25 @@ impl<const COS: bool> SimdUnaryOp<f32> for Wave<COS> {
         let ops = isa.f32();
         let sign = ops.and(x, ops.splat(-0.0));
         let size = ops.xor(x, sign);
-        let shift = ops.splat(if COS { 0.5 } else { 0.0 });
-        let rounded = ops.add(ops.mul_add(size, ops.splat(FRAC_1_PI), shift), ops.splat(ROUNDER + 1.0));
-        let k = ops.sub(ops.sub(rounded, ops.splat(ROUNDER + 1.0)), shift);
+        // The low bits count quarter turns, of which a cosine is one ahead.
+        let rounder = ops.splat(ROUNDER + if COS { 2.0 } else { 1.0 });
+        let k = ops.round_ties_even(ops.mul(size, ops.splat(FRAC_2_PI)));
+        let quarters: I::I32 = ops.add(k, rounder).reinterpret_cast();
         let mut r = size;
         for part in PARTS {
-            r = ops.mul_add(k, ops.splat(-part), r);
+            r = ops.mul_add(k, ops.splat(-part / 2.0), r);
         }
         let square = ops.mul(r, r);
-        let terms = polynomial(isa, square, [-0.1666666, 0.008333056, -0.00019808847, 2.6040236e-6]);
-        let odd = isa.i32().shift_left::<31>(rounded.reinterpret_cast()).reinterpret_cast();
-        let y =
-            ops.xor(ops.mul_add(ops.mul(square, r), terms, r), if COS { odd } else { ops.xor(odd, sign) });
+        let sine = ops.mul_add(
+            ops.mul(square, r),
+            polynomial(isa, square, [-0.16666654, 0.008332133, -0.00019511458]),
+            r,
+        );
+        let cosine = polynomial(isa, square, [1.0, -0.5, 0.041666646, -0.0013887278, 2.4428786e-05]);
+        let ints = isa.i32();
+        let y = ops.select(sine, cosine, ints.eq(ints.shift_left::<31>(quarters), ints.zero()));
+        let flip = ops.and(ints.shift_left::<30>(quarters).reinterpret_cast(), ops.splat(-0.0));
+        let y = ops.xor(y, if COS { flip } else { ops.xor(flip, sign) });
 
         let huge = ops.gt(size, ops.splat(12_000.0));
         if !isa.m32().any(huge) {

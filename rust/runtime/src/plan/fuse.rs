@@ -2,6 +2,7 @@
 //! constant weights into the back end's own layout. A value that is fetched, or read by another stage, is
 //! never fused away.
 
+use std::collections::hash_map;
 use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program};
@@ -194,7 +195,7 @@ impl Fuser<'_> {
             let Def::Prim(mut prim) = self.entries[id].def.clone() else { continue };
             let Some(weights) = prim.product().map(|_| self.entries[id].operands[1]) else { continue };
             let key = (weights, if let Prim::Conv(conv, _) = &prim { Some(conv.groups) } else { None });
-            if !packed.contains_key(&key) {
+            if let hash_map::Entry::Vacant(unpacked) = packed.entry(key) {
                 watch.check()?;
                 let value = self.entries[weights]
                     .fact
@@ -208,7 +209,7 @@ impl Fuser<'_> {
                     self.placements.push(self.placements[weights]);
                     self.entries.len() - 1
                 });
-                packed.insert(key, constant);
+                unpacked.insert(constant);
             }
             let Some(constant) = packed[&key] else { continue };
             prim.product_mut().into_iter().for_each(|product| product.packed = true);

@@ -1,0 +1,130 @@
+//! Each SIMD level against the portable one, and that against plain loops. The values are small integers, so
+//! every order of summation gives the same result and the comparisons are exact.
+
+use std::sync::Arc;
+
+use hilt_core::prim::{Conv, Elementwise, Padding, Product, Program, Reduction};
+use hilt_core::{Backend, DType, Prim, Tensor, Watch};
+use hilt_cpu::{Cpu, Level};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn data(shape: &[usize], seed: usize) -> Tensor {
+    let value = |index: usize| ((index * 31 + seed).wrapping_mul(2_654_435_761) >> 13) as u32 % 9;
+    let values: Vec<f32> = (0..shape.iter().product()).map(|index| value(index) as f32 - 4.0).collect();
+    Tensor::from_slice(shape, &values).unwrap()
+}
+
+/// Of `shape`, and stored in the reverse order of axes if `transposed`.
+fn laid_out(shape: &[usize], seed: usize, transposed: bool) -> Tensor {
+    if !transposed {
+        return data(shape, seed);
+    }
+    let stored = data(&shape.iter().rev().copied().collect::<Vec<_>>(), seed);
+    stored.view(stored.layout().select((0..shape.len()).rev()))
+}
+
+/// The result at the portable level, once all the others agree with it, with weights packed and not.
+fn at_every_level(prim: &Prim, operands: &[Tensor]) -> Vec<f32> {
+    let mut results = Vec::new();
+    for level in Level::available() {
+        let cpu = Cpu::new(level, None);
+        let run = |prim: &Prim, operands: &[Tensor]| {
+            let result = cpu.evaluate(prim, operands, &Watch::default()).unwrap();
+            let floats =
+                cpu.evaluate(&Prim::elementwise(Elementwise::Cast(DType::F32)), &[result], &Watch::default());
+            (level, floats.unwrap().to_vec::<f32>().unwrap())
+        };
+        results.push(run(prim, operands));
+        if let Some(weights) = prim.product().and_then(|_| cpu.pack(prim, &operands[1]).unwrap()) {
+            let (mut prim, mut operands) = (prim.clone(), operands.to_vec());
+            (prim.product_mut().unwrap().packed, operands[1]) = (true, weights);
+            results.push(run(&prim, &operands));
+        }
+    }
+    let bits = |values: &[f32]| values.iter().map(|x| (!x.is_nan()).then(|| x.to_bits())).collect::<Vec<_>>();
+    for (level, result) in &results {
+        assert!(bits(result) == bits(&results[0].1), "{level:?} differs from the portable level in {prim:?}");
+    }
+    results.swap_remove(0).1
+}
+
+fn with_abs() -> Product {
+    Product { packed: false, epilogue: Some(Arc::new(Program::single(Elementwise::Abs))) }
+}
+
+/// Sizes around the edges of tiles and blocks.
+fn size(most: usize) -> impl Strategy<Value = usize> {
+    prop_oneof![1..5usize, 1..40usize, 1..most]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn matmul(m in size(70), k in size(2200), n in size(300), transposed in any::<[bool; 2]>()) {
+        let operands = [laid_out(&[m, k], 1, transposed[0]), laid_out(&[k, n], 2, transposed[1]), data(&[n], 3)];
+        let [a, b, bias] = operands.each_ref().map(|operand| operand.to_vec::<f32>().unwrap());
+        let entry = |at: usize| ((0..k).map(|inner| a[at / n * k + inner] * b[inner * n + at % n]).sum::<f32>() + bias[at % n]).abs();
+        prop_assert!(at_every_level(&Prim::MatMul(with_abs()), &operands) == (0..m * n).map(entry).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn convolution(
+        (len, taps, stride, dilation, before) in (9..30usize, 1..5usize, 1..4usize, 1..3usize, 0..4usize),
+        (groups, inputs, outputs) in (1..4usize, size(300), size(40)),
+        transposed in any::<bool>(),
+    ) {
+        let padding = Padding::Explicit(vec![(before, 1)]);
+        let conv = Conv { strides: [stride][..].into(), dilations: [dilation][..].into(), padding, groups, channels_last: false };
+        let channels = groups * outputs;
+        let operands = [laid_out(&[1, groups * inputs, len], 1, transposed), data(&[channels, inputs, taps], 2), data(&[channels], 3)];
+        let [x, w, bias] = operands.each_ref().map(|operand| operand.to_vec::<f32>().unwrap());
+        let width = (len + before - (taps - 1) * dilation) / stride + 1;
+        let entry = |at: usize| {
+            let (channel, start) = (at / width, at % width * stride);
+            let term = |index: usize| {
+                let position = (start + index % taps * dilation).checked_sub(before).filter(|&position| position < len)?;
+                Some(x[(channel / outputs * inputs + index / taps) * len + position] * w[channel * inputs * taps + index])
+            };
+            ((0..inputs * taps).filter_map(term).sum::<f32>() + bias[channel]).abs()
+        };
+        let result = at_every_level(&Prim::Conv(Arc::new(conv), with_abs()), &operands);
+        prop_assert!(result == (0..channels * width).map(entry).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn reductions(rows in size(300), columns in size(600), transposed in any::<bool>()) {
+        let x = laid_out(&[rows, columns], 1, transposed);
+        let values = x.to_vec::<f32>().unwrap();
+        let folds = [(Reduction::Sum, (|a, b| a + b) as fn(f32, f32) -> f32), (Reduction::Max, f32::max), (Reduction::Min, f32::min)];
+        for (kind, fold) in folds {
+            let expected: Vec<f32> = values.chunks(columns).filter_map(|row| row.iter().copied().reduce(fold)).collect();
+            let prim = Prim::Reduce { kind, axes: [1][..].into() };
+prop_assert!(at_every_level(&prim, std::slice::from_ref(&x)) == expected);
+        }
+    }
+}
+
+#[test]
+fn exact_elementwise_steps() {
+    use Elementwise::*;
+    let values = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0, 0.5, -1.5, 2.5, 7.0, 1e-40, 3e38];
+    let (column, row) = (
+        Tensor::from_slice(&[11, 1], &values).unwrap(),
+        Tensor::from_slice(&[55], &values.repeat(5)).unwrap(),
+    );
+    for op in [Neg, Abs, Sign, Sqrt, Floor, Ceil, Round, Cast(DType::F16), Cast(DType::BF16)] {
+        assert_eq!(at_every_level(&Prim::elementwise(op), std::slice::from_ref(&row)).len(), 55);
+    }
+    for op in [Add, Sub, Mul, Div, FloorDiv, Max, Min, Equal, Less, LessEqual] {
+        let mut program = Program::single(op);
+        if matches!(op, Equal | Less | LessEqual) {
+            program.push(Select, &[2, 0, 1]);
+        }
+        assert_eq!(
+            at_every_level(&Prim::Map(Arc::new(program)), &[column.clone(), row.clone()]).len(),
+            11 * 55
+        );
+    }
+}

@@ -1,0 +1,111 @@
+//! What a warm run asks of the allocator, and of the planner.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::sync::Arc;
+
+use hilt_core::{DType, Fact, Tensor, UNKNOWN};
+use hilt_graph::{Attr, Attrs, Graph, NewNode, Op, TensorId, ops};
+use hilt_runtime::{Feed, Fetch, Fetched, Options, Session, Stream};
+
+struct Counting;
+
+thread_local! {
+    static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+}
+
+// SAFETY: it only counts, and leaves the work to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        // SAFETY: the caller's contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn allocated_by<T>(work: impl FnOnce() -> T) -> (T, usize) {
+    let before = ALLOCATED.get();
+    (work(), ALLOCATED.get() - before)
+}
+
+/// Less than any tensor in these tests: room for the headers of the results.
+const HEADERS: usize = 512;
+const WIDTH: usize = 256;
+
+fn add(graph: &Graph, op_type: &str, inputs: &[TensorId], attrs: Vec<(String, Attr)>) -> TensorId {
+    let rule = ops::rule(op_type, Attrs(attrs)).unwrap();
+    graph.add(NewNode::new(op_type, Op::Rule(rule), inputs)).unwrap().output(0)
+}
+
+fn constant(graph: &Graph, value: Tensor) -> TensorId {
+    add(graph, "Const", &[], vec![("value".into(), Attr::Tensor(value))])
+}
+
+fn rows(graph: &Graph) -> TensorId {
+    let fact = Fact::new(DType::F32, Some([UNKNOWN, WIDTH as i64][..].into()));
+    graph.add(NewNode::placeholder(fact)).unwrap().output(0)
+}
+
+fn filled(rows: usize, value: f32) -> Tensor {
+    Tensor::from_slice(&[rows, WIDTH], &vec![value; rows * WIDTH]).unwrap()
+}
+
+/// One thread, so that this thread's count is the whole run's.
+fn session(graph: Graph) -> Session {
+    Session::new(Arc::new(graph), Options { threads: Some(1), ..Options::default() }).unwrap()
+}
+
+#[test]
+fn a_warm_run_allocates_only_its_outputs() {
+    let graph = Graph::default();
+    let (x, weights) = (rows(&graph), constant(&graph, filled(WIDTH, 0.5)));
+    let y = (0..3).fold(x, |y, _| {
+        let layer = add(&graph, "Tanh", &[add(&graph, "MatMul", &[y, weights], vec![])], vec![]);
+        add(&graph, "Softmax", &[add(&graph, "AddV2", &[layer, x], vec![])], vec![])
+    });
+    let session = session(graph);
+    let input = filled(64, 1.0);
+    let (output_bytes, feeds) = (input.nbytes(), [(x, Feed::Host(input))]);
+    let run = || allocated_by(|| session.run(&[Fetch::Value(y)], &feeds).unwrap());
+
+    let (first, cold) = run();
+    assert!(cold > 3 * output_bytes, "the counter sees the packed weights and the temporaries");
+    let (second, while_first_is_held) = run();
+    assert!(
+        (output_bytes..output_bytes + HEADERS).contains(&while_first_is_held),
+        "{while_first_is_held} bytes"
+    );
+    drop((first, second));
+    let (third, after_release) = run();
+    assert!(after_release < HEADERS, "{after_release} bytes");
+    let [Fetched::Value(result)] = &third[..] else { panic!("expected one value") };
+    assert_eq!(result.to_vec::<f32>().unwrap(), vec![1.0 / WIDTH as f32; 64 * WIDTH]);
+}
+
+#[test]
+fn a_state_that_grows_by_a_row_each_step_builds_one_plan() {
+    let graph = Graph::default();
+    let (past, row, axis) = (rows(&graph), rows(&graph), constant(&graph, Tensor::scalar(0)));
+    let grown = add(&graph, "ConcatV2", &[past, row, axis], vec![]);
+    let total = add(&graph, "Sum", &[grown], vec![]);
+    let session = session(graph);
+    let initial = vec![(past, Feed::Host(filled(0, 0.0)))];
+    let mut stream = Stream::new(&session, &[Fetch::Value(total)], &[(past, grown)], initial).unwrap();
+    let callable = stream.callable(&[row]).unwrap();
+    for steps in 1..=300 {
+        let step = stream.step(&callable, [Feed::Host(filled(1, 1.0))].into_iter()).unwrap();
+        let [Fetched::Value(total)] = &step.finish(&session.watch(None, None)).unwrap()[..] else {
+            panic!("expected one value")
+        };
+        assert_eq!(total.to_vec::<f32>().unwrap(), [(steps * WIDTH) as f32]);
+    }
+    assert_eq!(session.stats().plans_built, 1);
+}

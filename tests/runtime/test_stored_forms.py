@@ -1,0 +1,48 @@
+"""What users have stored keeps opening. The fixtures are never regenerated."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hilt
+from hilt.errors import InvalidArgumentError, UnimplementedError
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+STATES = {
+    "weights": np.array([[1.5, -2], [0, 3]], np.float32),
+    "count": np.array(2**40),
+    "words": np.array([b"a\0", b""], object),
+    "flags": np.zeros((0, 2), bool),
+}
+
+
+def stored_snapshot():
+    return pickle.loads((FIXTURES / "snapshot_v1.pickle").read_bytes())
+
+
+def test_a_snapshot_of_format_1(sess):
+    inputs = {hilt.placeholder(value.dtype, name=name): value.ravel()[:0] for name, value in STATES.items()}
+    stream = sess.stream([], state={x: x for x in inputs}, initial=inputs)
+    stream.restore(stored_snapshot())
+    for name, expected in STATES.items():
+        np.testing.assert_array_equal(stream.state[f"{name}:0"].numpy(), expected, strict=True)
+
+
+def test_every_truncation_of_a_snapshot_is_refused():
+    (whole,) = stored_snapshot().__reduce__()[1]
+    for length in range(len(whole)):
+        with pytest.raises(InvalidArgumentError, match="damaged snapshot"):
+            hilt.Snapshot(whole[:length])
+
+
+def test_a_snapshot_of_a_later_format_is_refused():
+    (whole,) = stored_snapshot().__reduce__()[1]
+    with pytest.raises(UnimplementedError, match="format 2"):
+        hilt.Snapshot(whole[:-1] + b"\2")
+
+
+def test_a_pickled_resource_handle():
+    handle = pickle.loads((FIXTURES / "resource_handle_v1.pickle").read_bytes())
+    assert handle == hilt.ResourceHandle(name="v", hash_code=7, dtypes_and_shapes=[(1, (2, -1))])
