@@ -268,7 +268,7 @@ def test_an_unknown_attribute_is_not_ignored(case):
         (Case("LSTM", *LSTM, hidden_size=2, layout=2), 18, "layout"),
         (Case("Cast", X, to=TensorProto.COMPLEX64), 18, "Cast"),
         (Case("Cast", X, to=TensorProto.STRING), 18, "strings"),
-        (Case("Cast", array(["1"], object), to=TensorProto.FLOAT), 18, "strings"),
+        (Case("Cast", array([b"1"], object), to=TensorProto.FLOAT), 18, "strings"),
         (Case("LSTM", *(x.astype("float64") for x in LSTM), hidden_size=2), 18, "float64"),
         # These were attributes in earlier opsets.
         (Case("ReduceMean", X, axes=[1]), 18, "axes"),
