@@ -1,6 +1,7 @@
 """Find the speech in a recording, by stepping Silero VAD over it one frame at a time."""
 
 import argparse
+import io
 import sys
 import time
 from pathlib import Path
@@ -20,6 +21,8 @@ RATE = 16000
 CONTEXT_AND_HOP = {16000: (64, 512), 8000: (32, 256)}
 FRAME_SECONDS = CONTEXT_AND_HOP[RATE][1] / RATE
 STATE_SHAPE = (2, 1, 128)
+# Float files may overshoot full scale a little. Far beyond it the model's answers mean nothing.
+LOUDEST = 8
 
 # Silero's own defaults. Speech is harder to start than to continue, so that it does not flicker.
 START_PROBABILITY, STOP_PROBABILITY = 0.5, 0.35
@@ -42,14 +45,15 @@ def detect(audio_frames: Floats) -> tuple[Floats, float]:
 
 
 def read_audio(path: Path) -> Floats:
-    """Read a sound file as mono samples at `RATE`."""
-    with path.open("rb") as file:
-        channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
+    """Read a sound file as samples at `RATE`, with its channels averaged."""
+    channels, rate = soundfile.read(io.BytesIO(path.read_bytes()), dtype="float32", always_2d=True)
     samples: Floats = soxr.resample(channels.mean(axis=1), rate, RATE)
     if samples.size == 0:
         raise ValueError("it holds no audio")
     if not np.isfinite(samples).all():
         raise ValueError("it holds NaN or infinite samples")
+    if np.abs(samples).max() > LOUDEST:
+        raise ValueError("its samples are far outside the range from -1 to 1")
     return samples
 
 

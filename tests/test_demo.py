@@ -103,6 +103,7 @@ def test_silence_has_no_speech(length: int, tmp_path: Path) -> None:
         pytest.param(lambda path: path.write_text("not a sound file"), "cannot read", id="text"),
         pytest.param(lambda path: soundfile.write(path, [], 44100), "no audio", id="no-samples"),
         pytest.param(lambda path: soundfile.write(path, [np.nan], 16000, "FLOAT"), "NaN", id="nan"),
+        pytest.param(lambda path: soundfile.write(path, [3e4] * 99, 16000, "FLOAT"), "range", id="unscaled"),
     ],
 )
 def test_bad_file(create: Callable[[Path], object], reason: str, tmp_path: Path) -> None:

@@ -179,6 +179,7 @@ def indexing_cases():
 
 
 def pad_cases():
+    yield Case("Pad", data((2,)), arg([3, -3]))
     for mode in ["constant", "reflect", "edge"]:
         for pads in [
             [0] * 6,

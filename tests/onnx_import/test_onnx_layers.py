@@ -120,6 +120,7 @@ def replaced(case, index, operand):
 @each(
     [
         conv((1, 3, 8), (4, 2, 3)),
+        conv((1, 3, 8), (4, 3, 3), group=0),
         conv((1, 4, 8), (3, 2, 3), group=2),
         conv((1, 3, 8), (4, 3, 3, 3)),
         conv((1, 3, 2), (4, 3, 5)),

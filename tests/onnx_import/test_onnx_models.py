@@ -213,3 +213,16 @@ def test_an_overwritten_file_gives_an_error_and_not_other_weights(change, tmp_pa
         assert_same(sess.run("hidden", {"x": x}), x @ w + b)
         with pytest.raises(hilt.errors.FailedPreconditionError, match=r"large\.onnx"):
             sess.run("product", {"x": x})
+
+
+def test_a_default_may_be_replaced_by_any_value_of_the_declared_shape():
+    proto = model(
+        [node("Neg", "w", "y")], [declare("w", shape=["n"])], [declare("y", shape=["n"])], {"w": array([1])}
+    )
+    check_model(proto, {}, {"w": array([2, 3])})
+
+
+def test_an_input_of_an_unsupported_dtype_cannot_be_fed():
+    proto = model([node("Identity", "x", "y")], [declare("x", "complex64", [1])], [declare("y", "complex64")])
+    with pytest.raises(hilt.errors.UnimplementedError, match="data type"):
+        hilt.Session(load(proto)).run("y", {"x": [1]})

@@ -56,6 +56,7 @@ def creation_cases():
             yield call("linspace", array(-1, dtype), array(2.5, dtype), Arg(count), options={"atol": 4})
     yield call("linspace", 10.0, 0.0, 5)
     yield call("linspace", 0, 10, 5)
+    yield call("linspace", ints(0), ints(10), 5)
     for axis in [0, -1]:
         yield call("linspace", array([0, 5]), array([10, 45]), 5, axis=axis)
 
@@ -78,6 +79,10 @@ def creation_cases():
     values += [np.float64(0.1), np.int8(3), np.float16(2), ["a", "bc"]]
     for value in values:
         yield Case("literal", lambda m, v: [m.constant(v), m.convert_to_tensor(v)], value)
+    yield Case("mixed-list", lambda m: [m.constant([np.float32(1), 2.0]), m.constant([np.int32(1), 2])])
+    yield Case(
+        "hint", lambda m: [m.convert_to_tensor(v, dtype_hint=d) for v, d in [(1.0, "int32"), (1, "float64")]]
+    )
     yield call("constant", 7, shape=[2, 3])
     yield call("constant", [1, 2, 3, 4, 5, 6], shape=[2, 3])
     yield call("constant", 2**64 - 1, dtype="uint64")
@@ -276,6 +281,7 @@ def gather_cases():
     )
     for ids in [ints(1), ints([[1, 0], [1, 1]], "int64"), ints([])]:
         yield call("nn.embedding_lookup", X, ids)
+    yield Case("one-shard", lambda m, ids: m.nn.embedding_lookup([X], ids), ints([1]))
 
 
 @each(gather_cases())
@@ -309,6 +315,9 @@ def indexing_cases():
         yield Case("index", lambda m, x, index: x[index], EMPTY, index)
         yield Case("index", lambda m, x, index: x[index], LARGE, index)
     yield Case("scalar", lambda m, x: [x[None], x[...]], array(3))
+    for shape in [(2,), (2, 3), (2, 3, 4)]:
+        yield Case("mask", lambda m, x, mask: x[mask], X, data(shape, "bool"), **RANK)
+    yield Case("by-array", lambda m, x: x[np.array(1)], X)
     yield Case("newaxis", lambda m, x: x[:, m.newaxis], X)
     for i in [Arg(1), Arg(-1), Arg(0, "int64")]:
         yield Case("by-tensor", lambda m, x, i: x[i], X, i)

@@ -235,3 +235,24 @@ def test_timeouts_in_milliseconds(where):
 @pytest.mark.parametrize(("old", "new"), [(v1, hilt), (v1.math, hilt.math), (v1.nn, hilt.nn)])
 def test_all_of_hilt_is_there(old, new):
     assert {name for name in new.__all__ if hasattr(old, name)} == set(new.__all__) <= set(old.__all__)
+
+
+@both
+def test_a_callable_that_accepts_options(tf):
+    with tf.Graph().as_default(), tf.Session() as sess:
+        x = tf.placeholder(tf.int32, [])
+        call = sess.make_callable(tf.mod(x, 4), [x], accept_options=True)
+        assert call(7, options=tf.RunOptions(timeout_in_ms=60_000)) == 3
+
+
+@both
+def test_a_noise_shape_takes_unknown_sizes_from_the_input(tf):
+    with tf.Graph().as_default(), tf.Session() as sess:
+        rows = sess.run(tf.nn.dropout(tf.ones([200, 3]), rate=0.5, noise_shape=[None, 1]))
+    assert np.unique(rows, axis=0).tolist() == [[0] * 3, [2] * 3]
+
+
+@pytest.mark.parametrize("code", [1, 3, 4, 14, 19])
+def test_dtype_limits(code):
+    ours, theirs = v1.as_dtype(code), REAL.as_dtype(code)
+    assert (ours.name, ours.min, ours.max) == (theirs.name, theirs.min, theirs.max)

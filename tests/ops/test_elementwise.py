@@ -255,6 +255,10 @@ def operator_cases():
             yield Case(name, forms(getattr(operator, name), scalar), x, y, ulps=ulps)
     for name in ["and_", "or_", "xor"]:
         yield Case(name, forms(getattr(operator, name), True), data((2, 3), "bool"), data((3,), "bool"))
+        for dtype in ["int32", "uint8", "int64"]:
+            yield Case(name, forms(getattr(operator, name), 3), data((2, 3), dtype), data((3,), dtype, 1))
+    for dtype in ["int8", "uint8", "int64"]:
+        yield Case("invert", lambda m, x: ~x, extremes(dtype))
     yield Case("invert", lambda m, x: ~x, data((5,), "bool"))
     for dtype in ["float32", "int32"]:
         yield Case("neg-abs", lambda m, x: [-x, abs(x)], data((5,), dtype))

@@ -36,8 +36,7 @@ def reduction_cases():
             yield call(name, data((5, 3), dtype), 1, options=options)
         for dtype in [main] if logical else ["float32", "int32"]:
             for axis in [None, 0, 1]:
-                if (kind, dtype) != ("mean", "int32"):
-                    yield call(name, data((0, 3), dtype), axis)
+                yield call(name, data((0, 3), dtype), axis)
         yield call(name, data((), main))
         yield call(name, data((2, 3, 1, 2, 3), main), [0, 2, 3], options=options)
         if not logical:

@@ -138,6 +138,7 @@ WRONG_TYPES = [
     call("reshape", X, array([6])),
     call("reduce_sum", X, array(0)),
     call("one_hot", V, 3),
+    Case("cond-on-identity", lambda m, x: m.cond(x == 1, lambda: x, lambda: -x), X),
     Case("index-by-float", lambda m, x: x[1.0], X),
     Case("index-by-list", lambda m, x: x[[0.5]], X),
     call("constant", 1.5, dtype="int32"),

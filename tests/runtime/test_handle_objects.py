@@ -5,6 +5,7 @@ import gc
 import pickle
 
 import numpy as np
+import psutil
 import pytest
 
 import hilt
@@ -197,3 +198,40 @@ def test_handles_may_outlive_their_session_and_the_program(python):
         print(last.numpy().tolist())
     """)
     assert lines == ["[1.0, 1.0, 1.0]"]
+
+
+def test_a_long_chain_of_handles_to_handles_is_freed(sess):
+    holder = hilt.placeholder(hilt.resource, [])
+    handle, wrap = put(sess), sess.make_callable(hilt.get_session_handle(holder), [holder])
+    for _ in range(200_000):
+        handle = wrap(handle)
+    assert sess.stats().live_handles == 200_001
+    del handle
+    assert live(sess) == (0, 0)
+
+
+def test_a_raw_handle_does_not_outlive_a_session_that_was_dropped(graph):
+    handle = hilt.Session(graph).put(np.ones(128 << 20, np.uint8))
+    handle.get_raw_handle()
+    held = psutil.Process().memory_info().rss
+    del handle
+    assert held - psutil.Process().memory_info().rss > 64 << 20
+
+
+def test_handles_compare_by_identity_of_the_tensor_and_have_no_truth_value(sess):
+    handle = sess.put(False)
+    assert len({handle, copy.copy(handle), sess.put(False)}) == 2
+    with pytest.raises(TypeError, match="numpy"):
+        bool(handle)
+
+
+def test_keeping_a_handle_op_gives_that_handle(sess):
+    assert sess.run(hilt.keep(hilt.get_session_handle(hilt.constant(3)))).numpy() == 3
+
+
+def test_a_handle_can_be_a_streams_state(sess):
+    holder, value = hilt.get_session_tensor(sess.put(0), hilt.int32)
+    stream = sess.stream(
+        value, state={holder: hilt.get_session_handle(value + 1)}, initial={holder: sess.put(5)}
+    )
+    assert [stream.step() for _ in range(3)] == [5, 6, 7]

@@ -158,3 +158,29 @@ def test_many_conds_that_each_decide_the_next(sess):
         y = hilt.cond(hilt.equal(y % 2, 0), lambda y=y: y // 2, lambda y=y: y * 3 + 1)
         expected = np.where(expected % 2 == 0, expected // 2, expected * 3 + 1)
     assert [sess.run(y, {x: start}) for start in range(1, 60)] == expected.tolist()
+
+
+def test_a_missing_feed_fails_only_the_branch_that_uses_it(sess, switch):
+    outer = hilt.placeholder(hilt.int32, [], name="unfed") + 1
+    with hilt.control_dependencies([outer]):
+        waiting = hilt.no_op()
+
+    def nested():
+        return hilt.cond(hilt.random.uniform([]) < 2, lambda: outer * 2, lambda: 0)
+
+    def controlled():
+        with hilt.control_dependencies([waiting]):
+            return hilt.constant(3)
+
+    for otherwise in (lambda: outer, nested, controlled):
+        y = hilt.cond(switch.pred, lambda: hilt.constant(1), otherwise)
+        assert sess.run(y, switch.feed(True)) == 1
+        with pytest.raises(InvalidArgumentError, match="unfed"):
+            sess.run(y, switch.feed(False))
+
+
+def test_a_fed_constant_changes_the_shape_that_a_branch_gives(sess, switch):
+    sizes, values = hilt.constant([2, 3]), hilt.range(6)
+    y = hilt.cond(switch.pred, lambda: hilt.reshape(values, sizes), lambda: hilt.reshape(-values, sizes))
+    got = sess.run([hilt.shape(y), hilt.transpose(y)], {sizes: [3, 2], **switch.feed(True)})
+    assert [each.tolist() for each in got] == [[3, 2], [[0, 2, 4], [1, 3, 5]]]

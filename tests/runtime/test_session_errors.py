@@ -153,3 +153,20 @@ def test_a_tensor_of_another_graph(sess):
         sess.run(theirs)
     with pytest.raises((TypeError, ValueError), match="graph"):
         sess.run(ours, {theirs: 3})
+
+
+@pytest.mark.parametrize("make", [lambda x: x[:, None] + x, lambda x: hilt.broadcast_to(x, [20_000] * 2)])
+def test_too_many_strings(sess, make):
+    x = hilt.placeholder(hilt.string, [None])
+    with pytest.raises(hilt.errors.ResourceExhaustedError):
+        sess.run(make(x), {x: ["a"] * 20_000})
+
+
+def test_feeding_an_op_by_name_suggests_its_tensor(sess):
+    x = hilt.placeholder(hilt.int32, name="x")
+    assert 'did you mean "x:0"' in failure(sess, x, {"x": 1})
+
+
+def test_a_graph_tensor_is_no_feed(sess):
+    x = hilt.placeholder(hilt.int32)
+    assert "no value" in failure(sess, x, {x: x + 1})

@@ -272,3 +272,8 @@ def test_a_run_never_writes_to_its_feeds(sess):
     for feed in (value, Producer(value), handle, handle.resource_handle):
         assert np.unique(sess.run(y, {x: feed})).tolist() == [4]
     assert (value.sum(), handle.numpy().sum()) == (4096, 4096)
+
+
+def test_any_byte_but_zero_is_true(sess):
+    x = hilt.placeholder(hilt.bool)
+    assert sess.run(hilt.cast(x, hilt.int32), {x: np.uint8([1, 2, 0]).view(bool)}).tolist() == [1, 1, 0]

@@ -223,3 +223,46 @@ def test_handle_ids_differ_across_processes_and_forks(python):
     ids, values = zip(*(line.split() for line in python(program) + python(program)), strict=True)
     assert len(set(ids)) == 24
     assert set(values) == {"512.0"}
+
+
+@pytest.mark.parametrize("work", ["folded sum", "fed sum", "folded product"])
+def test_a_timeout_stops_a_single_long_op(sess, work):
+    one = hilt.constant(1)
+    if work == "folded product":
+        y = hilt.matmul(*[hilt.constant(np.ones((3000, 3000), np.int32))] * 2)
+    else:
+        y = hilt.reduce_sum(hilt.broadcast_to(one, [200_000, 200_000]))
+    with pytest.raises(DeadlineExceededError):
+        sess.run(y, {one: 1} if work == "fed sum" else None, timeout=0.05)
+
+
+def test_a_signal_handler_may_read_a_stream_that_is_running(python):
+    lines = python("""
+        import signal
+        import numpy as np
+        import hilt
+
+        with hilt.Graph().as_default() as graph:
+            total, x = hilt.placeholder(hilt.int32, [], "total"), hilt.placeholder(hilt.int32, [])
+            long = hilt.reduce_sum(hilt.broadcast_to(x, [200_000, 200_000]))
+        stream = hilt.Session(graph).stream([], state={total: total + long}, initial={total: 7})
+
+        def handler(*_):
+            print(stream.snapshot(), stream.fork().state["total:0"].numpy())
+            stream.reset()
+
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            stream.scan({x: [1]})
+        except hilt.errors.FailedPreconditionError:
+            print("refused", stream.state["total:0"].numpy())
+    """)
+    assert lines == ['<hilt.Snapshot "total:0": int32[]> 7', "refused 7"]
+
+
+def test_steps_of_one_stream_from_many_threads_all_count(sess):
+    total = hilt.placeholder(hilt.int32, [50_000], name="total")
+    stream = sess.stream([], state={total: total + 1}, initial={total: np.zeros(50_000)})
+    in_threads(lambda _: [stream.step() for _ in range(50)])
+    assert np.unique(stream.state["total:0"].numpy()).tolist() == [400]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -82,7 +83,7 @@ def alike(*values: TensorLike) -> list[Tensor]:
 
 def indices(value: TensorLike) -> Tensor:
     """Converts sizes, axes or indices, among which an empty list is of integers too."""
-    empty = isinstance(value, list | tuple) and _first_node(value) is None and np.size(value) == 0
+    empty = isinstance(value, list | tuple | range) and _first_node(value) is None and np.size(value) == 0
     return convert_to_tensor(value, dtypes.int32 if empty else None)
 
 
@@ -126,8 +127,7 @@ def convert_to_tensor(
                 "Pack", [convert_to_tensor(item, dtype or inner.dtype) for item in value], name or "packed"
             )
     if dtype is None and dtype_hint is not None:
-        try:
-            return constant(value, dtype_hint, name=name or "Const")
-        except TypeError:
-            pass
+        with contextlib.suppress(TypeError):
+            if as_dtype(dtype_hint).is_floating or not to_array(value, None)[1].is_floating:
+                return constant(value, dtype_hint, name=name or "Const")
     return constant(value, dtype, name=name or "Const")

@@ -8,7 +8,7 @@ import numpy as np
 
 np_resource = np.dtype([("resource", "u1")])
 
-DTypeLike: TypeAlias = "DType | str | type | np.dtype[Any]"
+DTypeLike: TypeAlias = "DType | str | int | type | np.dtype[Any]"
 
 
 class DType:
@@ -63,6 +63,25 @@ class DType:
         """Whether it is `bool`."""
         return self is bool_
 
+    @property
+    def min(self) -> Any:
+        """The lowest finite value of a numeric type."""
+        return self._limits().min
+
+    @property
+    def max(self) -> Any:
+        """The highest finite value of a numeric type."""
+        return self._limits().max
+
+    def _limits(self) -> Any:
+        if self is bfloat16:
+            import ml_dtypes
+
+            return ml_dtypes.finfo(ml_dtypes.bfloat16)  # type: ignore[no-untyped-call]
+        if not (self.is_floating or self.is_integer):
+            raise TypeError(f"{self._name} has no limits")
+        return np.finfo(self._name) if self.is_floating else np.iinfo(self._name)
+
     def __eq__(self, other: Any) -> bool:
         try:
             return as_dtype(other) is self
@@ -105,11 +124,13 @@ def from_code(code: int) -> DType:
 
 
 def as_dtype(type_value: DTypeLike) -> DType:
-    """Returns the `DType` for a name or a numpy dtype."""
+    """Returns the `DType` for a name, a numpy dtype or TensorFlow's number."""
     if isinstance(type_value, DType):
         return type_value
     if isinstance(type_value, str):
         found = _BY_NAME.get(type_value)
+    elif type(type_value) is int:
+        found = _BY_CODE.get(type_value)
     elif isinstance(type_value, type | np.dtype):
         dtype = np.dtype({float: np.float32, int: np.int32}.get(type_value, type_value))  # type: ignore[arg-type]
         found = string if dtype.kind in "OSUT" else _BY_NAME.get(dtype.name)

@@ -22,6 +22,13 @@ def _operators(op: str, name: str) -> tuple[Operator, Operator]:
     return lambda x, y: getattr(hilt, op)(x, y, name=name), lambda x, y: getattr(hilt, op)(y, x, name=name)
 
 
+def _bit_operators(kind: str) -> tuple[Operator, Operator]:
+    def combine(*operands: Any) -> Tensor:
+        return hilt._ops.elementwise.combine_bits(kind, *operands)
+
+    return combine, lambda x, y: combine(y, x)
+
+
 class Tensor(_native.TensorBase):
     """One output of an op. It has no value until a session runs it.
 
@@ -68,6 +75,11 @@ class Tensor(_native.TensorBase):
         """What is known of its shape before any run."""
         return self._shape
 
+    @property
+    def ndim(self) -> int | None:
+        """The number of its axes, or `None` if that is unknown."""
+        return self._shape.rank
+
     def get_shape(self) -> TensorShape:
         """Returns `shape`."""
         return self._shape
@@ -84,9 +96,9 @@ class Tensor(_native.TensorBase):
     __mod__, __rmod__ = _operators("floormod", "mod")
     __pow__, __rpow__ = _operators("pow", "pow")
     __matmul__, __rmatmul__ = _operators("matmul", "matmul")
-    __and__, __rand__ = _operators("logical_and", "and")
-    __or__, __ror__ = _operators("logical_or", "or")
-    __xor__, __rxor__ = _operators("logical_xor", "xor")
+    __and__, __rand__ = _bit_operators("And")
+    __or__, __ror__ = _bit_operators("Or")
+    __xor__, __rxor__ = _bit_operators("Xor")
     __lt__ = _operators("less", "Less")[0]
     __le__ = _operators("less_equal", "LessEqual")[0]
     __gt__ = _operators("greater", "Greater")[0]
@@ -99,12 +111,10 @@ class Tensor(_native.TensorBase):
         return hilt.abs(self)
 
     def __invert__(self) -> Tensor:
-        return hilt.logical_not(self)
+        return hilt._ops.elementwise.invert(self)
 
     def __getitem__(self, index: Any) -> Tensor:
-        from hilt._ops.indexing import subscript
-
-        return subscript(self, index)
+        return hilt._ops.indexing.subscript(self, index)
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self._shape.rank or self._shape[0] is None:

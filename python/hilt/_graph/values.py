@@ -11,7 +11,7 @@ import numpy as np
 from hilt._graph import dtypes
 from hilt._graph.dtypes import DType
 from hilt._graph.shapes import TensorShape
-from hilt.errors import _mistyped
+from hilt.errors import OpError, _mistyped
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
@@ -22,8 +22,10 @@ def to_array(value: Any, dtype: DType | None) -> tuple[Array, DType]:
         value = np.array(value.as_list(), np.int32 if dtype is None and value.is_fully_defined() else None)
     try:
         array = np.asarray(value)
-    except ValueError:
-        raise _mistyped(f"{reprlib.repr(value)} is not rectangular") from None
+    except OpError:
+        raise
+    except (TypeError, ValueError):
+        raise _mistyped(f"{reprlib.repr(value)} is not a rectangular array of values") from None
     if dtype is None:
         dtype = _natural_dtype(value, array)
     if dtype is dtypes.string:
@@ -48,6 +50,10 @@ def to_array(value: Any, dtype: DType | None) -> tuple[Array, DType]:
 def _natural_dtype(value: Any, array: Array) -> DType:
     while isinstance(value, list | tuple) and value:
         value = value[0]
+    if isinstance(value, np.number):
+        array = np.asarray(value)
+    if array.dtype == object and not isinstance(value, str | bytes | np.ndarray):
+        raise _mistyped(f"no dtype can hold {reprlib.repr(value)}")
     if type(value) in (bool, int, float, list, tuple, range):
         if array.dtype.kind == "f":
             return dtypes.float32

@@ -74,6 +74,8 @@ def cond(
     Both are called now, to build their ops, and must give the same nesting of the same dtypes. Only the ops
     of the branch that is taken run.
     """
+    if isinstance(pred, bool):
+        raise _mistyped("pred must not be a Python bool; `==` on tensors gives one, so use hilt.equal")
     graph = defaults.graph()
     with graph.name_scope(name or "cond") as scope:
         choice = graph._add_choice(convert_to_tensor(pred), graph._scope.branch)

@@ -99,7 +99,8 @@ def linspace(
     start: TensorLike, stop: TensorLike, num: TensorLike, name: str | None = None, axis: int = 0
 ) -> Tensor:
     """Returns `num` evenly spaced values from `start` to `stop`, both included, along a new `axis`."""
-    return apply("LinSpace", [*alike(start, stop), num], name or "linspace", axis=axis)
+    ends = [cast(end, dtypes.float64) if end.dtype.is_integer else end for end in alike(start, stop)]
+    return apply("LinSpace", [*ends, num], name or "linspace", axis=axis)
 
 
 @op

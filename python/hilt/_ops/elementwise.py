@@ -79,6 +79,19 @@ logical_xor = _binary("logical_xor", "LogicalXor", "whether exactly one of `x` a
 
 
 @op
+def combine_bits(kind: str, x: TensorLike, y: TensorLike) -> Tensor:
+    """Returns `x & y`, `x | y` or `x ^ y`, of booleans or integers."""
+    x, y = alike(x, y)
+    return apply(f"Logical{kind}" if x.dtype.is_bool else f"Bitwise{kind}", [x, y], kind.lower())
+
+
+@op
+def invert(x: Tensor) -> Tensor:
+    """Returns `~x`, of booleans or integers."""
+    return apply("LogicalNot" if x.dtype.is_bool else "Invert", [x])
+
+
+@op
 def add_n(inputs: Sequence[TensorLike], name: str | None = None) -> Tensor:
     """Returns the sum of tensors of one shape."""
     return apply("AddN", alike(*inputs), name)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import numpy as np
+
 from hilt._graph import building
 from hilt._graph.building import TensorLike, alike, apply, convert_to_tensor, op, refuse
 from hilt._graph.dtypes import int64
@@ -16,6 +18,8 @@ newaxis = None
 
 
 def _position(value: Any) -> Tensor | int:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
     if isinstance(value, Tensor) and value.dtype.is_integer and value.shape.is_compatible_with([]):
         return cast(value, int64)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
@@ -26,6 +30,8 @@ def _position(value: Any) -> Tensor | int:
 @op
 def subscript(tensor: Tensor, index: Any) -> Tensor:
     """Returns `tensor[index]`."""
+    if isinstance(index, Tensor | np.ndarray) and index.dtype == np.bool:
+        return apply("BooleanMask", [tensor, index], "boolean_mask")
     masks = dict.fromkeys(["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
     rows = []
     for bit, entry in enumerate(index if isinstance(index, tuple) else [index]):
@@ -94,7 +100,7 @@ def where(
 def embedding_lookup(
     params: TensorLike, ids: TensorLike, max_norm: None = None, name: str | None = None
 ) -> Tensor:
-    """Returns the rows `ids` of the table `params`."""
-    shards = isinstance(params, list | tuple) and any(isinstance(part, Tensor) for part in params)
-    refuse(max_norm=max_norm, params=shards and len(params) > 1 and "several tensors")
+    """Returns the rows `ids` of the table `params`, which may be in a list of one."""
+    shards = isinstance(params, list)
+    refuse(max_norm=max_norm, params=shards and len(params) != 1 and "several shards")
     return gather(params[0] if shards else params, ids, name=name or "embedding_lookup")

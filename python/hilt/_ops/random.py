@@ -8,6 +8,7 @@ from hilt._graph import defaults
 from hilt._graph.building import TensorLike, apply, convert_to_tensor, indices, op
 from hilt._graph.dtypes import DTypeLike, as_dtype, float32, float64
 from hilt._graph.tensor import Tensor
+from hilt._ops import arrays
 from hilt.errors import _invalid
 
 
@@ -65,8 +66,11 @@ def dropout(
 ) -> Tensor:
     """Returns `x` with a share `rate` of its elements zeroed, and the others divided by `1 - rate`.
 
-    The choices are made over `noise_shape`, and broadcast.
+    The choices are made over `noise_shape`, and broadcast; a size of `None` there is that of `x`.
     """
     inputs = [x, rate if isinstance(rate, Tensor) else convert_to_tensor(rate, float64)]
+    if isinstance(noise_shape, list | tuple):
+        own = enumerate(noise_shape, -len(noise_shape))
+        noise_shape = [arrays.shape(x)[axis] if size is None else size for axis, size in own]
     inputs += [] if noise_shape is None else [indices(noise_shape)]
     return apply("Dropout", inputs, name or "dropout", seed=_combined(seed))

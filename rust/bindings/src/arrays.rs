@@ -58,10 +58,18 @@ pub(crate) fn borrow(value: &Bound<'_, PyAny>, dtype: DType) -> Outcome<Option<T
     };
     // SAFETY: the array is dense, aligned and of this dtype, and numpy neither frees nor resizes one that has
     // another reference.
-    Ok(Some(unsafe {
+    let tensor = unsafe {
         let buffer = Buffer::borrow(data, bytes, Box::new(value.clone().unbind()));
         Tensor::from_buffer(dtype, Layout::dense(array.shape()), Arc::new(buffer))
-    }))
+    };
+    // numpy takes any byte but 0 as true, and kernels take only 1.
+    match tensor
+        .as_bytes()
+        .filter(|bytes| dtype == DType::Bool && bytes.iter().fold(0, |all, byte| all | byte) > 1)
+    {
+        Some(bytes) => Ok(Some(Tensor::from_bytes(dtype, array.shape(), bytes)?)),
+        None => Ok(Some(tensor)),
+    }
 }
 
 /// An array that the Python layer has prepared: one that can be borrowed, or of `bytes` objects.

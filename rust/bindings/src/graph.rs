@@ -102,7 +102,7 @@ struct Site<'py>(
 impl GraphBase {
     fn add(&self, new: NewNode, Site(name, controls, device, within, source): Site<'_>) -> Outcome<u32> {
         let control = |value| match self.target(value)? {
-            Some(Target::Node(id) | Target::Tensor(TensorId { node: id, .. })) => Ok(id),
+            Some(target) => Ok(target.node()),
             None => {
                 Err(PyTypeError::new_err(format!("a control input must be an op or a tensor, not {value:?}"))
                     .into())

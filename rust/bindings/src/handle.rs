@@ -142,6 +142,20 @@ impl PyHandle {
         (1, 0)
     }
 
+    fn __bool__(&self) -> PyResult<bool> {
+        Err(PyTypeError::new_err(
+            "a TensorHandle has no truth value: test its .numpy(), or whether it is None",
+        ))
+    }
+
+    fn __eq__(&self, other: &PyHandle) -> bool {
+        self.0.about().id == other.0.about().id
+    }
+
+    fn __hash__(&self) -> u64 {
+        self.0.about().id as u64
+    }
+
     fn __copy__(&self) -> PyHandle {
         PyHandle(self.0.clone())
     }

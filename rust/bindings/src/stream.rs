@@ -1,7 +1,9 @@
 //! `hilt.Stream` and `hilt.Snapshot`.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::ThreadId;
 
+use hilt_core::ensure;
 use hilt_graph::TensorId;
 use hilt_runtime::{Session, Snapshot, Stream};
 use pyo3::prelude::*;
@@ -27,7 +29,24 @@ struct Shared {
 #[pyclass(frozen, name = "Stream", module = "hilt")]
 pub(crate) struct PyStream {
     shared: Arc<Shared>,
+    /// Held only for moments, and never while Python code runs.
     stream: Mutex<Stream>,
+    /// Held for the whole of a call that changes the state.
+    turn: Mutex<()>,
+    turn_of: Mutex<Option<ThreadId>>,
+}
+
+/// Ends a turn.
+struct Turn<'a>(&'a PyStream, #[allow(dead_code, reason = "it is only held")] MutexGuard<'a, ()>);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        *lock(&self.0.turn_of) = None;
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl PyStream {
@@ -45,14 +64,28 @@ impl PyStream {
         let pairs: Vec<(TensorId, TensorId)> = state.ids.into_iter().zip(outputs).collect();
         let values = feeds::convert_all(&*session.callable(&[], &initial.ids)?, &initial.values)?;
         let stream = Stream::new(session, &flat, &pairs, initial.ids.into_iter().zip(values).collect())?;
-        Ok(PyStream {
-            shared: Arc::new(Shared { session: session.clone(), graph, nesting }),
-            stream: Mutex::new(stream),
-        })
+        Ok(PyStream::wrap(Arc::new(Shared { session: session.clone(), graph, nesting }), stream))
     }
 
-    fn lock(&self, py: Python<'_>) -> MutexGuard<'_, Stream> {
-        self.stream.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
+    fn wrap(shared: Arc<Shared>, stream: Stream) -> Self {
+        PyStream { shared, stream: Mutex::new(stream), turn: Mutex::default(), turn_of: Mutex::default() }
+    }
+
+    /// Changes a fork of the stream, and keeps it if that succeeds. Meanwhile the old state can be read, by a
+    /// signal handler too.
+    fn change<T>(&self, py: Python<'_>, change: impl FnOnce(&mut Stream) -> Outcome<T>) -> Outcome<T> {
+        let thread = Some(std::thread::current().id());
+        ensure!(
+            *lock(&self.turn_of) != thread,
+            FailedPrecondition,
+            "a stream cannot be changed from within one of its own calls"
+        );
+        let _turn = Turn(self, self.turn.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner));
+        *lock(&self.turn_of) = thread;
+        let mut next = lock(&self.stream).fork()?;
+        let result = guarded(|| change(&mut next))?;
+        std::mem::swap(&mut *lock(&self.stream), &mut next);
+        Ok(result)
     }
 }
 
@@ -65,31 +98,25 @@ impl PyStream {
         py: Python<'py>,
         feed_dict: Option<&Bound<'py, PyAny>>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        guarded(|| {
-            let Shared { session, graph, nesting } = &*self.shared;
-            let given = FeedDict::new(graph, feed_dict)?;
-            let callable = self.lock(py).callable(&given.ids)?;
-            // Converting may run the user's code, which may use this stream.
-            let values = feeds::convert_all(&callable, &given.values)?;
-            let mut stream = self.lock(py);
-            let step = stream.step(&callable, values.into_iter())?;
+        let Shared { session, graph, nesting } = &*self.shared;
+        let given = FeedDict::new(graph, feed_dict)?;
+        self.change(py, |stream| {
+            let callable = stream.callable(&given.ids)?;
+            let step = stream.step(&callable, feeds::convert_all(&callable, &given.values)?.into_iter())?;
             nesting.fill(py, running::run(py, session, step.is_quick(), None, |watch| step.finish(watch))?)
         })
     }
 
     /// Runs one step for each entry along the first axis of the feeds, and returns the fetches stacked.
     fn scan<'py>(&self, py: Python<'py>, feed_dict: &Bound<'py, PyAny>) -> Outcome<Bound<'py, PyAny>> {
-        guarded(|| {
-            let Shared { session, graph, nesting } = &*self.shared;
-            let given = FeedDict::new(graph, Some(feed_dict))?;
-            let callable = self.lock(py).callable(&given.ids)?;
-            let values = feeds::convert_all(&callable, &given.values)?;
-            let stream = &mut *self.lock(py);
+        let Shared { session, graph, nesting } = &*self.shared;
+        let given = FeedDict::new(graph, Some(feed_dict))?;
+        self.change(py, |stream| {
+            let callable = stream.callable(&given.ids)?;
+            let values = feeds::convert_all(&callable, &given.values)?.into_iter();
             nesting.fill(
                 py,
-                running::run(py, session, false, None, |watch| {
-                    stream.scan(&callable, values.into_iter(), watch)
-                })?,
+                running::run(py, session, false, None, |watch| stream.scan(&callable, values, watch))?,
             )
         })
     }
@@ -97,7 +124,8 @@ impl PyStream {
     /// Each state's input name, with a new `TensorHandle` to its value.
     #[getter]
     fn state<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyDict>> {
-        let (state, dict) = (self.lock(py).state()?, PyDict::new(py));
+        let state = lock(&self.stream).state()?;
+        let dict = PyDict::new(py);
         for (id, handle) in state {
             dict.set_item(&*self.shared.graph.0.name(id), PyHandle(handle))?;
         }
@@ -106,22 +134,22 @@ impl PyStream {
 
     /// Returns to the initial state.
     fn reset(&self, py: Python<'_>) -> Outcome<()> {
-        Ok(self.lock(py).reset()?)
+        self.change(py, |stream| Ok(stream.reset()?))
     }
 
     /// Returns the present state as a `Snapshot`. Nothing is copied.
-    fn snapshot(&self, py: Python<'_>) -> Outcome<PySnapshot> {
-        Ok(PySnapshot(self.lock(py).snapshot()?))
+    fn snapshot(&self) -> Outcome<PySnapshot> {
+        Ok(PySnapshot(lock(&self.stream).snapshot()?))
     }
 
     /// Takes the state from a snapshot of a stream whose states have the same names, in any session.
     fn restore(&self, py: Python<'_>, snapshot: &PySnapshot) -> Outcome<()> {
-        Ok(self.lock(py).restore(&snapshot.0)?)
+        self.change(py, |stream| Ok(stream.restore(&snapshot.0)?))
     }
 
     /// Returns an independent stream that starts from the present state. Nothing is copied.
-    fn fork(&self, py: Python<'_>) -> Outcome<PyStream> {
-        Ok(PyStream { shared: self.shared.clone(), stream: Mutex::new(self.lock(py).fork()?) })
+    fn fork(&self) -> Outcome<PyStream> {
+        Ok(PyStream::wrap(self.shared.clone(), lock(&self.stream).fork()?))
     }
 }
 

@@ -83,7 +83,8 @@ impl Buffer {
         matches!(self.owner, Owner::Borrowed { .. })
     }
 
-    pub(crate) fn objects(&self) -> &[Element] {
+    /// The elements, if they are objects.
+    pub fn objects(&self) -> &[Element] {
         match &self.owner {
             Owner::Objects(objects) => objects,
             _ => &[],

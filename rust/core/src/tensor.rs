@@ -77,6 +77,18 @@ impl Tensor {
         Tensor::from_slice(&[], &[value]).expect("a scalar fits in memory")
     }
 
+    /// An error unless a `string` or `resource` tensor may have this shape. Their memory is allocated element by
+    /// element, where a failure could not be reported.
+    pub fn check_object_shape(shape: &[usize]) -> Result<()> {
+        const MOST: usize = 1 << 26;
+        ensure!(
+            checked_len(shape)? <= MOST,
+            ResourceExhausted,
+            "{shape:?} is above the limit of {MOST} strings or handles"
+        );
+        Ok(())
+    }
+
     /// A dense `string` or `resource` tensor.
     pub fn from_objects(dtype: DType, shape: &[usize], objects: Vec<Element>) -> Result<Tensor> {
         ensure!(dtype.is_object(), InvalidType, "a {dtype} tensor cannot hold strings or handles");
@@ -201,6 +213,7 @@ impl Tensor {
     /// A dense copy with a buffer of its own. Strided tensors are copied faster by a back end.
     pub fn copy(&self) -> Result<Tensor> {
         if self.0.dtype.is_object() {
+            Tensor::check_object_shape(self.shape())?;
             return Tensor::from_objects(self.0.dtype, self.shape(), self.objects().cloned().collect());
         }
         let size = self.0.dtype.size();

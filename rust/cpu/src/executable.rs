@@ -30,7 +30,7 @@ struct Step {
     inputs: Vec<Address>,
     output: Address,
     tag: usize,
-    check_first: bool,
+    check_after: bool,
 }
 
 enum Output {
@@ -72,8 +72,9 @@ impl Prepared {
         };
         let (mut steps, mut unchecked) = (Vec::new(), 0usize);
         for launch in &schedule.launches {
-            let check_first = unchecked >= CHECK_EVERY;
-            unchecked = launch.cost().saturating_add(if check_first { 0 } else { unchecked });
+            unchecked = unchecked.saturating_add(launch.cost());
+            let check_after = unchecked >= CHECK_EVERY;
+            unchecked = if check_after { 0 } else { unchecked };
             let (kernel, inputs) =
                 (kernels::prepare(cpu.level, launch)?, launch.inputs.iter().map(address).collect());
             steps.push(Step {
@@ -81,7 +82,7 @@ impl Prepared {
                 inputs,
                 output: address(&launch.output),
                 tag: launch.tag,
-                check_first,
+                check_after,
             });
         }
         let output = |operand: &Operand| match &operand.place {
@@ -124,13 +125,13 @@ impl Executable for Prepared {
         };
         let mut operands = SmallVec::<[*const u8; 16]>::new();
         for step in &self.steps {
-            if step.check_first {
-                watch.check()?;
-            }
             operands.clear();
             operands.extend(step.inputs.iter().map(|input| resolve(input).cast_const()));
             let call = Call { inputs: &operands, output: resolve(&step.output), cpu: &self.cpu, watch };
             (step.kernel)(&call).map_err(|error| LaunchError { tag: Some(step.tag), error })?;
+            if step.check_after {
+                watch.check()?;
+            }
         }
 
         let mut results = Tensors::new();

@@ -19,6 +19,13 @@ pub(crate) fn evaluate(cpu: &Cpu, prim: &Prim, operands: &[Tensor], watch: &Watc
     if searches {
         return nonzero(&cpu.dense(operands[0].clone())?).map(Some);
     }
+    if let Prim::Shape = prim {
+        let sizes: Vec<i64> = operands[0].shape().iter().map(|&size| size as i64).collect();
+        return Tensor::from_slice(&[sizes.len()], &sizes).map(Some);
+    }
+    if let Some(shape) = result.shape().filter(|_| result.dtype.is_object()) {
+        Tensor::check_object_shape(&shape)?;
+    }
     let op = match prim {
         Prim::Map(program) => program.steps.first().map(|step| step.op),
         _ => None,
@@ -30,14 +37,14 @@ pub(crate) fn evaluate(cpu: &Cpu, prim: &Prim, operands: &[Tensor], watch: &Watc
             .map(Some);
     }
 
-    // Objects are only moved and compared, so the kernel can work on their positions in a table.
-    let mut table: Vec<Element> = Vec::new();
+    // Objects are only moved and compared, so the kernel can work on their positions in the operands' buffers.
+    let tables: Vec<&[Element]> = operands.iter().map(|operand| operand.buffer().objects()).collect();
     let mut first_with = FxHashMap::default();
     let mut numbered = operands.to_vec();
-    for operand in numbered.iter_mut().filter(|operand| operand.dtype().is_object()) {
-        let number = |object: &Element| {
-            table.push(object.clone());
-            let position = table.len() as u64 - 1;
+    for (table, operand) in numbered.iter_mut().enumerate().filter(|(_, operand)| operand.dtype().is_object())
+    {
+        let number = |(index, object): (usize, &Element)| {
+            let position = (table as u64) << 32 | index as u64;
             match op {
                 Some(Elementwise::Equal) => {
                     *first_with.entry(object.bytes().into_owned()).or_insert(position)
@@ -45,14 +52,18 @@ pub(crate) fn evaluate(cpu: &Cpu, prim: &Prim, operands: &[Tensor], watch: &Watc
                 _ => position,
             }
         };
-        *operand = Tensor::from_slice(operand.shape(), &operand.objects().map(number).collect::<Vec<_>>())?;
+        let positions: Vec<u64> = tables[table].iter().enumerate().map(number).collect();
+        *operand = Tensor::from_slice(&[positions.len()], &positions)?.view(operand.layout().clone());
     }
     let numbers = cpu.evaluate(prim, &numbered, watch)?;
     if !result.dtype.is_object() {
         return Ok(Some(numbers));
     }
     let numbers = cpu.dense(numbers)?;
-    let objects = numbers.to_vec::<u64>()?.into_iter().map(|position| table[position as usize].clone());
+    let objects = numbers
+        .to_vec::<u64>()?
+        .into_iter()
+        .map(|position| tables[(position >> 32) as usize][position as u32 as usize].clone());
     Tensor::from_objects(result.dtype, numbers.shape(), objects.collect()).map(Some)
 }
 

@@ -36,7 +36,8 @@ impl Names {
     /// The error for a name that is not there, with the nearest that are.
     pub fn not_found(&self, name: &str) -> Error {
         let shown: String = name.chars().take(200).collect();
-        let score = |known: &str| strsim::jaro_winkler(&shown, known);
+        let is_output = |known: &str| known.rsplit_once(':').is_some_and(|(node, _)| node == name);
+        let score = |known: &str| if is_output(known) { 1.0 } else { strsim::jaro_winkler(&shown, known) };
         let mut near: Vec<_> =
             self.tensors.keys().map(|known| (score(known), known)).filter(|near| near.0 > 0.8).collect();
         near.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(b.1)));

@@ -36,6 +36,14 @@ pub enum Target {
     Node(NodeId),
 }
 
+impl Target {
+    /// The node itself, or the one that computes the tensor.
+    pub fn node(self) -> NodeId {
+        let (Target::Tensor(TensorId { node, .. }) | Target::Node(node)) = self;
+        node
+    }
+}
+
 /// A [`Cond`]'s position in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CondId(pub(crate) u32);

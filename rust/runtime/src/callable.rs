@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use hilt_core::{DType, Device, Element, Error, Fact, Result, Tensor, Tensors, Watch, ensure};
-use hilt_graph::{NodeId, TensorId};
+use hilt_core::{DType, Device, Element, Error, Fact, Result, Tensor, Tensors, Watch, ensure, error};
+use hilt_graph::trace::is_small;
+use hilt_graph::{NodeId, Op, TensorId};
 use hilt_handle::{HandleName, ResourceHandle};
 use smallvec::SmallVec;
 
 use crate::TensorHandle;
 use crate::execute::{Executor, Warm};
-use crate::plan::{Input, Region, Request, Signature};
+use crate::plan::{Input, Request, Signature};
 use crate::session::Context;
 
 /// The cost of a run of a few microseconds.
@@ -31,8 +32,10 @@ pub enum Feed {
 pub enum Fetch {
     /// A tensor, on the host.
     Value(TensorId),
-    /// A tensor, left where it is.
+    /// A tensor, left where it is. One that is a handle already is returned as that.
     Keep(TensorId),
+    /// A tensor behind a new handle, whatever it holds.
+    Hold(TensorId),
     /// A node, for its effect.
     Run(NodeId),
 }
@@ -53,7 +56,7 @@ pub type Results = SmallVec<[Fetched; 4]>;
 /// Where a fetch goes.
 enum Destination {
     Host,
-    Handle(Arc<str>, Device),
+    Handle { op: Arc<str>, device: Device, always: bool },
     Nowhere,
 }
 
@@ -74,34 +77,33 @@ pub struct Run<'a> {
 impl Callable {
     pub(crate) fn new(context: &Arc<Context>, fetches: &[Fetch], feeds: &[TensorId]) -> Result<Callable> {
         let graph = &context.graph;
-        let mut request = Request {
-            region: Region::Whole,
-            feeds: Vec::new(),
-            known: Vec::new(),
-            fetches: Vec::new(),
-            targets: Vec::new(),
-        };
+        let mut request = Request::default();
         let mut fed = rustc_hash::FxHashSet::default();
         for &id in feeds {
             ensure!(fed.insert(id), "{:?} is fed twice", graph.name(id));
-            request.feeds.push(Input {
-                id,
-                fact: graph.fact(id).without_value(),
-                device: context.device_of(&graph.node(id.node))?,
-            });
+            let (node, fact) = (graph.node(id.node), graph.fact(id));
+            if let (Op::Missing(what), "Placeholder") = (&node.op, &*node.op_type) {
+                return Err(context.blame_feed(id, error!(Unimplemented, "{what}")));
+            }
+            request.reshaped |= (fact.value.is_some() || fact.partial.is_some()) && is_small(&fact);
+            request.feeds.push(Input { id, fact: fact.without_value(), device: context.device_of(&node)? });
         }
         let mut destinations = Vec::new();
         for &fetch in fetches {
             destinations.push(match fetch {
                 Fetch::Value(_) => Destination::Host,
-                Fetch::Keep(id) => Destination::Handle(
-                    graph.node(id.node).name.clone(),
-                    context.device_of(&graph.node(id.node))?,
-                ),
+                Fetch::Keep(id) | Fetch::Hold(id) => {
+                    let node = graph.node(id.node);
+                    Destination::Handle {
+                        op: node.name.clone(),
+                        device: context.device_of(&node)?,
+                        always: fetch == Fetch::Hold(id),
+                    }
+                }
                 Fetch::Run(_) => Destination::Nowhere,
             });
             match fetch {
-                Fetch::Value(id) | Fetch::Keep(id) => request.fetches.push(id),
+                Fetch::Value(id) | Fetch::Keep(id) | Fetch::Hold(id) => request.fetches.push(id),
                 Fetch::Run(id) => request.targets.push(id),
             }
         }
@@ -139,7 +141,9 @@ impl Callable {
             let tensor = if let Destination::Nowhere = destination { None } else { tensors.next() };
             results.push(match (tensor, destination) {
                 (None, _) => Fetched::Nothing,
-                (Some(tensor), Destination::Handle(op, device)) => {
+                (Some(tensor), Destination::Handle { op, device, always })
+                    if *always || handle_in(&tensor).is_none() =>
+                {
                     Fetched::Handle(state.store(tensor, op.clone(), *device)?)
                 }
                 (Some(tensor), _) => match handle_in(&tensor) {

@@ -121,7 +121,7 @@ impl<'a> Executor<'a> {
             Work::Kernels(segment) => {
                 let binding = binding
                     .or_else(|| segment.cached(inputs))
-                    .map_or_else(|| segment.bind(cpu, inputs), Ok)?;
+                    .map_or_else(|| segment.bind(cpu, inputs, self.watch), Ok)?;
                 return binding.executable.run(inputs, self.watch);
             }
             Work::Call(call) => return self.call(call, &owned(), blame),

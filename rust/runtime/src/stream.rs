@@ -67,7 +67,7 @@ impl Stream {
         };
         let initial = initial.into_iter().zip(&inputs).map(hold).collect::<Result<Vec<_>>>()?;
         let fetches =
-            fetches.iter().copied().chain(state.iter().map(|(_, output)| Fetch::Keep(*output))).collect();
+            fetches.iter().copied().chain(state.iter().map(|(_, output)| Fetch::Hold(*output))).collect();
         let shared = Loop { session: session.clone(), fetches, inputs, initial, states: state.len() };
         Ok(Stream { state: shared.initial[..shared.states].to_vec(), shared: Arc::new(shared) })
     }

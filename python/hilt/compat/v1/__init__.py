@@ -48,6 +48,7 @@ from hilt.compat.v1._session import (
 from hilt.compat.v1._spelling import inherit
 
 get_session_handle_v2 = hilt.get_session_handle
+mod = hilt.floormod
 random_normal = hilt.random.normal
 random_uniform = hilt.random.uniform
 set_random_seed = hilt.random.set_seed
@@ -70,6 +71,7 @@ __all__ = [
     "get_default_graph",
     "get_session_handle_v2",
     "math",
+    "mod",
     "name_scope",
     "nn",
     "ones_like",

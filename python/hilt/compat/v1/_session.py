@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -75,6 +76,19 @@ class Session(hilt.Session):
         return session
 
     run = hilt.Session._run_v1  # type: ignore[assignment]
+
+    def make_callable(
+        self, fetches: Any, feed_list: Sequence[Any] | None = None, accept_options: bool = False
+    ) -> Callable[..., Any]:
+        """As `hilt.Session.make_callable`; with `accept_options`, the function also takes those of `run`."""
+        plain = super().make_callable(fetches, feed_list)
+        if not (accept_options or self._timeout_in_ms):
+            return plain
+
+        def call(*values: Any, options: RunOptions | None = None, run_metadata: None = None) -> Any:
+            return self.run(fetches, dict(zip(feed_list or [], values, strict=True)), options, run_metadata)
+
+        return call
 
     def as_default(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context in which `Tensor.eval` and `Operation.run` use this session."""

@@ -5,6 +5,7 @@ use std::ptr::null;
 use hilt_core::prim::{Lstm, Product};
 use hilt_core::schedule::Launch;
 use hilt_core::{DType, Result, ensure};
+use smallvec::SmallVec;
 
 use super::{Kernel, kernel};
 use crate::gemm::{Gemm, Matrix, Operands, Weights};
@@ -19,8 +20,9 @@ pub(super) fn prepare(level: Level, launch: &Launch, lstm: &Lstm, product: &Prod
     let next_hidden = Code::new(level, &lstm.hidden, &[DType::F32; 8])?;
     // SAFETY: the operands are dense with the shapes that `Lstm` lists, and the lengths are checked.
     kernel(move |call| unsafe {
-        let lengths = std::slice::from_raw_parts(call.input::<i64>(4), batch);
-        for &length in lengths {
+        // A copy, as a borrowed operand could change after it is checked.
+        let lengths = SmallVec::<[i64; 16]>::from_slice(std::slice::from_raw_parts(call.input(4), batch));
+        for &length in &lengths {
             ensure!(
                 (0..=steps as i64).contains(&length),
                 "a sequence length of {length} is not in 0..={steps}"

@@ -10,7 +10,7 @@ use rten_simd::Isa;
 
 use super::{Kernel, kernel};
 use crate::number::{AsPrimitive, Number, with_number};
-use crate::simd::{Compiled, Level, SimdFn, portable};
+use crate::simd::{Level, SimdFn, portable};
 use crate::strided::runs;
 
 /// How elements of `T` are combined.
@@ -48,99 +48,146 @@ struct Views {
     reduced: Layout,
 }
 
-/// The views, the input, the output, and the outputs to compute.
-type Part = (*const Views, *const u8, *mut u8, Range<usize>);
+/// Combines the elements `span` of the reduced view into one state for each of the `outputs`.
+struct Part {
+    views: *const Views,
+    input: *const u8,
+    outputs: Range<usize>,
+    span: Range<usize>,
+    /// At most [`COLUMNS`], which hold the results so far.
+    states: *mut u8,
+}
+
+const COLUMNS: usize = 256;
+/// A reduction of more elements than this into few outputs is split, for threads and so that it can be stopped.
+const SPAN: usize = 1 << 17;
 
 struct Reduce<T, F>(PhantomData<(T, F)>);
+
+impl<T: Number, F: Fold<T>> Reduce<T, F> {
+    #[inline(always)]
+    fn absorb(states: &mut [F::State], row: &[T]) {
+        for (state, &x) in states.iter_mut().zip(row) {
+            *state = F::join(*state, F::enter(x));
+        }
+    }
+
+    /// Adds a run of the reduced view to neighbouring outputs, whose inputs are neighbours too.
+    #[inline(always)]
+    unsafe fn across(states: &mut [F::State], first: *const T, stride: isize, len: usize) {
+        for step in 0..len as isize {
+            // SAFETY: the caller's contract.
+            Self::absorb(states, unsafe {
+                std::slice::from_raw_parts(first.offset(step * stride), states.len())
+            });
+        }
+    }
+
+    /// Adds a dense run to one output.
+    #[inline(always)]
+    fn along(state: &mut F::State, run: &[T]) {
+        const LANES: usize = 16;
+        let (chunks, rest) = run.as_chunks::<LANES>();
+        if !chunks.is_empty() {
+            let mut lanes = [F::START; LANES];
+            for chunk in chunks {
+                Self::absorb(&mut lanes, chunk);
+            }
+            *state = lanes.into_iter().fold(*state, F::join);
+        }
+        *state = rest.iter().fold(*state, |state, &x| F::join(state, F::enter(x)));
+    }
+}
 
 impl<T: Number, F: Fold<T>> SimdFn for Reduce<T, F> {
     type Args = Part;
     type Output = ();
 
     #[inline(always)]
-    unsafe fn call<I: Isa>(_: I, (views, input, output, range): &Part) {
-        const LANES: usize = 16;
-        const COLUMNS: usize = 256;
-        // SAFETY: the two views together span the input, and `range` is within the output.
+    unsafe fn call<I: Isa>(_: I, Part { views, input, outputs, span, states }: &Part) {
+        // SAFETY: the two views together span the input, and there is a state for each output.
         unsafe {
             let Views { kept, reduced } = &**views;
-            let (count, stride) = (reduced.len(), reduced.strides[reduced.rank() - 1]);
-            let (width, kept_stride) = (kept.shape[kept.rank() - 1], kept.strides[kept.rank() - 1]);
-            let mut index = range.start;
-            while index < range.end {
+            let (width, stride) = (kept.shape[kept.rank() - 1], reduced.strides[reduced.rank() - 1]);
+            let together = kept.strides[kept.rank() - 1] == 1;
+            let mut index = outputs.start;
+            while index < outputs.end {
                 let first = input.cast::<T>().wrapping_offset(kept.position(index));
-                let output = output.cast::<T>().add(index);
-                if kept_stride == 1 && width > 1 {
-                    // Neighbouring outputs read neighbouring inputs, so they advance together.
-                    let mut states = [F::START; COLUMNS];
-                    let states = &mut states[..COLUMNS.min(range.end - index).min(width - index % width)];
-                    runs(
-                        reduced,
-                        0,
-                        count,
-                        #[inline(always)]
-                        |position, len| {
-                            for step in 0..len as isize {
-                                let row = std::slice::from_raw_parts(
-                                    first.offset(position + step * stride),
-                                    states.len(),
-                                );
-                                states
-                                    .iter_mut()
-                                    .zip(row)
-                                    .for_each(|(state, &x)| *state = F::join(*state, F::enter(x)));
-                            }
-                        },
-                    );
-                    states
-                        .iter()
-                        .enumerate()
-                        .for_each(|(column, &state)| output.add(column).write(F::leave(state)));
-                    index += states.len();
-                    continue;
-                }
-                let mut total = F::START;
+                let count = if together { (outputs.end - index).min(width - index % width) } else { 1 };
+                let states = std::slice::from_raw_parts_mut(
+                    states.cast::<F::State>().add(index - outputs.start),
+                    count,
+                );
                 runs(
                     reduced,
-                    0,
-                    count,
+                    span.start,
+                    span.len(),
                     #[inline(always)]
-                    |position, len| {
-                        let whole = if stride == 1 { len - len % LANES } else { 0 };
-                        if whole > 0 {
-                            let mut states = [F::START; LANES];
-                            for chunk in std::slice::from_raw_parts(first.offset(position), whole)
-                                .as_chunks::<LANES>()
-                                .0
-                            {
-                                states
-                                    .iter_mut()
-                                    .zip(chunk)
-                                    .for_each(|(state, &x)| *state = F::join(*state, F::enter(x)));
-                            }
-                            total = states.into_iter().fold(total, F::join);
-                        }
-                        for step in whole..len {
-                            total = F::join(
-                                total,
-                                F::enter(first.offset(position + step as isize * stride).read()),
-                            );
-                        }
+                    |position, len| match (count, stride) {
+                        _ if len == 0 => {}
+                        (1, 1) => Self::along(
+                            &mut states[0],
+                            std::slice::from_raw_parts(first.offset(position), len),
+                        ),
+                        _ => Self::across(states, first.offset(position), stride, len),
                     },
                 );
-                output.write(F::leave(total));
-                index += 1;
+                index += count;
             }
         }
     }
 }
 
-fn select<F: Fold<f32>>(
-    level: Level,
-    dtype: DType,
-    other: Compiled<Reduce<f32, F>>,
-) -> Compiled<Reduce<f32, F>> {
-    if dtype == DType::F32 { level.compile::<Reduce<f32, F>>() } else { other }
+fn prepare<T: Number, F: Fold<T>>(views: Views, run: unsafe fn(&Part)) -> Result<Kernel> {
+    let (len, count) = (views.kept.len(), views.reduced.len());
+    if len <= COLUMNS && len * count > 2 * SPAN {
+        let span = (SPAN / len).max(count / 4096).next_multiple_of(64);
+        let parts = count.div_ceil(span);
+        // SAFETY: each part fills its own row of the scratch, and the rows are joined once all are done.
+        return kernel(move |call| unsafe {
+            let scratch = call.scratch(parts * len * size_of::<F::State>())?;
+            let row = |part: usize| scratch.as_ptr().cast::<F::State>().add(part * len);
+            call.tasks(parts, &|part| {
+                let (mut states, span) = ([F::START; COLUMNS], part * span..count.min((part + 1) * span));
+                run(&Part {
+                    views: &views,
+                    input: call.input(0),
+                    outputs: 0..len,
+                    span,
+                    states: states.as_mut_ptr().cast(),
+                });
+                states.as_ptr().copy_to_nonoverlapping(row(part), len);
+                Ok(())
+            })?;
+            for index in 0..len {
+                let total = (0..parts).map(|part| row(part).add(index).read()).fold(F::START, F::join);
+                call.output::<T>().add(index).write(F::leave(total));
+            }
+            Ok(())
+        });
+    }
+    // Outputs that advance together are split no finer than a few cache lines.
+    let bundle = if views.kept.strides.last() == Some(&1) { 64 } else { 1 };
+    kernel(move |call| {
+        // SAFETY: the ranges partition the output.
+        call.split(len.div_ceil(bundle), (count + 4) * bundle, |range| unsafe {
+            let end = len.min(range.end * bundle);
+            for start in (range.start * bundle..end).step_by(COLUMNS) {
+                let (mut states, outputs) = ([F::START; COLUMNS], start..end.min(start + COLUMNS));
+                run(&Part {
+                    views: &views,
+                    input: call.input(0),
+                    outputs: outputs.clone(),
+                    span: 0..count,
+                    states: states.as_mut_ptr().cast(),
+                });
+                outputs
+                    .zip(&states)
+                    .for_each(|(index, &state)| call.output::<T>().add(index).write(F::leave(state)));
+            }
+            Ok(())
+        })
+    })
 }
 
 pub(super) fn reduce(level: Level, launch: &Launch, kind: Reduction, axes: &[usize]) -> Result<Kernel> {
@@ -150,31 +197,25 @@ pub(super) fn reduce(level: Level, launch: &Launch, kind: Reduction, axes: &[usi
         kept: x.select((0..x.rank()).filter(|axis| !axes.contains(axis))).merged(),
         reduced: reduced.select(reduced.memory_order()).merged(),
     };
-    let len = views.kept.len();
     if dtype == DType::Bool && reduced.is_empty() {
+        let len = views.kept.len();
         return kernel(move |call| {
             // SAFETY: the output has `len` bytes.
             unsafe { call.output::<u8>().write_bytes(u8::from(kind == Reduction::Min), len) };
             Ok(())
         });
     }
-    let run = with_number!(dtype, T => match kind {
-        Reduction::Sum => select::<Sum>(level, dtype, portable::<Reduce<T, Sum>>),
-        Reduction::Prod => portable::<Reduce<T, Prod>>,
-        Reduction::Max => select::<Max>(level, dtype, portable::<Reduce<T, Max>>),
-        _ => select::<Min>(level, dtype, portable::<Reduce<T, Min>>),
-    });
-    // Outputs that advance together are split no finer than a few cache lines.
-    let bundle = if views.kept.strides.last() == Some(&1) { 64 } else { 1 };
-    let cost = (views.reduced.len() + 4) * bundle;
-    kernel(move |call| {
-        call.split(len.div_ceil(bundle), cost, |range| {
-            let range = range.start * bundle..len.min(range.end * bundle);
-            // SAFETY: the ranges partition the output.
-            unsafe { run(&(&views, call.input(0), call.output(), range)) };
-            Ok(())
-        })
-    })
+    match (kind, dtype) {
+        (Reduction::Sum, DType::F32) => prepare::<f32, Sum>(views, level.compile::<Reduce<f32, Sum>>()),
+        (Reduction::Max, DType::F32) => prepare::<f32, Max>(views, level.compile::<Reduce<f32, Max>>()),
+        (Reduction::Min, DType::F32) => prepare::<f32, Min>(views, level.compile::<Reduce<f32, Min>>()),
+        _ => with_number!(dtype, T => match kind {
+            Reduction::Sum => prepare::<T, Sum>(views, portable::<Reduce<T, Sum>>),
+            Reduction::Prod => prepare::<T, Prod>(views, portable::<Reduce<T, Prod>>),
+            Reduction::Max => prepare::<T, Max>(views, portable::<Reduce<T, Max>>),
+            _ => prepare::<T, Min>(views, portable::<Reduce<T, Min>>),
+        }),
+    }
 }
 
 pub(super) fn cumsum(launch: &Launch, axis: usize, exclusive: bool) -> Result<Kernel> {

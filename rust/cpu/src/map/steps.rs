@@ -158,6 +158,9 @@ pub(super) fn select(level: Level, op: Elementwise, dtype: DType) -> Result<Step
         (Select, _) => {
             with_size!(dtype.size(), T => step!(level, |c: u8, x: T, y: T| if c != 0 { x } else { y }))
         }
+        (BitAnd, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x & y)),
+        (BitOr, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x | y)),
+        (BitXor, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x ^ y)),
         (Not, _) => step!(|x: u8| x == 0),
         (InRange, _) => step!(|index: i64, size: i64| {
             ensure!((0..size).contains(&index), "index {index} is out of range for an axis of size {size}");

@@ -21,7 +21,7 @@ impl<'a> Val<'a> {
 
     /// `max(x, 0)`
     pub fn relu(self) -> Self {
-        self.typed("numbers", DType::is_number).max(0.0)
+        self.max(0.0)
     }
 
     /// `x` where it is positive, and `slope * x` elsewhere.
@@ -50,9 +50,10 @@ impl<'a> Val<'a> {
         self.reduce(kind, axes).unsqueeze(axes)
     }
 
-    /// The mean over `axes`. That of integers is rounded toward zero.
+    /// The mean over `axes`. That of integers is rounded toward zero, and is 0 if there are none.
     pub fn mean(self, axes: &[usize]) -> Self {
         let count = axes.iter().fold(self.trace.int(1), |count, &axis| count * self.dim(axis as i64));
+        let count = if self.dtype().is_int() { count.max(1.0) } else { count };
         let wide = match self.dtype() {
             dtype if dtype.is_unsigned() => self.cast(DType::U64),
             dtype if dtype.is_int() => self.cast(DType::I64),

@@ -65,8 +65,7 @@ fn pad<'a>(args: &Args<'a>, mode: PadMode) -> Result<Val<'a>> {
 
 /// `(start, stop, count)`: evenly spaced along a new `axis`, with both ends exact.
 fn linspace<'a>(args: &Args<'a>, new_axis: i64) -> Result<Val<'a>> {
-    let [start, stop] =
-        [0, 1].map(|end| if args[end].dtype().is_int() { args[end].cast(DType::F64) } else { args[end] });
+    let [start, stop] = [0, 1].map(|end| args[end].typed("floats", DType::is_float));
     let sizes = (start + stop).shape();
     let rank = (start + stop).rank()?;
     let axis = axis(new_axis, rank + 1)?;
@@ -263,6 +262,14 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
             _ => args[1].scatter_nd(args[0], args[2]),
         })
         .like(1),
+        "BooleanMask" => Rule::new(2..=2, |args| {
+            let (x, mask, axes) = (args[0], args[1], args[1].rank_at_least(1, "a mask")? as i64);
+            let x = x.check(
+                x.shape().part(0, axes).same_sizes(mask.shape()),
+                "the mask must match the first axes",
+            );
+            x.gather_nd(mask.then(Prim::NonZero, &[]), 0)
+        }),
         "Where" => Rule::unary(|x| x.cast(DType::Bool).then(Prim::NonZero, &[])),
         _ => return Ok(None),
     }))

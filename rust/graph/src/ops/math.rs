@@ -79,10 +79,10 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
         "FloorDiv" => Rule::binary(|x, y| x.floor_div(y)),
         "FloorMod" => Rule::binary(|x, y| x.floor_mod(y)),
         "Pow" => Rule::binary(|x, y| x.pow(y)),
-        "Maximum" => Rule::binary(|x, y| number(x).max(y)),
-        "Minimum" => Rule::binary(|x, y| number(x).min(y)),
+        "Maximum" => Rule::binary(|x, y| x.max(y)),
+        "Minimum" => Rule::binary(|x, y| x.min(y)),
         "ClipByValue" => Rule::new(3..=3, |args| {
-            let clipped = number(args[0]).min(args[2]).max(args[1]);
+            let clipped = args[0].min(args[2]).max(args[1]);
             Ok(clipped.check(
                 clipped.shape().same_sizes(args[0].shape()),
                 "the limits must broadcast to the input's shape",
@@ -104,7 +104,11 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
         "LogicalNot" => Rule::unary(|x| !x),
         "LogicalAnd" => Rule::binary(|x, y| boolean(x) & y),
         "LogicalOr" => Rule::binary(|x, y| boolean(x) | y),
-        "LogicalXor" => Rule::binary(|x, y| !boolean(x).equal(y)),
+        "LogicalXor" => Rule::binary(|x, y| boolean(x) ^ y),
+        "BitwiseAnd" => Rule::binary(|x, y| x & y),
+        "BitwiseOr" => Rule::binary(|x, y| x | y),
+        "BitwiseXor" => Rule::binary(|x, y| x ^ y),
+        "Invert" => Rule::unary(|x| -x.typed("integers", DType::is_int) - 1.0),
         "SelectV2" => Rule::new(3..=3, |args| Ok(args[0].select(args[1], args[2]))),
         // TensorFlow 1's `where`: the condition has the values' shape, or picks rows, or picks the whole.
         "Select" => Rule::new(3..=3, |args| {

@@ -21,8 +21,29 @@ pub type ValueId = usize;
 
 /// Stands for the result of whatever failed, so that rules need not check after every step.
 const FAILED: ValueId = 0;
-/// A fold that gives more elements than it reads may give no more than this.
+/// A fold may make or read this many elements beyond those that its operands store.
 const FOLD_GROWTH: usize = 1 << 16;
+/// A folded product may take this many multiply-adds.
+const FOLD_WORK: usize = 1 << 28;
+
+/// A fold cannot be interrupted and its result is kept, so its time and size must follow from what is stored.
+fn is_worth_folding(prim: &Prim, operands: &[&Fact], result: &Fact, budget: usize) -> bool {
+    let Some(count) = result.count() else { return false };
+    if prim.is_view() && !matches!(prim, Prim::Reshape) {
+        return true;
+    }
+    let values = || operands.iter().flat_map(|fact| &fact.value);
+    let stored: usize = values().map(|value| value.buffer().bytes() / value.dtype().size()).sum();
+    let largest = values().map(|value| value.layout().len()).fold(count, usize::max);
+    let depth = match (prim, values().nth(1).map(Tensor::shape)) {
+        (Prim::MatMul(_), Some([.., depth, _])) => *depth,
+        (Prim::Conv(..) | Prim::Lstm(..), Some([_, rest @ ..])) => rest.iter().product(),
+        _ => 0,
+    };
+    largest <= FOLD_GROWTH.max(2 * stored)
+        && count * result.dtype.size() <= budget
+        && count.saturating_mul(depth) <= FOLD_WORK
+}
 
 /// Something that touches a session's state.
 #[derive(Clone, Copy, Debug)]
@@ -195,20 +216,10 @@ impl Trace {
         if matches!(prim, Prim::Check(_)) && facts[1].value.is_some() {
             return Ok(operands[0]);
         }
-        let read: usize = facts
-            .iter()
-            .flat_map(|fact| &fact.value)
-            .map(|value| value.buffer().bytes() / value.dtype().size())
-            .sum();
-        let affordable = fact.count().is_some_and(|count| match self.inferring {
+        let affordable = match self.inferring {
             true => is_small(&fact) && facts.iter().all(|fact| is_small(fact)),
-            false => {
-                let moves_nothing =
-                    prim.is_view() && !fact.dtype.is_object() && !matches!(prim, Prim::Reshape);
-                moves_nothing
-                    || (count <= FOLD_GROWTH.max(2 * read) && count * fact.dtype.size() <= *fold_budget)
-            }
-        });
+            false => is_worth_folding(&prim, &facts, &fact, *fold_budget),
+        };
         // A fold that fails is left in place, to fail the runs that need it.
         let values: Option<Vec<Tensor>> = facts.iter().map(|fact| fact.value.clone()).collect();
         let values = values.filter(|_| affordable && !matches!(prim, Prim::Shape));

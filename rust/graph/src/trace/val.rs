@@ -93,7 +93,7 @@ macro_rules! operators {
     )+};
 }
 
-operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, BitAnd bitand Min, BitOr bitor Max);
+operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, BitAnd bitand BitAnd, BitOr bitor BitOr, BitXor bitxor BitXor);
 
 impl<'a> ops::Neg for Val<'a> {
     type Output = Val<'a>;

@@ -85,12 +85,25 @@ impl<'a> Importer<'a> {
         proto: &'a proto::Graph,
         branch: Option<Branch>,
     ) -> Result<(Vec<TensorId>, Vec<TensorId>)> {
+        let declared: HashMap<&str, _> =
+            proto.input.iter().map(|input| (input.name.as_str(), input)).collect();
         for tensor in &proto.initializer {
-            let op = values::constant(tensor, self.source).map(single);
+            // One that is also an input is a default, for which any value of the declared shape can be fed.
+            let wider = declared.get(tensor.name.as_str()).and_then(|input| values::fact(input).ok());
+            let op = values::constant(tensor, self.source).map(|(op, fact)| {
+                let own = fact.clone().or_else(|| self.graph.infer(&op, &[]).ok()?.pop());
+                let widens = |wider: &Fact| {
+                    own.as_ref().is_some_and(|own| {
+                        own.dtype == wider.dtype
+                            && own.dims != wider.dims
+                            && own.either(wider).dims == wider.dims
+                    })
+                };
+                single((op, wider.filter(widens).or(fact)))
+            });
             self.add(&tensor.name, "Constant", op, Vec::new(), std::slice::from_ref(&tensor.name))?;
         }
         let mut inputs = Vec::new();
-        // An input that has an initializer is a constant, which can be fed like any tensor.
         let defaults: HashSet<&str> = proto.initializer.iter().map(|tensor| tensor.name.as_str()).collect();
         for input in proto.input.iter().filter(|input| !defaults.contains(input.name.as_str())) {
             ensure!(branch.is_none(), "a branch cannot have inputs, but has {:?}", input.name);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hilt_core::{DType, Device, Error, ErrorKind, Fact, Result, Tensor, UNKNOWN, Watch, ensure, error};
 use hilt_graph::trace::{Def, ValueId};
-use hilt_graph::{Branch, CondId, Graph, Node, NodeId, Op, Target, TensorId, Trace};
+use hilt_graph::{Branch, CondId, Graph, Node, NodeId, Op, Output, Target, TensorId, Trace};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::survey::Survey;
@@ -38,6 +38,8 @@ struct Lowerer<'a> {
     values: FxHashMap<TensorId, ValueId>,
     outputs: FxHashMap<NodeId, Vec<ValueId>>,
     ran: FxHashSet<NodeId>,
+    /// Known to depend on no missing feed or op.
+    sound: FxHashSet<Target>,
     decisions: FxHashMap<CondId, Decision>,
     transfers: FxHashMap<(ValueId, Device), ValueId>,
 }
@@ -75,6 +77,7 @@ pub(super) fn lower(
         values,
         outputs: Default::default(),
         ran: Default::default(),
+        sound: Default::default(),
         transfers: Default::default(),
     };
 
@@ -118,7 +121,7 @@ impl Lowerer<'_> {
         if self.is_done(target) {
             return Ok(Vec::new());
         }
-        let (Target::Tensor(TensorId { node: id, .. }) | Target::Node(id)) = target;
+        let id = target.node();
         let node = self.graph().node(id);
         for branch in self.graph().enclosing(node.branch) {
             match self.decide(branch.cond)? {
@@ -139,14 +142,7 @@ impl Lowerer<'_> {
                 }
             }
         }
-        if let Op::Missing(_) = node.op {
-            let missing = self.graph().missing_ops(self.survey.nodes.keys().copied());
-            return Err(error!(
-                Unimplemented,
-                "this run needs what Hilt does not support: {}",
-                missing.join("; ")
-            ));
-        }
+        self.failure_of(target, &node).map_or(Ok(()), Err)?;
         let inputs = node.inputs.iter().flatten().copied().map(Target::Tensor);
         let needs = self.undone(self.survey.controls(&node).into_iter().chain(inputs));
         if !needs.is_empty() {
@@ -176,6 +172,50 @@ impl Lowerer<'_> {
             self.out.forced.extend(&self.outputs[&id]);
         }
         Ok(Vec::new())
+    }
+
+    /// Why `target`, of `node`, cannot be computed whatever its inputs are.
+    fn failure_of(&self, target: Target, node: &Node) -> Option<Error> {
+        let inherited = self.request.failures.iter().find(|(failed, _)| *failed == target);
+        match node.op {
+            _ if inherited.is_some() => inherited.map(|(_, error)| error.clone()),
+            Op::Missing(_) => {
+                let missing = self.graph().missing_ops(self.survey.nodes.keys().copied());
+                Some(error!(
+                    Unimplemented,
+                    "this run needs what Hilt does not support: {}",
+                    missing.join("; ")
+                ))
+            }
+            Op::Placeholder => {
+                let Output { name, fact } = &node.outputs[0];
+                Some(self.blame(
+                    node,
+                    error!(InvalidArgument, "a value must be fed for {name:?}, which is {fact}"),
+                    &[],
+                ))
+            }
+            _ => None,
+        }
+    }
+
+    /// The missing feed or op that `target` depends on, if any. It must not fail a branch that does not use it.
+    fn certain_failure(&mut self, target: Target) -> Option<Error> {
+        let (mut stack, mut seen) = (vec![target], FxHashSet::default());
+        while let Some(target) = stack.pop() {
+            if self.is_done(target) || self.sound.contains(&target) || !seen.insert(target) {
+                continue;
+            }
+            let node = self.graph().node(target.node());
+            if let Some(error) = self.failure_of(target, &node) {
+                return Some(error);
+            }
+            stack.extend(
+                node.inputs.iter().flatten().copied().map(Target::Tensor).chain(self.survey.controls(&node)),
+            );
+        }
+        self.sound.extend(seen);
+        None
     }
 
     fn blame(&self, node: &Node, error: Error, inputs: &[ValueId]) -> Error {
@@ -218,23 +258,15 @@ impl Lowerer<'_> {
         let outputs = match &node.op {
             Op::Rule(rule) => rule.lower(&self.out.trace, &inputs),
             Op::Stored(read) => read().map(|value| vec![self.out.trace.constant(value).id()]),
-            _ => Err(error!(
-                InvalidArgument,
-                "a value must be fed for {:?}, which is {}", node.outputs[0].name, node.outputs[0].fact
-            )),
+            _ => Err(error!(Internal, "it has no rule")),
         };
         let outputs = match outputs {
             Err(error) if error.kind() == ErrorKind::NotStatic && self.request.region != Region::Node(id) => {
                 let inputs = node.inputs.iter().flatten().copied();
                 let fetches: Vec<TensorId> = (0..node.outputs.len()).map(|index| id.output(index)).collect();
                 let facts = fetches.iter().map(|&output| self.graph().fact(output)).collect();
-                let body = Request {
-                    region: Region::Node(id),
-                    feeds: Vec::new(),
-                    known: Vec::new(),
-                    fetches,
-                    targets: vec![id],
-                };
+                let body =
+                    Request { region: Region::Node(id), fetches, targets: vec![id], ..Request::default() };
                 self.call(None, inputs, vec![body], facts)
             }
             outputs => outputs.map_err(|error| self.blame(node, error, &present))?,
@@ -264,7 +296,13 @@ impl Lowerer<'_> {
             }
             Err(_) => {
                 let controls = edge.node.map(|_| self.survey.controls(&node)).unwrap_or_default();
-                let needs = self.undone(controls.into_iter().chain(edge.imports.targets()));
+                let (mut needs, mut failures) = (self.undone(controls), Vec::new());
+                for import in self.undone(edge.imports.targets()) {
+                    match self.certain_failure(import) {
+                        Some(error) => failures.push((import, error)),
+                        None => needs.push(import),
+                    }
+                }
                 if !needs.is_empty() {
                     return Ok(Decision::Needs(needs));
                 }
@@ -274,26 +312,24 @@ impl Lowerer<'_> {
                 };
                 let body = |when: bool| Request {
                     region: Region::Branch(Branch { cond: id, when }),
-                    feeds: Vec::new(),
-                    known: Vec::new(),
+                    failures: failures.clone(),
                     fetches: results[usize::from(when)]
                         .iter()
                         .chain(&edge.exports.tensors)
                         .copied()
                         .collect(),
                     targets: edge.exports.nodes.iter().copied().collect(),
+                    ..Request::default()
                 };
                 let outputs = (0..results[0].len()).map(|index| owner.output(index));
                 let facts = outputs
                     .chain(edge.exports.tensors.iter().copied())
                     .map(|id| self.graph().fact(id))
                     .collect();
-                let mut values = self.call(
-                    Some(value),
-                    edge.imports.tensors.iter().copied(),
-                    vec![body(false), body(true)],
-                    facts,
-                );
+                let imports: Vec<TensorId> =
+                    edge.imports.tensors.iter().copied().filter(|id| self.values.contains_key(id)).collect();
+                let mut values =
+                    self.call(Some(value), imports.into_iter(), vec![body(false), body(true)], facts);
                 self.values
                     .extend(edge.exports.tensors.iter().copied().zip(values.split_off(results[0].len())));
                 self.ran.extend(&edge.exports.nodes);
@@ -326,16 +362,18 @@ impl Lowerer<'_> {
                 }
             }
         }
-        let results: Vec<Fact> = facts.iter().map(Fact::without_value).collect();
+        let reshaped = self.request.reshaped;
+        let results: Vec<Fact> =
+            facts.into_iter().map(|fact| Fact::new(fact.dtype, fact.dims.filter(|_| !reshaped))).collect();
         let call = trace.push(Def::Call(self.out.calls.len()), &operands, Fact::new(DType::Bool, None));
         let values = results
             .iter()
             .enumerate()
             .map(|(index, fact)| trace.push(Def::Returned(index), &[call], fact.clone()))
             .collect();
-        let bodies = bodies
-            .into_iter()
-            .map(|body| Signature::new(Request { feeds: feeds.clone(), known: known.clone(), ..body }));
+        let bodies = bodies.into_iter().map(|body| {
+            Signature::new(Request { feeds: feeds.clone(), known: known.clone(), reshaped, ..body })
+        });
         self.out.calls.push(Call { bodies: bodies.collect(), results });
         values
     }

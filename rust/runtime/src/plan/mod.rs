@@ -13,9 +13,9 @@ mod signature;
 mod stages;
 mod survey;
 
-use hilt_core::{Device, Fact, Prim, Shape, Tensor};
+use hilt_core::{Device, Error, Fact, Prim, Shape, Tensor};
 use hilt_graph::trace::{Effect, Outline, ValueId};
-use hilt_graph::{Branch, NodeId, TensorId};
+use hilt_graph::{Branch, NodeId, Target, TensorId};
 use memo::Memo;
 use rustc_hash::FxHashMap;
 pub(crate) use segment::{Binding, Segment};
@@ -31,8 +31,9 @@ pub(crate) struct Input {
 }
 
 /// The part of the graph that a plan covers.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Region {
+    #[default]
     Whole,
     /// A branch that was chosen by data.
     Branch(Branch),
@@ -41,12 +42,16 @@ pub(crate) enum Region {
 }
 
 /// What is to be planned.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Request {
     pub region: Region,
     pub feeds: Vec<Input>,
     /// Tensors that the enclosing plan has folded.
     pub known: Vec<(TensorId, Tensor)>,
+    /// What the enclosing plan could not compute, which is an error only if this one needs it.
+    pub failures: Vec<(Target, Error)>,
+    /// A constant that sizes may have been inferred from is fed, so the graph's shapes may not hold.
+    pub reshaped: bool,
     pub fetches: Vec<TensorId>,
     pub targets: Vec<NodeId>,
 }

@@ -79,7 +79,12 @@ impl Segment {
     }
 
     /// Works out sizes, views, memory and kernels for `inputs`. An error's tag is the entry to blame.
-    pub fn bind(&self, cpu: &Cpu, inputs: &[&Tensor]) -> Result<Arc<Binding>, LaunchError> {
+    pub fn bind(&self, cpu: &Cpu, inputs: &[&Tensor], watch: &Watch) -> Result<Arc<Binding>, LaunchError> {
+        // A borrowed input may change meanwhile, so the binding and its key are both made from one copy.
+        let fix = |(index, &input): (usize, &&Tensor)| {
+            if self.bindings.by_value.contains(&index) { input.copy() } else { Ok(input.clone()) }
+        };
+        let inputs: Vec<Tensor> = inputs.iter().enumerate().map(fix).collect::<Result<_, _>>()?;
         let mut scheduler = Scheduler::default();
         let declared: Vec<Operand> =
             inputs.iter().map(|input| scheduler.input(input.dtype(), input.shape())).collect();
@@ -87,7 +92,7 @@ impl Segment {
         for (slot, id) in &self.slots {
             let value = match slot {
                 Slot::Input(input) if self.bindings.by_value.contains(input) => {
-                    inputs[*input].copy().map(Operand::constant)
+                    Ok(Operand::constant(inputs[*input].clone()))
                 }
                 Slot::Input(input) => Ok(declared[*input].clone()),
                 Slot::Constant(tensor) => Ok(Operand::constant(tensor.clone())),
@@ -98,7 +103,7 @@ impl Segment {
                         .then(|| operands.iter().map(|operand| operand.value()).collect::<Option<Vec<_>>>())
                         .flatten()
                     {
-                        Some(known) => cpu.evaluate(prim, &known, &Watch::default()).map(Operand::constant),
+                        Some(known) => cpu.evaluate(prim, &known, watch).map(Operand::constant),
                         None => scheduler.apply(prim, &operands, *id),
                     }
                 }
@@ -107,6 +112,6 @@ impl Segment {
         }
         let schedule = scheduler.finish(self.outputs.iter().map(|&slot| (&values[slot], self.slots[slot].1)));
         let binding = Binding { executable: cpu.prepare(&schedule)?, cost: schedule.cost() };
-        Ok(self.bindings.insert(self.bindings.key(inputs.iter().copied()), Arc::new(binding)))
+        Ok(self.bindings.insert(self.bindings.key(inputs.iter()), Arc::new(binding)))
     }
 }

@@ -1,11 +1,11 @@
 //! The plans of one request: one for each set of ranks and guesses that it has met.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hilt_core::{Result, Tensor, Watch};
+use hilt_core::{Result, Tensor, Watch, process};
 
 use super::{Plan, Region, Request, assemble, lower};
 use crate::lock;
@@ -21,12 +21,21 @@ pub(crate) struct Signature {
     plans: Mutex<Vec<Arc<Plan>>>,
     guessing_plans: AtomicUsize,
     /// Held while planning, so that threads that start together do not each pack the weights.
-    planning: Mutex<()>,
+    /// It holds the process's generation plus one, so a forked child does not wait for its parent's thread.
+    planning: AtomicU64,
+}
+
+struct Planning<'a>(&'a AtomicU64);
+
+impl Drop for Planning<'_> {
+    fn drop(&mut self) {
+        self.0.store(0, Release);
+    }
 }
 
 impl Signature {
     pub fn new(request: Request) -> Signature {
-        Signature { request, plans: Mutex::default(), guessing_plans: 0.into(), planning: Mutex::default() }
+        Signature { request, plans: Mutex::default(), guessing_plans: 0.into(), planning: 0.into() }
     }
 
     #[inline]
@@ -44,13 +53,12 @@ impl Signature {
             if let Some(plan) = self.cached(feeds) {
                 return Ok(plan);
             }
-            match self.planning.try_lock() {
-                Ok(guard) => break guard,
-                Err(TryLockError::Poisoned(guard)) => break guard.into_inner(),
-                Err(TryLockError::WouldBlock) => {
-                    watch.check().map(|()| std::thread::sleep(Duration::from_micros(200)))?
-                }
+            let ours = process::generation() + 1;
+            if self.planning.swap(ours, Acquire) != ours {
+                break Planning(&self.planning);
             }
+            watch.check()?;
+            std::thread::sleep(Duration::from_micros(200));
         };
         if let Some(plan) = self.cached(feeds) {
             return Ok(plan);

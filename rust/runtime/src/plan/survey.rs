@@ -45,6 +45,7 @@ pub(super) struct Survey<'a> {
     /// The branches that the whole request is within.
     pub taken: Vec<Branch>,
     given: FxHashSet<TensorId>,
+    failed: Vec<Target>,
     pub nodes: FxHashMap<NodeId, Arc<Node>>,
     pub edges: FxHashMap<CondId, Edge>,
 }
@@ -67,6 +68,7 @@ impl<'a> Survey<'a> {
             region: request.region,
             taken,
             given,
+            failed: request.failures.iter().map(|(target, _)| *target).collect(),
             nodes: Default::default(),
             edges: Default::default(),
         };
@@ -88,7 +90,12 @@ impl<'a> Survey<'a> {
                 .any(|branch| branch.cond == own.cond),
             Region::Node(_) => false,
         };
-        node.controls.iter().filter(ours).copied().map(Target::Node).collect()
+        node.controls
+            .iter()
+            .filter(|id| ours(id) || self.failed.contains(&Target::Node(**id)))
+            .copied()
+            .map(Target::Node)
+            .collect()
     }
 
     /// Whether feeds stand in for `target`.
@@ -109,7 +116,7 @@ impl<'a> Survey<'a> {
     }
 
     fn visit(&mut self, target: Target, user: Option<Branch>, uses: &mut Vec<(Target, Option<Branch>)>) {
-        let (Target::Tensor(TensorId { node: id, .. }) | Target::Node(id)) = target;
+        let id = target.node();
         let (node, given) = (self.graph.node(id), self.is_given(target));
         let (from, to) = (self.open(node.branch.filter(|_| !given)), self.open(user));
         let common = from.iter().zip(&to).take_while(|(a, b)| a == b).count();

@@ -2,13 +2,14 @@
 
 use std::any::Any;
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use hilt_core::{DType, Device, Element, Object, Result, Shape, Tensor, ensure, error};
 use hilt_handle::{DTypeAndShape, HandleName, ResourceHandle};
 
 use super::State;
-use super::table::Slot;
+use super::table::{Slot, Table};
 use crate::lock;
 
 /// What a handle says of its tensor. It stays readable after the tensor is gone.
@@ -106,7 +107,8 @@ impl TensorHandle {
     /// Keeps the tensor until it is deleted or the session ends, even with no handle left.
     pub fn pin(&self) -> Result<()> {
         self.tensor()?;
-        if let Some(slot) = lock(&self.0.state.table).slots.get_mut(&self.about().id) {
+        let Table { slots, orphaned, .. } = &mut *lock(&self.0.state.table);
+        if let Some(slot) = slots.get_mut(&self.about().id).filter(|_| !*orphaned) {
             slot.pin = Some(self.clone());
         }
         Ok(())
@@ -172,8 +174,20 @@ impl State {
     }
 
     fn release(&self, id: u128) {
+        thread_local! {
+            /// Set while this thread frees a tensor of handles. A chain of them is freed in a loop, not by recursion.
+            static WAITING: RefCell<Option<Vec<Slot>>> = const { RefCell::new(None) };
+        }
         let slot = lock(&self.table).remove(id);
-        drop(slot);
+        let Some(slot) = slot.filter(|slot| slot.tensor.dtype().is_object()) else { return };
+        _ = WAITING.try_with(|waiting| {
+            let outermost = waiting.borrow().is_none();
+            waiting.borrow_mut().get_or_insert_default().push(slot);
+            if outermost {
+                std::iter::from_fn(|| waiting.borrow_mut().as_mut()?.pop()).for_each(drop);
+                waiting.take();
+            }
+        });
     }
 
     pub(crate) fn read(&self, handle: &TensorHandle) -> Result<Tensor> {
@@ -210,6 +224,7 @@ impl State {
 
     /// Lets go of the handles that only a deleter could have freed.
     pub(crate) fn unpin_all(&self) {
+        lock(&self.table).orphaned = true;
         let pins: Vec<_> = lock(&self.table).slots.values_mut().filter_map(|slot| slot.pin.take()).collect();
         drop(pins);
     }

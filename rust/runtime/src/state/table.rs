@@ -22,6 +22,8 @@ pub(super) struct Slot {
 #[derive(Default)]
 pub(super) struct Table {
     pub slots: FxHashMap<u128, Slot>,
+    /// The session is gone, so nothing could ever delete a pinned handle.
+    pub orphaned: bool,
     bytes: usize,
     /// One for each process that this session has lived in, through `fork`.
     prefixes: Vec<u64>,

@@ -28,22 +28,26 @@ fn slice<'a>(args: &Args<'a>) -> Result<Val<'a>> {
     }))
 }
 
-/// Negative pads remove elements, before the others are added.
+/// Negative pads remove elements. What is mirrored or repeated is taken from those that remain.
 fn pad<'a>(args: &Args<'a>, mode: PadMode) -> Result<Val<'a>> {
     let trace = args.trace;
     let axes = listed_axes(args, 3, || args[0].rank())?;
     let pads = args[1].entries(2 * axes.len(), "pads, two for each axis");
     let fill = args.get(2).map_or_else(|| trace.zero(args[0].dtype()), |fill| fill.reshape(trace.ints(&[])));
-    Ok(axes.iter().enumerate().fold(args[0], |mut x, (index, &axis)| {
+    Ok(axes.iter().enumerate().fold(args[0], |x, (index, &axis)| {
         let widths = [pads[index], pads[index + axes.len()]];
+        let widen = |x: Val<'a>| x.pad(axis, widths.map(|width| width.max(0.0)), mode, fill);
         let [start, trimmed] = widths.map(|width| (-width).max(0.0));
-        if !(start.is_literally(0.0) && trimmed.is_literally(0.0)) {
+        let trim = |x: Val<'a>| {
             let stop = x.dim(axis as i64) - trimmed;
-            x = x
-                .check(start.less_equal(stop), "negative pads cannot remove more than the axis holds")
-                .slice(axis, start, stop, 1);
+            x.check(start.less_equal(stop), "negative pads cannot remove more than the axis holds")
+                .slice(axis, start, stop, 1)
+        };
+        match mode {
+            _ if start.is_literally(0.0) && trimmed.is_literally(0.0) => widen(x),
+            PadMode::Constant => trim(widen(x)),
+            _ => widen(trim(x)),
         }
-        x.pad(axis, widths.map(|width| width.max(0.0)), mode, fill)
     }))
 }
 

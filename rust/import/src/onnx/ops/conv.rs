@@ -12,6 +12,7 @@ pub(super) fn rule(site: &mut Site) -> Result<Rule> {
         ["kernel_shape", "strides", "dilations", "pads"].map(|name| attrs.optional::<Vec<usize>>(name));
     let (kernel, strides, dilations, pads, groups) =
         (kernel?, strides?, dilations?, pads?, attrs.or("group", 1)?);
+    ensure!(groups > 0, "group must be at least 1");
     let auto_pad = attrs.or("auto_pad", "NOTSET".to_owned())?;
     let same = match auto_pad.as_str() {
         "NOTSET" | "VALID" => None,

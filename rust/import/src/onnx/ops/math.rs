@@ -33,11 +33,12 @@ fn gemm(attrs: &mut Attrs) -> Result<Rule> {
     let transposed = [attrs.or("transA", false)?, attrs.or("transB", false)?];
     let (alpha, beta) = (attrs.or("alpha", 1.0)?, attrs.or("beta", 1.0)?);
     Ok(Rule::new(2..=3, move |args| {
-        let whole = |factor: f64| factor.fract() == 0.0 || args[0].dtype().is_float();
+        let dtype = args[0].dtype();
+        let fits = |factor: f64| !dtype.is_int() || args.trace.number(factor, dtype).is_literally(factor);
         ensure!(
-            whole(alpha) && whole(beta),
+            fits(alpha) && fits(beta),
             Unimplemented,
-            "a fractional alpha or beta on integers is not supported"
+            "an alpha or beta that {dtype} cannot hold is not supported"
         );
         let [a, b] = [0, 1].map(|side| {
             let matrix = args[side].of_rank(2, "A and B must be matrices").widen();
