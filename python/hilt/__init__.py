@@ -1,7 +1,12 @@
 """A small, fast dataflow runtime in which a tensor stays where it was computed."""
 
 from hilt import errors, math, nn, random
+from hilt._eager.context import Context
+from hilt._eager.function import function
+from hilt._gradients.graphs import gradients
+from hilt._gradients.tape import GradientTape
 from hilt._graph.building import constant, convert_to_tensor
+from hilt._graph.defaults import executing_eagerly
 from hilt._graph.dtypes import (
     DType,
     as_dtype,
@@ -22,7 +27,7 @@ from hilt._graph.dtypes import (
     uint64,
 )
 from hilt._graph.dtypes import bool_ as bool
-from hilt._graph.graph import Graph, Operation, control_dependencies, device, name_scope
+from hilt._graph.graph import Graph, Operation, device, name_scope
 from hilt._graph.loading import load
 from hilt._graph.shapes import TensorShape, TensorSpec
 from hilt._graph.tensor import Tensor
@@ -46,7 +51,7 @@ from hilt._ops.arrays import (
     transpose,
     unstack,
 )
-from hilt._ops.control import cond, group, identity, no_op, stop_gradient
+from hilt._ops.control import cond, control_dependencies, group, identity, no_op, stop_gradient
 from hilt._ops.creation import (
     eye,
     fill,
@@ -106,6 +111,7 @@ from hilt._ops.elementwise import (
 )
 from hilt._ops.handles import delete_session_tensor, get_session_handle, get_session_tensor
 from hilt._ops.indexing import gather, gather_nd, newaxis, scatter_nd, where
+from hilt._ops.loops import while_loop
 from hilt._ops.reductions import (
     argmax,
     argmin,
@@ -122,9 +128,15 @@ from hilt._ops.reductions import (
 )
 from hilt._runtime.handles import ResourceHandle, decode_resource_handle, encode_resource_handle
 from hilt._runtime.session import Session, list_devices
+from hilt._state.files import load_variables, save_variables
+from hilt._state.queues import FIFOQueue
+from hilt._state.variables import Variable, read_variable_op
 
 __all__ = [
+    "Context",
     "DType",
+    "FIFOQueue",
+    "GradientTape",
     "Graph",
     "Operation",
     "ResourceHandle",
@@ -135,6 +147,7 @@ __all__ = [
     "TensorHandle",
     "TensorShape",
     "TensorSpec",
+    "Variable",
     "abs",
     "add",
     "add_n",
@@ -163,6 +176,7 @@ __all__ = [
     "equal",
     "erf",
     "errors",
+    "executing_eagerly",
     "exp",
     "expand_dims",
     "eye",
@@ -173,10 +187,12 @@ __all__ = [
     "floor",
     "floordiv",
     "floormod",
+    "function",
     "gather",
     "gather_nd",
     "get_session_handle",
     "get_session_tensor",
+    "gradients",
     "greater",
     "greater_equal",
     "group",
@@ -194,6 +210,7 @@ __all__ = [
     "linspace",
     "list_devices",
     "load",
+    "load_variables",
     "log",
     "log1p",
     "logical_and",
@@ -222,6 +239,7 @@ __all__ = [
     "random",
     "range",
     "rank",
+    "read_variable_op",
     "reduce_all",
     "reduce_any",
     "reduce_max",
@@ -235,6 +253,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "save_variables",
     "scatter_nd",
     "shape",
     "sigmoid",
@@ -259,6 +278,7 @@ __all__ = [
     "uint64",
     "unstack",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -4,12 +4,14 @@ from typing import Any
 
 __all__ = [
     "CancelledError",
+    "DataLossError",
     "DeadlineExceededError",
     "FailedPreconditionError",
     "InternalError",
     "InvalidArgumentError",
     "NotFoundError",
     "OpError",
+    "OutOfRangeError",
     "PermissionDeniedError",
     "ResourceExhaustedError",
     "UnavailableError",
@@ -33,15 +35,23 @@ class InvalidArgumentError(OpError, ValueError):
 
 
 class NotFoundError(OpError):
-    """A file that is not there."""
+    """A file, a saved variable or a resource that is not there."""
 
 
 class PermissionDeniedError(OpError):
-    """A file that may not be read."""
+    """A file that may not be read or written."""
 
 
 class FailedPreconditionError(OpError):
-    """Something that had to stay as it was has changed."""
+    """A variable without a value, or something that had to stay as it was and has changed."""
+
+
+class OutOfRangeError(OpError):
+    """A dequeue from a closed queue that has too few elements."""
+
+
+class DataLossError(OpError):
+    """A damaged file of variables."""
 
 
 class UnimplementedError(OpError):
@@ -61,7 +71,7 @@ class DeadlineExceededError(OpError):
 
 
 class CancelledError(OpError):
-    """A run whose session was closed."""
+    """A run whose session was closed, or an enqueue on a closed queue."""
 
 
 class InternalError(OpError):

@@ -1,19 +1,21 @@
-"""Adding nodes: which graph they go to, and how Python values become their operands."""
+"""Applying ops: whether they run at once or join a graph, and how Python values become their operands."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
+from hilt import _native
+from hilt._eager.tensor import EagerTensor
 from hilt._graph import defaults, dtypes
 from hilt._graph.dtypes import DType, DTypeLike, as_dtype
-from hilt._graph.graph import Operation
+from hilt._graph.graph import Graph, Operation
 from hilt._graph.shapes import ShapeLike, TensorShape
-from hilt._graph.tensor import Tensor
+from hilt._graph.tensor import GraphTensor, Operand, Tensor
 from hilt._graph.values import to_array
 from hilt.errors import _invalid, _mistyped, _unsupported
 
@@ -21,69 +23,148 @@ P = ParamSpec("P")
 R = TypeVar("R")
 # A tensor, or what `convert_to_tensor` takes.
 TensorLike: TypeAlias = Any
+# A dtype and what is known of a shape.
+Typed: TypeAlias = tuple[DType, TensorShape]
+
+_PLAIN = frozenset([EagerTensor, int, float, bool, str, type(None), np.ndarray, DType])
+_DEEPEST = 64
 
 
-def _first_node(values: Iterable[Any], depth: int = 0) -> Tensor | Operation | None:
+def _graph_of(values: Iterable[Any], depth: int = 0) -> tuple[Graph, Any] | None:
+    """The first of `values` that belongs to a graph, with that graph."""
     for value in values:
-        if isinstance(value, Tensor | Operation):
-            return value
-        if (
-            isinstance(value, list | tuple)
-            and depth < 64
-            and (found := _first_node(value, depth + 1)) is not None
-        ):
+        if type(value) in _PLAIN:
+            continue
+        if isinstance(value, GraphTensor | Operation):
+            return value.graph, value
+        if isinstance(value, list | tuple | dict):
+            found = depth < _DEEPEST and _graph_of(
+                value.values() if isinstance(value, dict) else value, depth + 1
+            )
+        else:
+            found = hasattr(type(value), "_home") and (home := value._home()) and (home, value)
+        if found:
             return found
     return None
 
 
+def _first_operand(values: Iterable[Any], depth: int = 0) -> Operand | _native.TensorHandle | None:
+    for value in values:
+        if isinstance(value, Operand | _native.TensorHandle):
+            return value
+        nested = isinstance(value, list | tuple) and depth < _DEEPEST
+        if nested and (found := _first_operand(value, depth + 1)) is not None:
+            return found
+    return None
+
+
+def check_in_scope(graph: Graph, value: Any) -> None:
+    """Raises if `value` of `graph` has outlived the function or loop that it was traced in."""
+    if graph._is_body and all(scope.graph is not graph for scope in defaults.state.scopes):
+        raise _mistyped(f"{value!r} was made in a traced function or loop, and is gone: return it from there")
+
+
+def graph_for(operands: Iterable[Any]) -> Graph | None:
+    """The graph that an op on `operands` joins, or `None` if it runs at once."""
+    current = defaults.graph()
+    found = None if current is not None and current._is_body else _graph_of(operands)
+    if found is None or found[0] is current:
+        return current
+    check_in_scope(*found)
+    return found[0]
+
+
 def op(function: Callable[P, R]) -> Callable[P, R]:
-    """Makes `function` build in its operands' graph, whichever graph is the default."""
+    """Makes `function` build in its operands' graph, if they have one, whichever graph is the default."""
 
     @functools.wraps(function)
     def in_graph(*args: P.args, **kwargs: P.kwargs) -> R:
-        operand = _first_node([*args, *kwargs.values()])
-        with (defaults.graph() if operand is None else operand.graph).as_default():
+        graph = graph_for((*args, *kwargs.values()))
+        if graph is None or graph is defaults.graph():
+            return function(*args, **kwargs)
+        with graph.as_default():
             return function(*args, **kwargs)
 
     return in_graph
 
 
-def add_node(
-    op_type: str,
-    inputs: Sequence[TensorLike],
-    name: str | None = None,
-    declared: tuple[DType, TensorShape] | None = None,
-    **attrs: Any,
-) -> Operation:
-    """Adds a node to the default graph. An attribute of `None` is left out."""
-    graph = defaults.graph()
-    tensors = [convert_to_tensor(value) for value in inputs]
-    given = {key: value for key, value in attrs.items() if value is not None}
-    fact = declared and (declared[0].as_datatype_enum, declared[1]._native())
+def native_types(types: Iterable[Typed]) -> tuple[_native.Declared, ...]:
+    """The attribute `types`, or what is declared of a node's outputs."""
+    return tuple((dtype.as_datatype_enum, shape._native()) for dtype, shape in types)
+
+
+@functools.lru_cache(maxsize=1024)
+def _bind(op_type: str, attrs: tuple[tuple[str, Any], ...]) -> _native.Op:
     try:
-        return graph._operation(graph._add_op(op_type, tensors, given, fact, graph._site(name or op_type)))
+        return _native.Op(op_type, dict(attrs))
     except OverflowError:
         raise _invalid(f"{op_type}: an argument does not fit 64 bits") from None
 
 
+def bind(op_type: str, **attrs: Any) -> _native.Op:
+    """Returns an op with its attributes, less those of `None`. It keeps the plans of its eager runs."""
+    given = [(key, tuple(value) if type(value) is list else value) for key, value in attrs.items()]
+    return _bind(op_type, tuple(item for item in given if item[1] is not None))
+
+
+class Applied(NamedTuple):
+    """An op's outputs, and its node unless it ran at once."""
+
+    outputs: list[Tensor]
+    node: Operation | None
+
+
+def execute(
+    kind: _native.Op,
+    inputs: Sequence[TensorLike],
+    name: str | None = None,
+    declared: Iterable[Typed] | None = None,
+) -> Applied:
+    """Runs an op, or adds it to the default graph."""
+    graph = defaults.graph()
+    if graph is None:
+        values = [value if type(value) is EagerTensor else convert_to_tensor(value) for value in inputs]
+        outputs = kind.run(values)
+        for tape in defaults.state.tapes:
+            tape._saw_op(kind, values, outputs)
+        return Applied(outputs, None)
+    tensors = [convert_to_tensor(value) for value in inputs]
+    is_effect = kind.is_stateful and kind.type != "RandomKey"
+    types = None if declared is None else native_types(declared)
+    node = graph._added(
+        graph._add_op(kind, tensors, types, graph._site(name or kind.type, is_effect)), is_effect
+    )
+    return Applied(node.outputs, node)
+
+
+def apply_all(op_type: str, inputs: Sequence[TensorLike], name: str | None = None, **attrs: Any) -> Applied:
+    """Runs or adds the op `op_type`."""
+    return execute(bind(op_type, **attrs) if attrs else _bind(op_type, ()), inputs, name)
+
+
 def apply(op_type: str, inputs: Sequence[TensorLike], name: str | None = None, **attrs: Any) -> Tensor:
-    """Adds a node, and returns its first output."""
-    return add_node(op_type, inputs, name, **attrs)._outputs[0]
+    """The same, and returns its first output."""
+    return apply_all(op_type, inputs, name, **attrs).outputs[0]
+
+
+def add_placeholder(graph: Graph, dtype: DType, shape: TensorShape, name: str | None) -> GraphTensor:
+    site = graph._site(name or "Placeholder")
+    return graph._tensor((graph._add_op(bind("Placeholder"), [], native_types([(dtype, shape)]), site), 0))
 
 
 def alike(*values: TensorLike) -> list[Tensor]:
-    """Converts `values` to the dtype of the first tensor among them. A tensor is never converted."""
-    tensor = _first_node(values)
-    if not isinstance(tensor, Tensor) and values:
-        tensor = convert_to_tensor(values[0])
-        values = tensor, *values[1:]
-    dtype = tensor.dtype if isinstance(tensor, Tensor) else None
-    return [value if isinstance(value, Tensor) else convert_to_tensor(value, dtype) for value in values]
+    """Converts `values` to the dtype of the first tensor among them. A tensor keeps its own."""
+    first = _first_operand(values)
+    if first is None and values:
+        first = convert_to_tensor(values[0])
+        values = first, *values[1:]
+    dtype = None if first is None else first.dtype
+    return [convert_to_tensor(value, None if isinstance(value, Operand) else dtype) for value in values]
 
 
 def indices(value: TensorLike) -> Tensor:
     """Converts sizes, axes or indices, among which an empty list is of integers too."""
-    empty = isinstance(value, list | tuple | range) and _first_node(value) is None and np.size(value) == 0
+    empty = isinstance(value, list | tuple | range) and _first_operand(value) is None and np.size(value) == 0
     return convert_to_tensor(value, dtypes.int32 if empty else None)
 
 
@@ -98,7 +179,10 @@ def constant(
     value: Any, dtype: DTypeLike | None = None, shape: ShapeLike = None, name: str = "Const"
 ) -> Tensor:
     """Returns a tensor that holds a copy of `value`. With `shape`, a single value is repeated to fill it."""
-    array, actual = to_array(value, None if dtype is None else as_dtype(dtype))
+    graph, wanted = defaults.graph(), None if dtype is None else as_dtype(dtype)
+    if graph is None and shape is None:
+        return _native.to_eager(value, None if wanted is None else wanted.as_datatype_enum)
+    array, actual = to_array(value, wanted)
     if shape is not None:
         sizes = [size or 0 for size in TensorShape(shape)]
         if not TensorShape(shape).is_fully_defined() or array.size not in (
@@ -107,7 +191,11 @@ def constant(
         ):
             raise _mistyped(f"{array.size} values cannot fill the shape {TensorShape(shape)}")
         array = np.broadcast_to(array.reshape(()), sizes).copy() if array.size == 1 else array.reshape(sizes)
-    return apply("Const", [], name or "Const", value=(array, actual.as_datatype_enum))
+    if graph is None:
+        return _native.to_eager(array, actual.as_datatype_enum)
+    return execute(
+        _native.Op("Const", {"value": (array, actual.as_datatype_enum)}), [], name or "Const"
+    ).outputs[0]
 
 
 def convert_to_tensor(
@@ -117,17 +205,24 @@ def convert_to_tensor(
     name: str | None = None,
 ) -> Tensor:
     """Returns `value` as a tensor of `dtype`, or of `dtype_hint` if it can be one. Lists may hold tensors."""
-    if isinstance(value, Tensor):
-        if dtype is not None and value.dtype != as_dtype(dtype):
+    if isinstance(value, Operand):
+        if dtype is not None and value.dtype is not as_dtype(dtype):
             raise _mistyped(f"expected {as_dtype(dtype).name}, but got {value!r}")
-        return value
-    if isinstance(inner := _first_node([value]), Tensor):
-        with inner.graph.as_default():
-            return apply(
-                "Pack", [convert_to_tensor(item, dtype or inner.dtype) for item in value], name or "packed"
-            )
+        tensor, graph = value._as_tensor(), defaults.graph()
+        if graph is None or (
+            isinstance(tensor, GraphTensor) and (tensor.graph is graph or not graph._is_body)
+        ):
+            return tensor
+        return graph._capture(tensor)
+    if isinstance(value, list | tuple) and (inner := _first_operand(value)) is not None:
+        return _pack(value, dtype or inner.dtype, name or "packed")
     if dtype is None and dtype_hint is not None:
         with contextlib.suppress(TypeError):
             if as_dtype(dtype_hint).is_floating or not to_array(value, None)[1].is_floating:
                 return constant(value, dtype_hint, name=name or "Const")
     return constant(value, dtype, name=name or "Const")
+
+
+@op
+def _pack(items: Sequence[TensorLike], dtype: DTypeLike, name: str) -> Tensor:
+    return apply("Pack", [convert_to_tensor(item, dtype) for item in items], name)

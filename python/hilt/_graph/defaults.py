@@ -1,51 +1,100 @@
-"""The graph and session that apply where none is named."""
+"""Where this thread's ops go: to a graph, or at once to an eager context. Also its session and tapes."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hilt.errors import UnimplementedError
+from hilt import _native
 
 if TYPE_CHECKING:
+    from hilt._eager.context import Context
+    from hilt._gradients.tape import GradientTape
     from hilt._graph.graph import Graph
     from hilt._runtime.session import Session
 
-T = TypeVar("T")
+
+class Scope(NamedTuple):
+    """One block: a graph's or, without one, a context's."""
+
+    graph: Graph | None
+    context: Context | None
 
 
-class _Stacks(threading.local):
-    def __init__(self) -> None:
-        self.graphs: list[Graph] = []
-        self.sessions: list[Session] = []
+class _State(threading.local):
+    scopes: tuple[Scope, ...] = ()
+    sessions: tuple[Session, ...] = ()
+    tapes: tuple[GradientTape, ...] = ()
+    # Those of eager ops. A graph has its own.
+    device: str | None = None
+    container = ""
 
 
-stacks = _Stacks()
-# The graph of every thread that has no other, once TensorFlow 1 code has turned eager execution off.
-fallback: Graph | None = None
+state = _State()
+# The graph of every thread that is in no block, once TensorFlow 1 code has turned eager execution off.
+_fallback: Graph | None = None
+
+
+def change(field: str, value: Any) -> None:
+    """Sets a field of this thread's state, and tells the native operators."""
+    setattr(state, field, value)
+    graph, context = state.scopes[-1] if state.scopes else (None, None)
+    _native.set_scope(context and context._native, state.device, graph is not None or bool(state.tapes))
 
 
 @contextlib.contextmanager
-def pushed(stack: list[T], item: T) -> Iterator[T]:
-    stack.append(item)
+def setting(field: str, value: Any) -> Iterator[None]:
+    before = getattr(state, field)
+    change(field, value)
     try:
-        yield item
+        yield
     finally:
-        stack.pop()
+        change(field, before)
 
 
-def graph() -> Graph:
-    if stacks.graphs:
-        return stacks.graphs[-1]
-    if fallback is None:
-        message = "ops cannot run eagerly in this version: build them inside `with graph.as_default():`"
-        raise UnimplementedError(None, None, message)
-    return fallback
+@contextlib.contextmanager
+def building(graph: Graph) -> Iterator[Graph]:
+    with setting("scopes", (*state.scopes, Scope(graph, context()))):
+        yield graph
+
+
+def lifted() -> contextlib.AbstractContextManager[None]:
+    """Returns a context that leaves the functions and loops being traced, for what must outlive them."""
+    scopes = state.scopes
+    while scopes and scopes[-1].graph is not None and scopes[-1].graph._is_body:
+        scopes = scopes[:-1]
+    return setting("scopes", scopes)
+
+
+def set_fallback(graph: Graph | None) -> None:
+    global _fallback
+    _fallback = graph
+    _native.build_graphs_by_default(graph is not None)
+
+
+def has_fallback() -> bool:
+    return _fallback is not None
+
+
+def graph() -> Graph | None:
+    """The graph that ops are added to, or `None` if they run at once."""
+    scopes = state.scopes
+    return scopes[-1].graph if scopes else _fallback
+
+
+def context() -> Context | None:
+    """The session's context that eager ops run in, or `None` for the default one."""
+    return state.scopes[-1].context if state.scopes else None
 
 
 def session(given: Session | None) -> Session:
-    if given is None and not stacks.sessions:
+    if given is None and not state.sessions:
         raise ValueError("there is no default session: pass one as `session`")
-    return given or stacks.sessions[-1]
+    return given or state.sessions[-1]
+
+
+def executing_eagerly() -> bool:
+    """Returns whether an op without a graph's tensors among its operands would run at once."""
+    return graph() is None

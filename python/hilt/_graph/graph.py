@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 from hilt import _native
 from hilt._graph import defaults
-from hilt._graph.tensor import Tensor
+from hilt._graph.tensor import GraphTensor, Tensor
 from hilt.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -24,10 +25,12 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 class _Scope(threading.local):
     """What each new node of one thread inherits."""
 
-    prefix = ""
+    prefix = container = ""
     device: str | None = None
-    controls: tuple[Operation | Tensor, ...] = ()
-    branch: tuple[_native.Choice, bool] | None = None
+    controls: tuple[Any, ...] = ()
+    branch: _native.Side = None
+    # In a function, each effect waits for the one before it.
+    last_effect: Operation | None = None
 
     @contextlib.contextmanager
     def setting(self, field: str, value: Any) -> Iterator[Any]:
@@ -52,8 +55,17 @@ class Graph(_native.GraphBase):
     A graph from `hilt.load` has its file's `inputs` and `outputs`, by name.
     """
 
+    # Whether it is a traced function's or a loop's, and whether it is, or is within, a function's.
+    _is_body = _in_function = False
+
     def __new__(cls) -> Self:
         return super().__new__(cls)
+
+    @staticmethod
+    def _around(native: _native.GraphBase) -> Graph:
+        graph = _native.GraphBase.__new__(Graph, native)
+        Graph.__init__(graph)
+        return graph
 
     def __init__(self) -> None:
         self.inputs: dict[str, Tensor] = {}
@@ -64,10 +76,15 @@ class Graph(_native.GraphBase):
         self._scope = _Scope()
         self._scope_names: dict[str, int] = {}
         self._finalized = False
+        self._variables: list[Any] = []
+        self._draws = itertools.count()
+        # What it has taken from outside, each with the tensor that stands for it here.
+        self._captures: dict[Hashable, tuple[Any, GraphTensor]] = {}
+        self._escapes: dict[Hashable, GraphTensor] = {}
 
     def as_default(self) -> AbstractContextManager[Graph]:
         """Returns a context in which this thread's ops are added to this graph."""
-        return defaults.pushed(defaults.stacks.graphs, self)
+        return defaults.building(self)
 
     def name_scope(self, name: str | None) -> AbstractContextManager[str]:
         """Returns a context that puts `name/` before new ops' names. One that ends in `/` is used whole."""
@@ -84,11 +101,11 @@ class Graph(_native.GraphBase):
         """Returns a context whose new ops run on that device; with `None`, on their session's own."""
         return self._scope.setting("device", _native.device_name(device_name) if device_name else None)
 
-    def control_dependencies(
-        self, control_inputs: Iterable[Operation | Tensor] | None
-    ) -> AbstractContextManager[Any]:
+    def control_dependencies(self, control_inputs: Iterable[Any] | None) -> AbstractContextManager[Any]:
         """Returns a context whose new ops run only after `control_inputs`. `None` clears the outer ones."""
-        controls = () if control_inputs is None else (*self._scope.controls, *control_inputs)
+        controls = (
+            () if control_inputs is None else (*self._scope.controls, *self._own_controls(control_inputs))
+        )
         return self._scope.setting("controls", controls)
 
     def finalize(self) -> None:
@@ -121,24 +138,55 @@ class Graph(_native.GraphBase):
     def _operation(self, node: int) -> Operation:
         return self._operations.get(node) or self._operations.setdefault(node, Operation(self, node))
 
-    def _tensor(self, position: tuple[int, int]) -> Tensor:
+    def _tensor(self, position: tuple[int, int]) -> GraphTensor:
         return self._operation(position[0])._outputs[position[1]]
 
-    def _site(self, name: str) -> _native.Site:
+    def _own_controls(self, controls: Iterable[Any]) -> list[Any]:
+        """The controls that new nodes must wait for. What ran eagerly is over already."""
+        return [item for item in controls if item is not None and not isinstance(item, _native.EagerBase)]
+
+    def _site(self, name: str, is_effect: bool = False) -> _native.Site:
         """Where a node called `name` would be added now."""
         if self._finalized:
             raise RuntimeError("the graph is finalized, so no op can be added")
         scope = self._scope
         full_name = name[:-1] if name.endswith("/") else scope.prefix + name
-        return full_name, scope.controls, scope.device, scope.branch, _calling_line()
+        earlier = [scope.last_effect] if is_effect and scope.last_effect else []
+        return full_name, [*scope.controls, *earlier], scope.device, scope.branch, _calling_line()
+
+    def _added(self, node: int, is_effect: bool = False) -> Operation:
+        """Returns a node that has just been added, once the order of effects and the tapes have seen it."""
+        operation = self._operation(node)
+        if is_effect and self._in_function:
+            self._scope.last_effect = operation
+        for tape in defaults.state.tapes:
+            tape._saw_node(operation)
+        return operation
+
+    @contextlib.contextmanager
+    def _only_within(self, branch: _native.Side = None) -> Iterator[None]:
+        """Adds nodes to `branch`, whichever branch and control inputs apply now."""
+        with self.as_default(), self._scope.setting("branch", branch), self.control_dependencies(None):
+            yield
+
+    def _capture(self, source: Any) -> Tensor:
+        """Returns the tensor that stands here for an eager tensor."""
+        if not isinstance(source, _native.EagerBase):
+            raise InvalidArgumentError(None, None, f"{source!r} is from another graph")
+        key = source._key  # type: ignore[attr-defined]
+        if key not in self._captures:
+            with self._only_within():
+                node = self._add_op(_native.Op("Const", {"value": source}), [], None, self._site("Const"))
+            self._captures[key] = source, self._tensor((node, 0))
+        return self._captures[key][1]
 
 
 class Operation(_native.NodeBase):
     """One node of a graph. Fetching it runs it and gives `None`."""
 
     def __init__(self, graph: Graph, node: int) -> None:
-        self._graph = graph
-        self._outputs = tuple(Tensor(self, index) for index in range(self._edges()[2]))
+        self._graph, self._number = graph, node
+        self._outputs = tuple(GraphTensor(self, index) for index in range(self._edges()[2]))
 
     @property
     def graph(self) -> Graph:
@@ -169,19 +217,13 @@ class Operation(_native.NodeBase):
 
 
 def name_scope(name: str) -> AbstractContextManager[str]:
-    """Returns a context that puts `name/` before the names of new ops."""
-    return defaults.graph().name_scope(name)
+    """Returns a context that puts `name/` before the names of new ops. Eager ops have no names."""
+    graph = defaults.graph()
+    return graph.name_scope(name) if graph else contextlib.nullcontext(f"{name}/")
 
 
 def device(device_name: str | None) -> AbstractContextManager[Any]:
-    """Returns a context whose new ops run on that device, such as `"cpu:1"`."""
-    return defaults.graph().device(device_name)
-
-
-def control_dependencies(control_inputs: Iterable[Operation | Tensor] | None) -> AbstractContextManager[Any]:
-    """Returns a context whose new ops run only after `control_inputs`. `None` clears the outer ones."""
-    controls = None if control_inputs is None else list(control_inputs)
-    graph = (
-        controls[0].graph if controls and isinstance(controls[0], Operation | Tensor) else defaults.graph()
-    )
-    return graph.control_dependencies(controls)
+    """Returns a context whose ops run on that device, such as `"cpu:1"`."""
+    if graph := defaults.graph():
+        return graph.device(device_name)
+    return defaults.setting("device", _native.device_name(device_name) if device_name else None)

@@ -19,8 +19,7 @@ def load(path_or_bytes: str | os.PathLike[str] | bytes, *, signature: str | None
         raise _invalid(f"an ONNX model has no signatures, so none named {signature!r}")
     source = bytes(path_or_bytes) if isinstance(path_or_bytes, bytearray | memoryview) else path_or_bytes
     loaded, inputs, outputs = _native.GraphBase._load(source)
-    graph = _native.GraphBase.__new__(Graph, loaded)
-    Graph.__init__(graph)
+    graph = Graph._around(loaded)
     graph.inputs = {tensor.name: tensor for tensor in map(graph._tensor, inputs)}
     graph.outputs = {tensor.name: tensor for tensor in map(graph._tensor, outputs)}
     return graph

@@ -41,8 +41,8 @@ class TensorShape:
             raise ValueError("the rank of this shape is unknown")
         return list(self._dims)
 
-    def _native(self) -> list[int] | None:
-        return None if self._dims is None else [-1 if size is None else size for size in self._dims]
+    def _native(self) -> tuple[int, ...] | None:
+        return None if self._dims is None else tuple(-1 if size is None else size for size in self._dims)
 
     def is_fully_defined(self) -> bool:
         """Returns whether every size is known."""

@@ -1,8 +1,8 @@
-"""A graph's tensors."""
+"""Tensors: what all have in common, and those of a graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import hilt
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hilt._graph.graph import Graph, Operation
     from hilt._runtime.session import Session
 
-    Operator = Callable[["Tensor", Any], "Tensor"]
+    Operator = Callable[[Any, Any], "Tensor"]
 
 
 def _operators(op: str, name: str) -> tuple[Operator, Operator]:
@@ -29,15 +29,107 @@ def _bit_operators(kind: str) -> tuple[Operator, Operator]:
     return combine, lambda x, y: combine(y, x)
 
 
-class Tensor(_native.TensorBase):
-    """One output of an op. It has no value until a session runs it.
+class Operand:
+    """A tensor, or a variable, which stands for its value. It has Python's operators and indexing."""
 
-    It has Python's arithmetic, ordering and logical operators, and indexing. `==` is identity, so that a
-    tensor can be a key of `feed_dict`; `hilt.equal` compares elements.
+    __slots__ = ()
+    # Makes numpy leave `array + tensor` to the tensor.
+    __array_priority__ = 100
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        """The type of its elements."""
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> TensorShape:
+        """What is known of its shape."""
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int | None:
+        """The number of its axes, or `None` if that is unknown."""
+        return self.shape.rank
+
+    def get_shape(self) -> TensorShape:
+        """Returns `shape`."""
+        return self.shape
+
+    def _as_tensor(self) -> Tensor:
+        raise NotImplementedError
+
+    def _is_feed_key(self) -> bool:
+        """Whether it belongs to a graph that sessions run, so that `==` must be identity."""
+        return False
+
+    __add__, __radd__ = _operators("add", "add")
+    __sub__, __rsub__ = _operators("subtract", "sub")
+    __mul__, __rmul__ = _operators("multiply", "mul")
+    __truediv__, __rtruediv__ = _operators("divide", "truediv")
+    __floordiv__, __rfloordiv__ = _operators("floordiv", "floordiv")
+    __mod__, __rmod__ = _operators("floormod", "mod")
+    __pow__, __rpow__ = _operators("pow", "pow")
+    __matmul__, __rmatmul__ = _operators("matmul", "matmul")
+    __and__, __rand__ = _bit_operators("And")
+    __or__, __ror__ = _bit_operators("Or")
+    __xor__, __rxor__ = _bit_operators("Xor")
+    __lt__ = _operators("less", "Less")[0]
+    __le__ = _operators("less_equal", "LessEqual")[0]
+    __gt__ = _operators("greater", "Greater")[0]
+    __ge__ = _operators("greater_equal", "GreaterEqual")[0]
+
+    def __eq__(self, other: object) -> Any:
+        return self is other if other is None or self._is_feed_key() else hilt.equal(self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self is not other if other is None or self._is_feed_key() else hilt.not_equal(self, other)
+
+    def __neg__(self) -> Tensor:
+        return hilt.negative(self)
+
+    def __abs__(self) -> Tensor:
+        return hilt.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return hilt._ops.elementwise.invert(self)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return hilt._ops.indexing.subscript(self, index)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.shape.rank or self.shape[0] is None:
+            raise TypeError(f"cannot iterate over {self!r}: the size of its first axis is not known")
+        return iter(hilt.unstack(self))
+
+
+class Tensor(Operand):
+    """What ops take and give.
+
+    An eager tensor has a value: see its `numpy()`. A graph's has none until a session runs it, and has a `name`,
+    an `op` and a `graph`. `==` compares elements, except in a `Graph`, whose tensors are keys of `feed_dict`.
     """
 
-    # Makes numpy leave `array + tensor` to the tensor.
+    __slots__ = ()
+    __module__ = "hilt"
+
+    if TYPE_CHECKING:
+        # The members that only one of the two kinds has.
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property
+    def _key(self) -> Hashable:
+        """The same for two tensors if they are one for differentiation."""
+        return id(self)
+
+    def _as_tensor(self) -> Tensor:
+        return self
+
+
+class GraphTensor(_native.TensorBase, Tensor):
+    """One output of an op."""
+
     __array_ufunc__ = None
+    __hash__ = object.__hash__
 
     def __init__(self, op: Operation, index: int) -> None:
         self._op, self._index = op, index
@@ -75,57 +167,23 @@ class Tensor(_native.TensorBase):
         """What is known of its shape before any run."""
         return self._shape
 
-    @property
-    def ndim(self) -> int | None:
-        """The number of its axes, or `None` if that is unknown."""
-        return self._shape.rank
-
-    def get_shape(self) -> TensorShape:
-        """Returns `shape`."""
-        return self._shape
-
     def eval(self, feed_dict: Mapping[Any, Any] | None = None, session: Session | None = None) -> Any:
         """Returns its value in `session`, or in the default one."""
         return defaults.session(session).run(self, feed_dict)
 
-    __add__, __radd__ = _operators("add", "add")
-    __sub__, __rsub__ = _operators("subtract", "sub")
-    __mul__, __rmul__ = _operators("multiply", "mul")
-    __truediv__, __rtruediv__ = _operators("divide", "truediv")
-    __floordiv__, __rfloordiv__ = _operators("floordiv", "floordiv")
-    __mod__, __rmod__ = _operators("floormod", "mod")
-    __pow__, __rpow__ = _operators("pow", "pow")
-    __matmul__, __rmatmul__ = _operators("matmul", "matmul")
-    __and__, __rand__ = _bit_operators("And")
-    __or__, __ror__ = _bit_operators("Or")
-    __xor__, __rxor__ = _bit_operators("Xor")
-    __lt__ = _operators("less", "Less")[0]
-    __le__ = _operators("less_equal", "LessEqual")[0]
-    __gt__ = _operators("greater", "Greater")[0]
-    __ge__ = _operators("greater_equal", "GreaterEqual")[0]
-
-    def __neg__(self) -> Tensor:
-        return hilt.negative(self)
-
-    def __abs__(self) -> Tensor:
-        return hilt.abs(self)
-
-    def __invert__(self) -> Tensor:
-        return hilt._ops.elementwise.invert(self)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return hilt._ops.indexing.subscript(self, index)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        if not self._shape.rank or self._shape[0] is None:
-            raise TypeError(f"cannot iterate over {self!r}: the size of its first axis is not known")
-        return iter(hilt.unstack(self))
+    def _is_feed_key(self) -> bool:
+        return not self.graph._in_function
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(f"{self!r} has no value yet, so Python cannot branch on it: use hilt.cond")
+        raise TypeError(
+            f"{self!r} has no value yet, so Python cannot branch or loop on it: "
+            "use hilt.cond or hilt.while_loop"
+        )
+
+    __index__ = __float__ = __bool__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise hilt.errors._mistyped(f"{self!r} has no value until a session runs it")
+        raise hilt.errors._mistyped(f"{self!r} has no value until it is run")
 
     def __repr__(self) -> str:
         return f"<hilt.Tensor {self.name!r} shape={self._shape} dtype={self._dtype.name}>"

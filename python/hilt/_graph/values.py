@@ -18,6 +18,8 @@ Array: TypeAlias = "np.ndarray[Any, Any]"
 
 def to_array(value: Any, dtype: DType | None) -> tuple[Array, DType]:
     """Returns `value` as a dense, aligned array of `dtype`, or of the dtype that TensorFlow would choose."""
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        value = np.from_dlpack(value)
     if isinstance(value, TensorShape):
         value = np.array(value.as_list(), np.int32 if dtype is None and value.is_fully_defined() else None)
     try:

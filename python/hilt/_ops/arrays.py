@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hilt._graph.building import TensorLike, add_node, alike, apply, convert_to_tensor, indices, op
+from hilt._graph.building import TensorLike, alike, apply, apply_all, convert_to_tensor, indices, op
 from hilt._graph.dtypes import DTypeLike, as_dtype, int32
-from hilt._graph.tensor import Tensor
+from hilt._graph.tensor import Operand, Tensor
 from hilt.errors import _invalid
 
 
@@ -70,7 +70,7 @@ def broadcast_to(input: TensorLike, shape: TensorLike, name: str | None = None) 
 @op
 def concat(values: Sequence[TensorLike], axis: TensorLike, name: str = "concat") -> Tensor:
     """Returns `values` joined along `axis`."""
-    return apply("ConcatV2", [*alike(*([values] if isinstance(values, Tensor) else values)), axis], name)
+    return apply("ConcatV2", [*alike(*([values] if isinstance(values, Operand) else values)), axis], name)
 
 
 @op
@@ -87,7 +87,7 @@ def unstack(value: TensorLike, num: int | None = None, axis: int = 0, name: str 
         num = whole.shape[axis]
     if num is None:
         raise _invalid(f"the size of axis {axis} of {whole!r} is not known")
-    return add_node("Unpack", [whole], name, num=num, axis=axis).outputs
+    return apply_all("Unpack", [whole], name, num=num, axis=axis).outputs
 
 
 @op
@@ -100,13 +100,13 @@ def split(
 ) -> list[Tensor]:
     """Returns that many equal parts along `axis`, or parts of those sizes, of which one may be -1."""
     if isinstance(num_or_size_splits, numbers.Integral):
-        return add_node("Split", [axis, value], name, num_split=num_or_size_splits).outputs
+        return apply_all("Split", [axis, value], name, num_split=num_or_size_splits).outputs
     sizes = indices(num_or_size_splits)
     if num is None and sizes.shape.rank == 1:
         num = sizes.shape[0]
     if num is None:
         raise _invalid(f"the number of sizes in {sizes!r} is not known: give it as `num`")
-    return add_node("SplitV", [value, sizes, axis], name, num_split=num).outputs
+    return apply_all("SplitV", [value, sizes, axis], name, num_split=num).outputs
 
 
 @op

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from hilt._graph import defaults
-from hilt._graph.building import TensorLike, add_node, apply, convert_to_tensor, op
-from hilt._graph.graph import Operation
+from hilt._graph import defaults, nests
+from hilt._graph.building import TensorLike, apply, apply_all, convert_to_tensor, graph_for, op
+from hilt._graph.graph import Graph, Operation
 from hilt._graph.tensor import Tensor
 from hilt.errors import _mistyped
 
@@ -24,45 +25,39 @@ def stop_gradient(input: TensorLike, name: str | None = None) -> Tensor:
     return apply("StopGradient", [input], name)
 
 
-def no_op(name: str | None = None) -> Operation:
-    """Returns an op that does nothing but wait for its control inputs."""
-    return add_node("NoOp", [], name)
+def no_op(name: str | None = None) -> Any:
+    """Returns an op that does nothing but wait for its control inputs; eagerly, `None`."""
+    return apply_all("NoOp", [], name).node
 
 
-def _leaves(nest: Any) -> Iterator[Any]:
-    if isinstance(nest, dict):
-        nest = [nest[key] for key in sorted(nest)]
-    if isinstance(nest, list | tuple):
-        for item in nest:
-            yield from _leaves(item)
-    elif nest is not None:
-        yield nest
+def control_dependencies(control_inputs: Iterable[Any] | None) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context whose new ops run only after `control_inputs`. `None` clears the outer ones."""
+    controls = None if control_inputs is None else list(control_inputs)
+    graph = graph_for(controls or [])
+    return graph.control_dependencies(controls) if graph else contextlib.nullcontext()
 
 
-def _rebuild(nest: Any, leaves: Iterator[Any]) -> Any:
-    if isinstance(nest, dict):
-        values = {key: _rebuild(nest[key], leaves) for key in sorted(nest)}
-        return {key: values[key] for key in nest}
-    if isinstance(nest, list | tuple):
-        return getattr(nest, "_make", type(nest))([_rebuild(item, leaves) for item in nest])
-    return None if nest is None else next(leaves)
-
-
-def group(*inputs: Any, name: str | None = None) -> Operation:
+@op
+def group(*inputs: Any, name: str | None = None) -> Any:
     """Returns an op that runs all `inputs`: ops and tensors, which may be in lists and dicts."""
-    controls = list(_leaves(inputs))
-    graph = (
-        controls[0].graph if controls and isinstance(controls[0], Operation | Tensor) else defaults.graph()
-    )
-    with graph.as_default(), graph.control_dependencies(controls):
+    with control_dependencies(nests.leaves(inputs)):
         return no_op(name or "group_deps")
 
 
-def _as_result(leaf: Any) -> Tensor:
+def as_result(leaf: Any) -> Tensor:
+    """Returns what a branch, a loop or a function gives for `leaf`: for an op, `True` once it has run."""
     if not isinstance(leaf, Operation):
         return convert_to_tensor(leaf)
-    with leaf.graph.control_dependencies([leaf]):
+    with control_dependencies([leaf]):
         return convert_to_tensor(True)
+
+
+def holds(pred: TensorLike) -> bool:
+    """Returns the value of an eager condition."""
+    tensor = convert_to_tensor(pred)
+    if not tensor.dtype.is_bool or tensor.shape.num_elements() != 1:
+        raise _mistyped(f"a condition must be one bool, but got {tensor!r}")
+    return bool(tensor)
 
 
 @op
@@ -71,25 +66,38 @@ def cond(
 ) -> Any:
     """Returns what `true_fn` gives if `pred` holds, and what `false_fn` gives otherwise.
 
-    Both are called now, to build their ops, and must give the same nesting of the same dtypes. Only the ops
-    of the branch that is taken run.
+    In a graph or a function both are called now, to build their ops, and must give the same nesting of the same
+    dtypes. Only the ops of the branch that is taken run.
     """
-    if isinstance(pred, bool):
-        raise _mistyped("pred must not be a Python bool; `==` on tensors gives one, so use hilt.equal")
+    if not (callable(true_fn) and callable(false_fn)):
+        raise TypeError("true_fn and false_fn must be functions")
     graph = defaults.graph()
+    if graph is None:
+        return true_fn() if holds(pred) else false_fn()
+    if isinstance(pred, bool) and not graph._in_function:
+        raise _mistyped("pred must not be a Python bool; `==` on tensors gives one, so use hilt.equal")
     with graph.name_scope(name or "cond") as scope:
-        choice = graph._add_choice(convert_to_tensor(pred), graph._scope.branch)
-        nests, results = [], []
-        for when, function in [(True, true_fn), (False, false_fn)]:
-            with graph._scope.setting("branch", (choice, when)):
-                nests.append(function())
-                results.append([_as_result(leaf) for leaf in _leaves(nests[-1])])
-        outlines = [
-            _rebuild(nest, iter(["tensor"] * len(own))) for nest, own in zip(nests, results, strict=True)
-        ]
-        if outlines[0] != outlines[1]:
-            raise _mistyped(
-                f"the branches must give the same nesting, but give {outlines[0]} and {outlines[1]}"
-            )
-        node = graph._operation(graph._add_if(choice, results[0], results[1], graph._site(scope)))
-    return _rebuild(nests[0], iter(node.outputs))
+        return _add_cond(graph, convert_to_tensor(pred), true_fn, false_fn, scope)
+
+
+def _add_cond(
+    graph: Graph, pred: Tensor, true_fn: Callable[[], Any], false_fn: Callable[[], Any], name: str
+) -> Any:
+    scope = graph._scope
+    choice, before = graph._add_choice(pred, scope.branch), scope.last_effect
+    given, results, effects = {}, {}, {}
+    for when, function in [(True, true_fn), (False, false_fn)]:
+        with scope.setting("branch", (choice, when)), scope.setting("last_effect", before):
+            given[when] = function()
+            results[when] = [as_result(leaf) for leaf in nests.leaves(given[when])]
+            effects[when] = scope.last_effect
+    then, otherwise = nests.outline(given[True]), nests.outline(given[False])
+    if then != otherwise:
+        raise _mistyped(f"the branches must give the same nesting, but give {then} and {otherwise}")
+    # One more result waits for each branch's effects.
+    has_effects = any(last is not before for last in effects.values())
+    for when, last in effects.items() if has_effects else []:
+        with scope.setting("branch", (choice, when)):
+            results[when].append(as_result(last or True))
+    node = graph._add_if(choice, results[True], results[False], None, graph._site(name))
+    return nests.rebuild(given[True], graph._added(node, has_effects).outputs)

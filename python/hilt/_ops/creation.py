@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from hilt._graph import building, dtypes
-from hilt._graph.building import TensorLike, add_node, alike, apply, convert_to_tensor, indices, op
+from hilt._graph import building, defaults, dtypes
+from hilt._graph.building import TensorLike, alike, apply, convert_to_tensor, indices, op
 from hilt._graph.dtypes import DTypeLike, as_dtype, float32
 from hilt._graph.shapes import ShapeLike, TensorShape
-from hilt._graph.tensor import Tensor
+from hilt._graph.tensor import Operand, Tensor
 from hilt._graph.values import to_array
 from hilt._ops.elementwise import cast
 from hilt.errors import _invalid, _mistyped
@@ -16,7 +16,10 @@ from hilt.errors import _invalid, _mistyped
 
 def placeholder(dtype: DTypeLike, shape: ShapeLike = None, name: str | None = None) -> Tensor:
     """Returns a tensor that must be fed. A size of `None`, or a `shape` of `None`, accepts any."""
-    return add_node("Placeholder", [], name, (as_dtype(dtype), TensorShape(shape)))._outputs[0]
+    graph = defaults.graph()
+    if graph is None:
+        raise RuntimeError("a placeholder needs a graph: make it inside `with graph.as_default():`")
+    return building.add_placeholder(graph, as_dtype(dtype), TensorShape(shape), name)
 
 
 @op
@@ -25,9 +28,8 @@ def placeholder_with_default(input: TensorLike, shape: ShapeLike, name: str | No
     default, declared = convert_to_tensor(input), TensorShape(shape)
     if not default.shape.is_compatible_with(declared):
         raise _invalid(f"the default {default!r} does not have the shape {declared}")
-    return add_node(
-        "PlaceholderWithDefault", [default], name, (default.dtype, declared), shape=declared._native()
-    )._outputs[0]
+    kind = building.bind("PlaceholderWithDefault", shape=declared._native())
+    return building.execute(kind, [default], name, [(default.dtype, declared)]).outputs[0]
 
 
 @op
@@ -83,12 +85,12 @@ def range(
     given = [0, start, delta] if limit is None else [start, limit, delta]
     if dtype is None:
         ladder = [dtypes.int32, dtypes.int64, dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64]
-        found = [value.dtype if isinstance(value, Tensor) else to_array(value, None)[1] for value in given]
+        found = [value.dtype if isinstance(value, Operand) else to_array(value, None)[1] for value in given]
         if not set(found) <= set(ladder):
             raise _mistyped(f"a range is of int32, int64 or floats, not of {found}")
         dtype = max(found, key=ladder.index)
     bounds = [
-        cast(value, dtype) if isinstance(value, Tensor) else convert_to_tensor(value, dtype)
+        cast(value, dtype) if isinstance(value, Operand) else convert_to_tensor(value, dtype)
         for value in given
     ]
     return apply("Range", bounds, name)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from hilt._graph.building import TensorLike, alike, apply, convert_to_tensor, op
 from hilt._graph.dtypes import DTypeLike, as_dtype
-from hilt._graph.tensor import Tensor
+from hilt._graph.tensor import Operand, Tensor
 
 
 class Unary(Protocol):
@@ -86,7 +86,7 @@ def combine_bits(kind: str, x: TensorLike, y: TensorLike) -> Tensor:
 
 
 @op
-def invert(x: Tensor) -> Tensor:
+def invert(x: Operand) -> Tensor:
     """Returns `~x`, of booleans or integers."""
     return apply("LogicalNot" if x.dtype.is_bool else "Invert", [x])
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from hilt import _native
 from hilt._graph import dtypes
-from hilt._graph.building import TensorLike, add_node, apply, convert_to_tensor, op
+from hilt._graph.building import TensorLike, apply, apply_all, convert_to_tensor, native_types, op
 from hilt._graph.dtypes import DTypeLike, as_dtype
-from hilt._graph.graph import Operation, device
-from hilt._graph.tensor import Tensor
+from hilt._graph.graph import device
+from hilt._graph.shapes import TensorShape
+from hilt._graph.tensor import GraphTensor, Tensor
 from hilt._ops.creation import placeholder
 from hilt._runtime.handles import ResourceHandle
 
@@ -19,7 +20,10 @@ HandleLike: TypeAlias = "_native.TensorHandle | ResourceHandle | str | bytes"
 @op
 def store(op_type: str, data: TensorLike, name: str | None) -> Tensor:
     value = convert_to_tensor(data)
-    with value.graph.device(value.device):
+    with device(value.device):
+        if isinstance(value, GraphTensor) and value.op.type == "ReadVariableRef":
+            with value.graph.control_dependencies([value]):
+                return apply(op_type, value.op.inputs, name, of_variable=True)
         return apply(op_type, [value], name)
 
 
@@ -44,11 +48,12 @@ def get_session_tensor(
     """
     with device(_device_of(handle)):
         holder = placeholder(dtypes.resource, [])
-        return holder, apply("GetSessionTensor", [holder], name, dtype=as_dtype(dtype))
+        types = native_types([(as_dtype(dtype), TensorShape(None))])
+        return holder, apply("GetSessionTensor", [holder], name, types=types)
 
 
-def delete_session_tensor(handle: HandleLike, name: str | None = None) -> tuple[Tensor, Operation]:
+def delete_session_tensor(handle: HandleLike, name: str | None = None) -> tuple[Tensor, Any]:
     """Returns a new placeholder, and an op that frees the tensor of whichever handle is fed to it."""
     with device(_device_of(handle)):
         holder = placeholder(dtypes.resource, [])
-        return holder, add_node("DeleteSessionTensor", [holder], name)
+        return holder, apply_all("DeleteSessionTensor", [holder], name).node

@@ -10,7 +10,7 @@ import numpy as np
 from hilt._graph import building
 from hilt._graph.building import TensorLike, alike, apply, convert_to_tensor, op, refuse
 from hilt._graph.dtypes import int64
-from hilt._graph.tensor import Tensor
+from hilt._graph.tensor import Operand, Tensor
 from hilt._ops.elementwise import cast
 from hilt.errors import _invalid, _mistyped
 
@@ -20,7 +20,7 @@ newaxis = None
 def _position(value: Any) -> Tensor | int:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, Tensor) and value.dtype.is_integer and value.shape.is_compatible_with([]):
+    if isinstance(value, Operand) and value.dtype.is_integer and value.shape.is_compatible_with([]):
         return cast(value, int64)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return max(-(2**63), min(int(value), 2**63 - 1))
@@ -28,9 +28,9 @@ def _position(value: Any) -> Tensor | int:
 
 
 @op
-def subscript(tensor: Tensor, index: Any) -> Tensor:
+def subscript(tensor: TensorLike, index: Any) -> Tensor:
     """Returns `tensor[index]`."""
-    if isinstance(index, Tensor | np.ndarray) and index.dtype == np.bool:
+    if isinstance(index, Operand | np.ndarray) and index.dtype == np.bool:
         return apply("BooleanMask", [tensor, index], "boolean_mask")
     masks = dict.fromkeys(["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
     rows = []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hilt._graph.building import TensorLike, add_node, alike, apply, op
+from hilt._graph.building import TensorLike, alike, apply, apply_all, op
 from hilt._graph.dtypes import DTypeLike, as_dtype, int32
 from hilt._graph.tensor import Tensor
 
@@ -160,4 +160,4 @@ def top_k(
     name: str | None = None,
 ) -> TopK:
     """Returns the `k` largest along the last axis. They are always sorted, and ties keep their order."""
-    return TopK(*add_node("TopKV2", [input, k], name, index_type=as_dtype(index_type)).outputs)
+    return TopK(*apply_all("TopKV2", [input, k], name, index_type=as_dtype(index_type)).outputs)

@@ -2,28 +2,47 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 
+from hilt import _native
 from hilt._graph import defaults
+from hilt._graph.bodies import Body
 from hilt._graph.building import TensorLike, apply, convert_to_tensor, indices, op
 from hilt._graph.dtypes import DTypeLike, as_dtype, float32, float64
-from hilt._graph.tensor import Tensor
+from hilt._graph.graph import Graph
+from hilt._graph.tensor import Operand, Tensor
 from hilt._ops import arrays
 from hilt.errors import _invalid
 
+# Holds the seed of eager code and its functions, as a graph holds its own.
+_eager = Graph()
+_readers = itertools.count(1)
+
+
+def _seeded() -> Graph:
+    graph = defaults.graph()
+    root = [*graph._lineage()][-1] if isinstance(graph, Body) else graph
+    return _eager if root is None or root._is_body else root
+
 
 def set_seed(seed: int | None) -> None:
-    """Makes the default graph's later random ops draw the same sequence in every session."""
-    defaults.graph().seed = None if seed is None else operator.index(seed)
+    """Makes later random ops repeatable: a graph's in every session, and eager ones from this call on."""
+    graph = _seeded()
+    graph.seed = None if seed is None else operator.index(seed)
+    if graph is _eager:
+        graph._draws = itertools.count()
+        _native.Context.current().restart_random()
 
 
-def _combined(seed: int | None) -> int | None:
-    """One 63-bit seed from the graph's and the op's. An op without one takes its place in the graph."""
-    graph = defaults.graph()
+def _key(seed: int | None) -> Tensor:
+    """A new key for each run. An op without a seed takes its place among the random ops as one."""
+    graph, eager = _seeded(), defaults.graph() is None
     if seed is None and graph.seed is None:
-        return None
-    own = graph._node_count() if seed is None else operator.index(seed)
-    return (own + (0 if graph.seed is None else graph.seed + 1) * 0x9E3779B97F4A7C15) % 2**63
+        return apply("RandomKey", [])
+    own = operator.index(seed) if seed is not None else 2**61 if eager else 2**62 + next(graph._draws)
+    combined = (own + (0 if graph.seed is None else graph.seed + 1) * 0x9E3779B97F4A7C15) % 2**63
+    return apply("RandomKey", [], seed=combined, reader=0 if eager else next(_readers))
 
 
 @op
@@ -37,7 +56,7 @@ def normal(
 ) -> Tensor:
     """Returns normally distributed floats. With a seed, every session draws the same sequence."""
     inputs = [indices(shape), convert_to_tensor(mean, dtype), convert_to_tensor(stddev, dtype)]
-    return apply("RandomNormal", inputs, name or "random_normal", seed=_combined(seed))
+    return apply("RandomNormal", [_key(seed), *inputs], name or "random_normal")
 
 
 @op
@@ -53,7 +72,7 @@ def uniform(
     if maxval is None and not as_dtype(dtype).is_floating:
         raise _invalid("integers need a maxval")
     limits = [convert_to_tensor(limit, dtype) for limit in (minval, 1 if maxval is None else maxval)]
-    return apply("RandomUniform", [indices(shape), *limits], name or "random_uniform", seed=_combined(seed))
+    return apply("RandomUniform", [_key(seed), indices(shape), *limits], name or "random_uniform")
 
 
 @op
@@ -68,9 +87,9 @@ def dropout(
 
     The choices are made over `noise_shape`, and broadcast; a size of `None` there is that of `x`.
     """
-    inputs = [x, rate if isinstance(rate, Tensor) else convert_to_tensor(rate, float64)]
+    inputs = [x, rate if isinstance(rate, Operand) else convert_to_tensor(rate, float64)]
     if isinstance(noise_shape, list | tuple):
         own = enumerate(noise_shape, -len(noise_shape))
         noise_shape = [arrays.shape(x)[axis] if size is None else size for axis, size in own]
     inputs += [] if noise_shape is None else [indices(noise_shape)]
-    return apply("Dropout", inputs, name or "dropout", seed=_combined(seed))
+    return apply("Dropout", [_key(seed), *inputs], name or "dropout")

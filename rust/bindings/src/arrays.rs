@@ -8,7 +8,7 @@ use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArray1, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::Outcome;
 use crate::handle;
@@ -116,7 +116,7 @@ unsafe fn new_array<'py>(
 }
 
 /// An array that shares the memory of a dense tensor of numbers.
-pub(crate) fn view(py: Python<'_>, tensor: Tensor, writable: bool) -> Outcome<Bound<'_, PyAny>> {
+fn view(py: Python<'_>, tensor: Tensor, writable: bool) -> Outcome<Bound<'_, PyAny>> {
     ensure!(tensor.as_bytes().is_some(), InvalidType, "a {} tensor has no memory to share", tensor.dtype());
     // SAFETY: the array's base keeps the buffer alive, and takes over the storage's reference.
     unsafe {
@@ -131,7 +131,7 @@ pub(crate) fn view(py: Python<'_>, tensor: Tensor, writable: bool) -> Outcome<Bo
 
 /// A writable array that aliases nothing. A buffer with no other owner is handed over.
 #[inline]
-pub(crate) fn to_array(py: Python<'_>, mut tensor: Tensor) -> Outcome<Bound<'_, PyAny>> {
+fn to_array(py: Python<'_>, mut tensor: Tensor) -> Outcome<Bound<'_, PyAny>> {
     if tensor.nbytes() > COPIED && !tensor.dtype().is_object() && tensor.is_sole_owner() {
         return view(py, tensor, true);
     }
@@ -164,4 +164,33 @@ pub(crate) fn to_value(py: Python<'_>, tensor: Tensor) -> Outcome<Bound<'_, PyAn
             PY_ARRAY_API.PyArray_Return(py, to_array(py, tensor)?.into_ptr().cast()),
         )?)
     }
+}
+
+/// `__array__`: a read-only view, unless a copy is asked for or needed.
+pub(crate) fn array_protocol<'py>(
+    py: Python<'py>,
+    tensor: Tensor,
+    dtype: Option<&Bound<'py, PyAny>>,
+    copy: Option<bool>,
+) -> Outcome<Bound<'py, PyAny>> {
+    let objects = tensor.dtype().is_object();
+    ensure!(!objects || copy != Some(false), "a {} tensor cannot be viewed without a copy", tensor.dtype());
+    let array = if objects { to_array(py, tensor)? } else { view(py, tensor, false)? };
+    let options = PyDict::new(py);
+    options.set_item("copy", copy)?;
+    Ok(py.import("numpy")?.call_method("array", (array, dtype), Some(&options))?)
+}
+
+/// The host's memory, in DLPack's numbering.
+pub(crate) const DLPACK_HOST: (i32, i32) = (1, 0);
+
+/// `__dlpack__`: a copy, unless `copy` is false.
+pub(crate) fn dlpack<'py>(
+    py: Python<'py>,
+    tensor: Tensor,
+    copy: Option<bool>,
+    options: Option<&Bound<'py, PyDict>>,
+) -> Outcome<Bound<'py, PyAny>> {
+    let exported = view(py, if copy == Some(false) { tensor } else { tensor.copy()? }, true)?;
+    Ok(exported.call_method("__dlpack__", (), options)?)
 }

@@ -10,6 +10,7 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString};
 use smallvec::SmallVec;
 
 use crate::arrays;
+use crate::eager::EagerBase;
 use crate::errors::{Failure, Outcome};
 use crate::graph::GraphBase;
 use crate::handle::PyHandle;
@@ -48,7 +49,7 @@ impl<'py> FeedDict<'py> {
 }
 
 /// The common Python scalars, which would otherwise cost a round trip through numpy.
-fn scalar(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Tensor> {
+pub(crate) fn scalar(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Tensor> {
     match dtype {
         DType::I64 if value.is_exact_instance_of::<PyInt>() => {
             value.extract::<i64>().ok().map(Tensor::scalar)
@@ -56,10 +57,12 @@ fn scalar(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Tensor> {
         DType::I32 if value.is_exact_instance_of::<PyInt>() => {
             value.extract::<i32>().ok().map(Tensor::scalar)
         }
-        DType::F32 => value.cast_exact::<PyFloat>().ok().map(|value| Tensor::scalar(value.value() as f32)),
-        DType::Bool => {
-            Tensor::from_bytes(dtype, &[], &[value.cast_exact::<PyBool>().ok()?.is_true().into()]).ok()
+        DType::F32 if value.is_exact_instance_of::<PyInt>() => {
+            value.extract::<i32>().ok().map(|value| Tensor::scalar(value as f32))
         }
+        DType::F32 => value.cast_exact::<PyFloat>().ok().map(|value| Tensor::scalar(value.value() as f32)),
+        DType::F64 => value.cast_exact::<PyFloat>().ok().map(|value| Tensor::scalar(value.value())),
+        DType::Bool => value.cast_exact::<PyBool>().ok().map(|value| Tensor::boolean(value.is_true())),
         _ => None,
     }
 }
@@ -75,7 +78,10 @@ pub(crate) fn convert(value: &Bound<'_, PyAny>, dtype: Option<DType>) -> Outcome
     {
         return Ok(Feed::Host(tensor));
     }
-    prepare(value, dtype)
+    match value.cast::<EagerBase>() {
+        Ok(tensor) => Ok(Feed::Eager(tensor.get().value()?.clone())),
+        Err(_) => prepare(value, dtype),
+    }
 }
 
 /// Everything else is first put in order by Python.

@@ -3,19 +3,20 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use hilt_core::{Device, Fact, ensure, error};
-use hilt_graph::{Attr, Attrs, Branch, CondId, Graph, NewNode, NodeId, Op, Target, TensorId, ops};
+use hilt_core::{Device, ensure, error};
+use hilt_graph::{Branch, CondId, Graph, NewNode, NodeId, Op, Site, Target, TensorId};
+use hilt_runtime::Operator;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyFloat, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyString};
 
-use crate::arrays;
 use crate::errors::{Outcome, guarded};
+use crate::op::{self, Declared, PyOp};
 
 /// A node's number and an output's.
-type Position = (u32, u32);
-/// A dtype number, and the sizes if the rank is known.
-type Declared = (i32, Option<Vec<i64>>);
+pub(crate) type Position = (u32, u32);
+/// A choice's number, and one side of it.
+type Side = (u32, bool);
 
 #[pyclass(frozen, subclass, module = "hilt._native")]
 pub(crate) struct GraphBase(pub Arc<Graph>);
@@ -26,38 +27,16 @@ pub(crate) struct NodeBase(Arc<Graph>, NodeId);
 #[pyclass(frozen, subclass, module = "hilt._native")]
 pub(crate) struct TensorBase(Arc<Graph>, TensorId);
 
-/// A choice whose branches are being built.
-#[pyclass(frozen, module = "hilt._native")]
-pub(crate) struct Choice(CondId);
-
-fn position(id: TensorId) -> Position {
+pub(crate) fn position(id: TensorId) -> Position {
     (id.node.0, id.index)
 }
 
-fn branch(branch: Option<(PyRef<'_, Choice>, bool)>) -> Option<Branch> {
-    branch.map(|(choice, when)| Branch { cond: choice.0, when })
-}
-
-/// A tuple is a constant, as a prepared array and its dtype number. Any object but the built-in ones is a dtype.
-fn attr(value: &Bound<'_, PyAny>) -> Outcome<Attr> {
-    Ok(if let Ok(text) = value.cast::<PyString>() {
-        Attr::Text(text.to_str()?.into())
-    } else if let Ok(number) = value.cast::<PyFloat>() {
-        Attr::Float(number.value())
-    } else if value.is_instance_of::<PyList>() {
-        Attr::Ints(value.extract()?)
-    } else if value.is_instance_of::<PyTuple>() {
-        let (array, code): (Bound<'_, PyAny>, i32) = value.extract()?;
-        Attr::Tensor(arrays::from_prepared(&array, arrays::dtype_of(code)?)?.into_owned()?)
-    } else if let Some(code) = value.getattr_opt("as_datatype_enum")? {
-        Attr::DType(arrays::dtype_of(code.extract()?)?)
-    } else {
-        Attr::Int(value.extract()?)
-    })
+fn side(branch: Branch) -> Side {
+    (branch.cond.0, branch.when)
 }
 
 impl GraphBase {
-    /// What a tensor, an op or a name stands for; `None` for any other object.
+    /// What a tensor, an op, a variable or a name stands for; `None` for any other object.
     #[inline]
     pub fn target(&self, value: &Bound<'_, PyAny>) -> Outcome<Option<Target>> {
         let (graph, target) = if let Ok(name) = value.cast::<PyString>() {
@@ -66,6 +45,8 @@ impl GraphBase {
             (&tensor.get().0, Target::Tensor(tensor.get().1))
         } else if let Ok(node) = value.cast::<NodeBase>() {
             (&node.get().0, Target::Node(node.get().1))
+        } else if let Some(element) = value.getattr_opt(pyo3::intern!(value.py(), "_graph_element"))? {
+            return self.target(&element);
         } else {
             return Ok(None);
         };
@@ -84,33 +65,47 @@ impl GraphBase {
         }
     }
 
-    fn tensor_ids(&self, values: &[Bound<'_, PyAny>]) -> Outcome<Vec<TensorId>> {
+    pub fn tensor_ids(&self, values: &[Bound<'_, PyAny>]) -> Outcome<Vec<TensorId>> {
         values.iter().map(|value| self.tensor_id(value)).collect()
     }
 }
 
 /// Where a node is added: its name, control inputs, device, branch and line of source.
 #[derive(FromPyObject)]
-struct Site<'py>(
-    String,
-    Vec<Bound<'py, PyAny>>,
-    Option<String>,
-    Option<(PyRef<'py, Choice>, bool)>,
-    Option<String>,
-);
+pub(crate) struct PySite<'py>(String, Vec<Bound<'py, PyAny>>, Option<String>, Option<Side>, Option<String>);
 
 impl GraphBase {
-    fn add(&self, new: NewNode, Site(name, controls, device, within, source): Site<'_>) -> Outcome<u32> {
-        let control = |value| match self.target(value)? {
+    /// The nodes that `values` are, or are outputs of.
+    pub fn node_ids(&self, values: &[Bound<'_, PyAny>]) -> Outcome<Vec<NodeId>> {
+        let node = |value| match self.target(value)? {
             Some(target) => Ok(target.node()),
             None => {
                 Err(PyTypeError::new_err(format!("a control input must be an op or a tensor, not {value:?}"))
                     .into())
             }
         };
-        let controls = controls.iter().map(control).collect::<Outcome<_>>()?;
+        values.iter().map(node).collect()
+    }
+
+    fn cond_id(&self, choice: u32) -> Outcome<CondId> {
+        ensure!((choice as usize) < self.0.cond_count(), "there is no choice {choice}");
+        Ok(CondId(choice))
+    }
+
+    fn branch(&self, side: Option<Side>) -> Outcome<Option<Branch>> {
+        side.map(|(choice, when)| Ok(Branch { cond: self.cond_id(choice)?, when })).transpose()
+    }
+
+    pub fn site(&self, PySite(name, controls, device, within, source): PySite<'_>) -> Outcome<Site> {
         let device = device.map(|name| name.parse()).transpose()?;
-        Ok(self.0.add(NewNode { name, controls, device, branch: branch(within), source, ..new })?.0)
+        Ok(Site { name, controls: self.node_ids(&controls)?, device, branch: self.branch(within)?, source })
+    }
+
+    fn add(&self, new: NewNode, declared: Option<Vec<Declared>>, site: PySite<'_>) -> Outcome<u32> {
+        Ok(self
+            .0
+            .add(NewNode { facts: declared.map(op::facts).transpose()?, site: self.site(site)?, ..new })?
+            .0)
     }
 }
 
@@ -142,55 +137,39 @@ impl GraphBase {
 
     fn _add_op(
         &self,
-        op_type: &str,
+        op: &PyOp,
         inputs: Vec<Bound<'_, PyAny>>,
-        attrs: &Bound<'_, PyDict>,
-        declared: Option<Declared>,
-        site: Site<'_>,
+        declared: Option<Vec<Declared>>,
+        site: PySite<'_>,
     ) -> Outcome<u32> {
-        guarded(|| {
-            let attrs = attrs
-                .iter()
-                .map(|(name, value)| Ok((name.extract()?, attr(&value)?)))
-                .collect::<Outcome<_>>()?;
-            let op = match op_type {
-                "Placeholder" => Op::Placeholder,
-                _ => Op::Rule(ops::rule(op_type, Attrs(attrs)).map_err(|error| error.about(op_type))?),
-            };
-            let declare = |(code, dims): Declared| {
-                Outcome::Ok(vec![Fact::declared(arrays::dtype_of(code)?, dims.map(Into::into))?])
-            };
-            self.add(
-                NewNode {
-                    facts: declared.map(declare).transpose()?,
-                    ..NewNode::new(op_type, op, &self.tensor_ids(&inputs)?)
-                },
-                site,
-            )
-        })
+        let Operator { op_type, op, .. } = &op.operator;
+        guarded(|| self.add(NewNode::new(op_type, op.clone(), &self.tensor_ids(&inputs)?), declared, site))
     }
 
-    fn _add_choice(
-        &self,
-        predicate: &Bound<'_, PyAny>,
-        within: Option<(PyRef<'_, Choice>, bool)>,
-    ) -> Outcome<Choice> {
+    fn _add_choice(&self, predicate: &Bound<'_, PyAny>, within: Option<Side>) -> Outcome<u32> {
         let predicate = self.tensor_id(predicate)?;
         Graph::check_predicate(&self.0.fact(predicate))?;
-        Ok(Choice(self.0.add_cond(predicate, branch(within))?))
+        Ok(self.0.add_cond(predicate, self.branch(within)?)?.0)
     }
 
     fn _add_if(
         &self,
-        choice: &Choice,
+        choice: u32,
         then: Vec<Bound<'_, PyAny>>,
         otherwise: Vec<Bound<'_, PyAny>>,
-        site: Site<'_>,
+        declared: Option<Vec<Declared>>,
+        site: PySite<'_>,
     ) -> Outcome<u32> {
         guarded(|| {
-            let op = Op::If(choice.0, [self.tensor_ids(&otherwise)?, self.tensor_ids(&then)?]);
-            self.add(NewNode::new("If", op, &[self.0.cond(choice.0).predicate]), site)
+            let cond = self.cond_id(choice)?;
+            let op = Op::If(cond, [self.tensor_ids(&otherwise)?, self.tensor_ids(&then)?]);
+            self.add(NewNode::new("If", op, &[self.0.cond(cond).predicate]), declared, site)
         })
+    }
+
+    /// The branch that a choice is in.
+    fn _branch_around(&self, choice: u32) -> Outcome<Option<Side>> {
+        Ok(self.0.cond(self.cond_id(choice)?).parent.map(side))
     }
 
     fn _node_count(&self) -> usize {
@@ -235,6 +214,24 @@ impl NodeBase {
     #[getter]
     fn device(&self) -> String {
         self.0.node(self.1).device.map(Device::short_name).unwrap_or_default()
+    }
+
+    /// What it does.
+    fn _kind(&self) -> PyOp {
+        let node = self.0.node(self.1);
+        PyOp::of(&node.op_type, node.op.clone(), node.inputs.iter().map(Option::is_some).collect())
+    }
+
+    /// The innermost branch that it is in.
+    #[getter]
+    fn _branch(&self) -> Option<Side> {
+        self.0.node(self.1).branch.map(side)
+    }
+
+    /// For an `If`, its choice and each branch's results, indexed by the predicate.
+    fn _choice(&self) -> Option<(u32, [Vec<Position>; 2])> {
+        let Op::If(cond, results) = &self.0.node(self.1).op else { return None };
+        Some((cond.0, results.each_ref().map(|ids| ids.iter().copied().map(position).collect())))
     }
 
     /// Its inputs, its control inputs and the number of its outputs.

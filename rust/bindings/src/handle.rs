@@ -1,6 +1,6 @@
 //! `hilt.TensorHandle`, and the wire and string forms of handles.
 
-use hilt_core::{Element, ensure};
+use hilt_core::Element;
 use hilt_handle::{DTypeAndShape, HandleName, ResourceHandle};
 use hilt_runtime::TensorHandle;
 use pyo3::exceptions::PyTypeError;
@@ -108,20 +108,7 @@ impl PyHandle {
         dtype: Option<&Bound<'py, PyAny>>,
         copy: Option<bool>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        let tensor = self.0.download()?;
-        ensure!(
-            !tensor.dtype().is_object() || copy != Some(false),
-            "a {} tensor cannot be viewed without a copy",
-            tensor.dtype()
-        );
-        let array = if tensor.dtype().is_object() {
-            arrays::to_array(py, tensor)?
-        } else {
-            arrays::view(py, tensor, false)?
-        };
-        let options = PyDict::new(py);
-        options.set_item("copy", copy)?;
-        Ok(py.import("numpy")?.call_method("array", (array, dtype), Some(&options))?)
+        arrays::array_protocol(py, self.0.download()?, dtype, copy)
     }
 
     /// Exports a copy, or with `copy=False` the tensor's own memory, which the caller must not write to.
@@ -132,14 +119,11 @@ impl PyHandle {
         copy: Option<bool>,
         options: Option<&Bound<'py, PyDict>>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        let tensor = self.0.tensor()?;
-        let exported = arrays::view(py, if copy == Some(false) { tensor } else { tensor.copy()? }, true)?;
-        Ok(exported.call_method("__dlpack__", (), options)?)
+        arrays::dlpack(py, self.0.tensor()?, copy, options)
     }
 
-    /// The host's memory, in DLPack's numbering.
     fn __dlpack_device__(&self) -> (i32, i32) {
-        (1, 0)
+        arrays::DLPACK_HOST
     }
 
     fn __bool__(&self) -> PyResult<bool> {
@@ -172,9 +156,13 @@ impl PyHandle {
 
     fn __repr__(&self) -> String {
         let about = self.0.about();
-        let freed = if self.0.tensor().is_ok() { "" } else { ", freed" };
+        let state = match self.0.tensor() {
+            Err(_) => ", freed",
+            Ok(_) if about.reads_variable => ", a reference to a variable that is read when used",
+            Ok(_) => "",
+        };
         format!(
-            "<hilt.TensorHandle {}{:?} from {:?} on {}{freed}>",
+            "<hilt.TensorHandle {}{:?} from {:?} on {}{state}>",
             about.dtype,
             about.shape,
             about.op,

@@ -2,11 +2,16 @@
 //! the API, and `_native.pyi` there describes this module.
 
 mod arrays;
+mod context;
+mod eager;
 mod errors;
 mod feeds;
 mod fetches;
+mod function;
 mod graph;
 mod handle;
+mod op;
+mod partial;
 mod running;
 mod session;
 mod stream;
@@ -17,11 +22,21 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
+    use super::context::{PyContext, build_graphs_by_default, set_scope};
+    #[pymodule_export]
+    use super::eager::{EagerBase, read_tensors, to_eager, write_tensors};
+    #[pymodule_export]
     use super::fetches::{Keep, keep};
+    #[pymodule_export]
+    use super::function::PyFunction;
     #[pymodule_export]
     use super::graph::{GraphBase, NodeBase, TensorBase, device_name};
     #[pymodule_export]
     use super::handle::{PyHandle, decode_resource, encode_resource, handle_device};
+    #[pymodule_export]
+    use super::op::PyOp;
+    #[pymodule_export]
+    use super::partial::PyPartialRun;
     #[pymodule_export]
     use super::session::{PyCallable, SessionBase, list_devices};
     #[pymodule_export]

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use hilt_core::{Result, Watch, ensure, error};
-use hilt_runtime::Session;
+use hilt_runtime::Context;
 use pyo3::prelude::*;
 
 use crate::errors::Outcome;
@@ -17,18 +17,16 @@ pub(crate) fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
     Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
 }
 
-/// Work that is `quick` keeps the GIL: with another thread busy, getting it back would take milliseconds.
+/// Work that is `quick` keeps the GIL unless it has to wait: with another thread busy, getting it back would take
+/// milliseconds.
 #[inline]
 pub(crate) fn run<T: Send>(
     py: Python<'_>,
-    session: &Session,
+    context: &Context,
     quick: bool,
     timeout: Option<Duration>,
     work: impl FnOnce(&Watch) -> Result<T> + Send,
 ) -> Outcome<T> {
-    if quick {
-        return Ok(work(&session.watch(timeout, None))?);
-    }
     let raised = OnceLock::new();
     let poll = || {
         Python::attach(|py| py.check_signals()).map_err(|signal| {
@@ -36,6 +34,13 @@ pub(crate) fn run<T: Send>(
             error!(Cancelled, "interrupted")
         })
     };
-    let result = py.detach(|| work(&session.watch(timeout, Some(&poll))));
-    raised.into_inner().map_or_else(|| Ok(result?), |signal| Err(signal.into()))
+    let result = match quick {
+        true => work(
+            &context
+                .watch(timeout, Some(&poll))
+                .parking(&|time| py.detach(|| std::thread::park_timeout(time))),
+        ),
+        false => py.detach(|| work(&context.watch(timeout, Some(&poll)))),
+    };
+    result.map_err(|error| raised.into_inner().map_or(error.into(), Into::into))
 }

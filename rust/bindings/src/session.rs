@@ -9,6 +9,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::context::PyContext;
 use crate::errors::{Outcome, guarded};
 use crate::feeds::{self, FeedDict};
 use crate::fetches::Nesting;
@@ -19,8 +20,8 @@ use crate::stream::PyStream;
 
 #[pyclass(frozen, subclass, module = "hilt._native")]
 pub(crate) struct SessionBase {
-    session: Session,
-    graph: GraphBase,
+    pub session: Session,
+    pub graph: GraphBase,
 }
 
 #[inline]
@@ -33,7 +34,7 @@ fn call<'py>(
     timeout: Option<Duration>,
 ) -> Outcome<Bound<'py, PyAny>> {
     let run = callable.start(feeds::convert_all(callable, values)?.into_iter())?;
-    nesting.fill(py, running::run(py, session, run.is_quick(), timeout, |watch| run.finish(watch))?)
+    nesting.fill(py, running::run(py, session.context(), run.is_quick(), timeout, |watch| run.finish(watch))?)
 }
 
 #[pymethods]
@@ -130,9 +131,13 @@ impl SessionBase {
         self.session.trim();
     }
 
-    /// Cancels any runs, and frees every handle. A second call does nothing.
+    /// Cancels any runs, and frees every handle, variable and queue. A second call does nothing.
     fn close(&self) {
         self.session.close();
+    }
+
+    fn _context(&self) -> PyContext {
+        PyContext(self.session.context().clone())
     }
 
     fn _stats(&self) -> [u64; 7] {

@@ -103,7 +103,10 @@ impl PyStream {
         self.change(py, |stream| {
             let callable = stream.callable(&given.ids)?;
             let step = stream.step(&callable, feeds::convert_all(&callable, &given.values)?.into_iter())?;
-            nesting.fill(py, running::run(py, session, step.is_quick(), None, |watch| step.finish(watch))?)
+            nesting.fill(
+                py,
+                running::run(py, session.context(), step.is_quick(), None, |watch| step.finish(watch))?,
+            )
         })
     }
 
@@ -116,7 +119,9 @@ impl PyStream {
             let values = feeds::convert_all(&callable, &given.values)?.into_iter();
             nesting.fill(
                 py,
-                running::run(py, session, false, None, |watch| stream.scan(&callable, values, watch))?,
+                running::run(py, session.context(), false, None, |watch| {
+                    stream.scan(&callable, values, watch)
+                })?,
             )
         })
     }

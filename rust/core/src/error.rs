@@ -13,8 +13,12 @@ pub enum ErrorKind {
     NotFound,
     /// A file that may not be read.
     PermissionDenied,
-    /// Something that had to stay as it was has changed.
+    /// A variable without a value, or something that had to stay as it was and has changed.
     FailedPrecondition,
+    /// A dequeue from a closed queue that has too few elements.
+    OutOfRange,
+    /// A damaged file of variables.
+    DataLoss,
     /// Valid input that Hilt cannot run.
     Unimplemented,
     /// A device that is not there.

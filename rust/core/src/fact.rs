@@ -13,7 +13,7 @@ pub const UNKNOWN: i64 = -1;
 pub type Dims = SmallVec<[i64; 4]>;
 
 /// A tensor's dtype, and as much of its shape and value as is known.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Fact {
     /// The type of the elements.
     pub dtype: DType,
@@ -81,6 +81,14 @@ impl Fact {
             dims.len() == shape.len()
                 && dims.iter().zip(shape).all(|(&dim, &size)| dim == UNKNOWN || dim == size as i64)
         })
+    }
+
+    /// An error unless `tensor` has this dtype and agrees with what is known of the shape.
+    #[inline]
+    pub fn check(&self, tensor: &Tensor) -> Result<()> {
+        ensure!(tensor.dtype() == self.dtype, InvalidType, "expected {self}, but got {tensor:?}");
+        ensure!(self.admits(tensor.shape()), "expected {self}, but got {tensor:?}");
+        Ok(())
     }
 
     /// What holds for a tensor that is either this or `other`.

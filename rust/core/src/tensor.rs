@@ -89,6 +89,19 @@ impl Tensor {
         Ok(())
     }
 
+    /// A tensor without elements: one of the sizes is zero.
+    pub fn empty(dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        match dtype.is_object() {
+            true => Tensor::from_objects(dtype, shape, Vec::new()),
+            false => Tensor::from_bytes(dtype, shape, &[]),
+        }
+    }
+
+    /// A scalar `bool`.
+    pub fn boolean(value: bool) -> Tensor {
+        Tensor::from_bytes(DType::Bool, &[], &[value.into()]).expect("a scalar fits in memory")
+    }
+
     /// A dense `string` or `resource` tensor.
     pub fn from_objects(dtype: DType, shape: &[usize], objects: Vec<Element>) -> Result<Tensor> {
         ensure!(dtype.is_object(), InvalidType, "a {dtype} tensor cannot hold strings or handles");

@@ -17,6 +17,7 @@ pub struct Watch<'a> {
     deadline: Option<Instant>,
     poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
     next_poll: Cell<Option<Instant>>,
+    park: Option<&'a dyn Fn(Duration)>,
 }
 
 impl<'a> Watch<'a> {
@@ -27,7 +28,20 @@ impl<'a> Watch<'a> {
         poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
     ) -> Self {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Watch { closed: Some(closed), deadline, poll, next_poll: Cell::new(None) }
+        Watch { closed: Some(closed), deadline, poll, next_poll: Cell::new(None), park: None }
+    }
+
+    /// Makes [`Watch::wait`] park the thread through `park`, for a caller that must give up a lock meanwhile.
+    pub fn parking(self, park: &'a dyn Fn(Duration)) -> Self {
+        Watch { park: Some(park), ..self }
+    }
+
+    /// An error if the run must stop; otherwise sleeps until the thread is unparked or the next check is due.
+    pub fn wait(&self) -> Result<()> {
+        self.check()?;
+        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        self.park.unwrap_or(&std::thread::park_timeout)(left.unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL));
+        Ok(())
     }
 
     /// An error if the run must stop.

@@ -10,6 +10,7 @@ mod number;
 mod simd;
 mod strided;
 mod threads;
+mod update;
 
 pub use backend::Cpu;
 pub use simd::Level;

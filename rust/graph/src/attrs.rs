@@ -1,6 +1,6 @@
 //! The attributes of a node, each of which its op must use.
 
-use hilt_core::{DType, Result, Tensor, error};
+use hilt_core::{DType, Fact, Result, Tensor, error};
 
 /// The value of one attribute.
 #[derive(Clone, Debug)]
@@ -14,6 +14,7 @@ pub enum Attr {
     Texts(Vec<String>),
     DType(DType),
     Tensor(Tensor),
+    Facts(Vec<Fact>),
 }
 
 /// A type that an [`Attr`] may hold.
@@ -44,6 +45,7 @@ conversions! {
     Vec<String>: Attr::Texts(values) => values.clone(),
     DType: Attr::DType(value) => *value,
     Tensor: Attr::Tensor(value) => value.clone(),
+    Vec<Fact>: Attr::Facts(values) => values.clone(),
 }
 
 /// Attributes by name. Reading one removes it, so that [`Attrs::finish`] can refuse those that nothing read.

@@ -11,38 +11,41 @@ use crate::{Branch, Cond, CondId, Node, NodeId, Op, Output, Target, TensorId};
 /// Planning and running recurse once for each level of branches.
 const MAX_NESTING: usize = 64;
 
-/// A [`Node`] to be added. Names that are taken get a suffix.
-#[allow(missing_docs, reason = "the fields without documentation are those of `Node`")]
-pub struct NewNode {
+/// Where a [`Node`] is added. A name that is taken gets a suffix.
+#[derive(Clone, Default)]
+#[allow(missing_docs, reason = "the fields are those of `Node`")]
+pub struct Site {
     pub name: String,
-    pub op_type: String,
-    pub op: Op,
-    pub inputs: Vec<Option<TensorId>>,
     pub controls: Vec<NodeId>,
-    /// What is known of the outputs, in place of what would be inferred. An op that is neither a rule nor an
-    /// `If` needs it.
-    pub facts: Option<Vec<Fact>>,
-    /// The names of the first outputs. Any other is called `name:index`.
-    pub output_names: Vec<String>,
     pub device: Option<Device>,
     pub branch: Option<Branch>,
     pub source: Option<String>,
+}
+
+/// A [`Node`] to be added.
+#[allow(missing_docs, reason = "the fields without documentation are those of `Node`")]
+pub struct NewNode {
+    pub op_type: String,
+    pub op: Op,
+    pub inputs: Vec<Option<TensorId>>,
+    /// What is known of the outputs, in place of what would be inferred. An op without operands may need it.
+    pub facts: Option<Vec<Fact>>,
+    /// The names of the first outputs. Any other is called `name:index`.
+    pub output_names: Vec<String>,
+    /// Where it goes.
+    pub site: Site,
 }
 
 impl NewNode {
     /// A node named after its op, outside any branch.
     pub fn new(op_type: &str, op: Op, inputs: &[TensorId]) -> NewNode {
         NewNode {
-            name: op_type.into(),
             op_type: op_type.into(),
             op,
             inputs: inputs.iter().copied().map(Some).collect(),
-            controls: Vec::new(),
             facts: None,
             output_names: Vec::new(),
-            device: None,
-            branch: None,
-            source: None,
+            site: Site { name: op_type.into(), ..Site::default() },
         }
     }
 
@@ -74,8 +77,8 @@ impl Graph {
 
     /// Adds a node, or fails if its inputs cannot suit it.
     pub fn add(&self, new: NewNode) -> Result<NodeId> {
-        let NewNode { name, op_type, op, inputs, controls, facts, output_names, device, branch, source } =
-            new;
+        let NewNode { op_type, op, inputs, facts, output_names, site } = new;
+        let Site { name, controls, device, branch, source } = site;
         let (op_type, source) = (op_type.into(), source.map(Into::into));
         let mut node = Node {
             name: name.into(),
@@ -111,8 +114,11 @@ impl Graph {
 
     /// What is known of the outputs of `op` on `inputs`.
     pub fn infer(&self, op: &Op, inputs: &[Option<Fact>]) -> Result<Vec<Fact>> {
+        let present = || inputs.iter().flatten().cloned().collect::<Vec<_>>();
         match op {
             Op::Rule(rule) => rule.infer(&inputs.iter().map(Option::as_ref).collect::<Vec<_>>()),
+            Op::Effect(effect) => effect.check(&present()).map(|()| effect.results.to_vec()),
+            Op::Loop(repeated) => repeated.infer(&present()),
             Op::If(_, [otherwise, then]) => {
                 ensure!(
                     then.len() == otherwise.len(),
@@ -163,6 +169,32 @@ impl Graph {
             std::iter::successors(branch, |branch| self.cond(branch.cond).parent).collect();
         chain.reverse();
         chain
+    }
+
+    /// The nodes that `wanted` may need, whichever branches are taken, short of what `is_given`.
+    pub fn ancestors(
+        &self,
+        wanted: impl IntoIterator<Item = Target>,
+        mut is_given: impl FnMut(Target) -> bool,
+    ) -> BTreeSet<NodeId> {
+        let (mut nodes, mut stack) = (BTreeSet::new(), Vec::from_iter(wanted));
+        while let Some(target) = stack.pop() {
+            if is_given(target) || !nodes.insert(target.node()) {
+                continue;
+            }
+            let node = self.node(target.node());
+            let results = if let Op::If(_, branches) = &node.op { &branches[..] } else { &[] };
+            let predicate = node.branch.map(|branch| self.cond(branch.cond).predicate);
+            let tensors =
+                node.inputs.iter().flatten().chain(results.iter().flatten()).copied().chain(predicate);
+            stack.extend(tensors.map(Target::Tensor).chain(node.controls.iter().copied().map(Target::Node)));
+        }
+        nodes
+    }
+
+    /// The number of choices.
+    pub fn cond_count(&self) -> usize {
+        self.read().conds.len()
     }
 
     /// The number of nodes.

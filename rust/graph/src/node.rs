@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use hilt_core::{Device, Error, Fact, Result, Tensor};
 
-use crate::Rule;
+use crate::effect::{Action, VariableOp};
+use crate::{Effect, Loop, Rule};
 
 /// A node's position in its graph. Its inputs come before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -46,7 +47,7 @@ impl Target {
 
 /// A [`Cond`]'s position in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CondId(pub(crate) u32);
+pub struct CondId(pub u32);
 
 /// A choice between two sets of nodes. They are part of the graph like any other, so each keeps its name.
 #[derive(Clone, Copy)]
@@ -75,10 +76,39 @@ pub enum Op {
     Stored(Arc<dyn Fn() -> Result<Tensor> + Send + Sync>),
     /// Computes its outputs from its inputs.
     Rule(Rule),
-    /// Gives the results of the branch that is taken, indexed by the predicate.
+    /// Reads or changes state.
+    Effect(Effect),
+    /// Gives the results of the branch that is taken, indexed by the predicate. One choice may have several.
     If(CondId, [Vec<TensorId>; 2]),
+    /// Repeats a function.
+    Loop(Arc<Loop>),
     /// Something that Hilt lacks, described.
     Missing(Box<str>),
+}
+
+impl Op {
+    /// Whether running it again could give another result, or change something.
+    pub fn is_stateful(&self) -> bool {
+        match self {
+            Op::Effect(effect) => effect.is_stateful(),
+            Op::Loop(repeated) => repeated.functions().any(|function| function.is_stateful),
+            _ => false,
+        }
+    }
+
+    /// Whether it may wait for another op.
+    pub fn blocks(&self) -> bool {
+        match self {
+            Op::Effect(effect) => effect.blocks(),
+            Op::Loop(repeated) => repeated.functions().any(|function| function.blocks),
+            _ => false,
+        }
+    }
+
+    /// Whether it is this op on a variable.
+    pub fn is(&self, wanted: VariableOp) -> bool {
+        matches!(self, Op::Effect(Effect { action: Action::Variable(op), .. }) if *op == wanted)
+    }
 }
 
 /// One result of a node.

@@ -11,7 +11,7 @@ use crate::trace::{Trace, Val, ValueId};
 pub struct Args<'a> {
     /// Where new values are recorded.
     pub trace: &'a Trace,
-    values: Vec<Option<Val<'a>>>,
+    pub(crate) values: Vec<Option<Val<'a>>>,
 }
 
 impl<'a> Args<'a> {
@@ -42,9 +42,9 @@ pub struct Rule {
     arity: RangeInclusive<usize>,
     /// The dtype of each output, for when the body needs a rank or value that is not known yet. `None` stands
     /// for the dtype of operand `like`.
-    outputs: Vec<Option<DType>>,
+    pub(crate) outputs: Vec<Option<DType>>,
     like: usize,
-    body: Arc<Body>,
+    pub(crate) body: Arc<Body>,
 }
 
 impl Rule {

@@ -3,18 +3,15 @@
 use std::sync::Arc;
 
 use hilt_core::{DType, Device, Element, Error, Fact, Result, Tensor, Tensors, Watch, ensure, error};
+use hilt_graph::effect::VariableOp;
 use hilt_graph::trace::is_small;
-use hilt_graph::{NodeId, Op, TensorId};
+use hilt_graph::{Graph, NodeId, Op, Target, TensorId};
 use hilt_handle::{HandleName, ResourceHandle};
 use smallvec::SmallVec;
 
-use crate::TensorHandle;
-use crate::execute::{Executor, Warm};
+use crate::execute::{Executor, Journaling, Warm};
 use crate::plan::{Input, Request, Signature};
-use crate::session::Context;
-
-/// The cost of a run of a few microseconds.
-const QUICK: usize = 1 << 15;
+use crate::{Context, Session, TensorHandle, Value};
 
 /// A value for a tensor. A handle stands for its tensor, unless the target is itself a `resource`.
 #[derive(Clone)]
@@ -25,6 +22,19 @@ pub enum Feed {
     Handle(TensorHandle),
     /// The name of one.
     Resource(Box<ResourceHandle>),
+    /// A result of eager code.
+    Eager(Value),
+}
+
+impl Feed {
+    /// What `handle` holds, even for a `resource`, which would otherwise take the handle itself.
+    pub(crate) fn held_by(handle: &TensorHandle) -> Result<Feed> {
+        Ok(if handle.about().dtype.is_object() {
+            Feed::Host(handle.tensor()?)
+        } else {
+            Feed::Handle(handle.clone())
+        })
+    }
 }
 
 /// What a run is asked for.
@@ -38,6 +48,16 @@ pub enum Fetch {
     Hold(TensorId),
     /// A node, for its effect.
     Run(NodeId),
+}
+
+impl Fetch {
+    /// The tensor or the node.
+    pub fn target(self) -> Target {
+        match self {
+            Fetch::Value(id) | Fetch::Keep(id) | Fetch::Hold(id) => Target::Tensor(id),
+            Fetch::Run(id) => Target::Node(id),
+        }
+    }
 }
 
 /// The answer to a [`Fetch`].
@@ -56,7 +76,15 @@ pub type Results = SmallVec<[Fetched; 4]>;
 /// Where a fetch goes.
 enum Destination {
     Host,
-    Handle { op: Arc<str>, device: Device, always: bool },
+    Handle {
+        op: Arc<str>,
+        device: Device,
+        always: bool,
+    },
+    /// A handle that reads the variable whose own handle is fetched.
+    Reader {
+        op: Arc<str>,
+    },
     Nowhere,
 }
 
@@ -75,37 +103,57 @@ pub struct Run<'a> {
 }
 
 impl Callable {
-    pub(crate) fn new(context: &Arc<Context>, fetches: &[Fetch], feeds: &[TensorId]) -> Result<Callable> {
-        let graph = &context.graph;
-        let mut request = Request::default();
+    /// Among what is `given`, a `Value` is a feed, a `Hold` is a tensor that an earlier part of the run computed, and
+    /// a `Run` is a node that it ran.
+    pub(crate) fn new(session: &Session, fetches: &[Fetch], given: &[Fetch]) -> Result<Callable> {
+        let (context, graph) = (&session.context, session.graph());
+        let mut request = Request::new(graph.clone(), context.device);
         let mut fed = rustc_hash::FxHashSet::default();
-        for &id in feeds {
+        for &entry in given {
+            let (id, by_user) = match entry {
+                Fetch::Value(id) | Fetch::Keep(id) => (id, true),
+                Fetch::Hold(id) => (id, false),
+                Fetch::Run(id) => {
+                    request.done.insert(id);
+                    continue;
+                }
+            };
             ensure!(fed.insert(id), "{:?} is fed twice", graph.name(id));
-            let (node, fact) = (graph.node(id.node), graph.fact(id));
+            let (node, mut fact) = (graph.node(id.node), graph.fact(id));
             if let (Op::Missing(what), "Placeholder") = (&node.op, &*node.op_type) {
-                return Err(context.blame_feed(id, error!(Unimplemented, "{what}")));
+                return Err(blame_feed(graph, id, error!(Unimplemented, "{what}")));
             }
-            request.reshaped |= (fact.value.is_some() || fact.partial.is_some()) && is_small(&fact);
-            request.feeds.push(Input { id, fact: fact.without_value(), device: context.device_of(&node)? });
+            request.reshaped |=
+                by_user && (fact.value.is_some() || fact.partial.is_some()) && is_small(&fact);
+            fact.dims.take_if(|_| !by_user && request.reshaped);
+            let (device, overrides) =
+                (context.device_or_own(node.device)?, by_user && node.op.is(VariableOp::Value));
+            request.feeds.push(Input { id, fact: fact.without_value(), device, overrides });
         }
         let mut destinations = Vec::new();
         for &fetch in fetches {
-            destinations.push(match fetch {
-                Fetch::Value(_) => Destination::Host,
-                Fetch::Keep(id) | Fetch::Hold(id) => {
-                    let node = graph.node(id.node);
-                    Destination::Handle {
-                        op: node.name.clone(),
-                        device: context.device_of(&node)?,
-                        always: fetch == Fetch::Hold(id),
-                    }
+            let id = match fetch {
+                Fetch::Value(id) | Fetch::Keep(id) | Fetch::Hold(id) => id,
+                Fetch::Run(id) => {
+                    request.targets.push(id);
+                    destinations.push(Destination::Nowhere);
+                    continue;
                 }
-                Fetch::Run(_) => Destination::Nowhere,
-            });
-            match fetch {
-                Fetch::Value(id) | Fetch::Keep(id) | Fetch::Hold(id) => request.fetches.push(id),
-                Fetch::Run(id) => request.targets.push(id),
-            }
+            };
+            let node = graph.node(id.node);
+            let (op, always) = (node.name.clone(), fetch == Fetch::Hold(id));
+            let (id, destination) = match (fetch, &node.inputs[..]) {
+                (Fetch::Value(_), _) => (id, Destination::Host),
+                (Fetch::Keep(_), &[Some(variable)])
+                    if node.op.is(VariableOp::Reference) && !fed.contains(&id) =>
+                {
+                    request.targets.push(id.node);
+                    (variable, Destination::Reader { op })
+                }
+                _ => (id, Destination::Handle { op, device: context.device_or_own(node.device)?, always }),
+            };
+            request.fetches.push(id);
+            destinations.push(destination);
         }
         Ok(Callable { context: context.clone(), signature: Signature::new(request), destinations })
     }
@@ -118,7 +166,8 @@ impl Callable {
     /// Says in `error` which tensor was being fed.
     #[cold]
     pub fn blame_feed(&self, index: usize, error: Error) -> Error {
-        self.context.blame_feed(self.signature.request.feeds[index].id, error)
+        let request = &self.signature.request;
+        blame_feed(&request.graph, request.feeds[index].id, error)
     }
 
     /// Checks one value for each feed, in order.
@@ -128,8 +177,8 @@ impl Callable {
         self.context.state.check_open()?;
         ensure!(feeds.len() == inputs.len(), "expected {} feeds, but got {}", inputs.len(), feeds.len());
         let mut tensors = Tensors::new();
-        for (feed, input) in feeds.zip(inputs) {
-            tensors.push(self.context.receive(feed, input)?);
+        for (index, (feed, input)) in feeds.zip(inputs).enumerate() {
+            tensors.push(self.context.receive(feed, input).map_err(|error| self.blame_feed(index, error))?);
         }
         Ok(Run { callable: self, warm: Warm::find(&self.signature, &tensors), feeds: tensors })
     }
@@ -141,6 +190,9 @@ impl Callable {
             let tensor = if let Destination::Nowhere = destination { None } else { tensors.next() };
             results.push(match (tensor, destination) {
                 (None, _) => Fetched::Nothing,
+                (Some(variable), Destination::Reader { op }) => Fetched::Handle(
+                    state.store_variable(&self.context.resources.find(&variable)?, op.clone())?,
+                ),
                 (Some(tensor), Destination::Handle { op, device, always })
                     if *always || handle_in(&tensor).is_none() =>
                 {
@@ -166,34 +218,35 @@ fn handle_in(tensor: &Tensor) -> Option<TensorHandle> {
 }
 
 impl Run<'_> {
-    /// Whether it is known to take only microseconds, so that a caller need not give up a lock for it.
+    /// Whether it is known to take only microseconds, so that a caller need give up a lock only to
+    /// [park](Watch::parking).
     pub fn is_quick(&self) -> bool {
-        self.warm.as_ref().and_then(Warm::cost).is_some_and(|cost| cost <= QUICK)
+        self.warm.as_ref().is_some_and(|warm| warm.is_quick(&self.feeds))
     }
 
     /// Does the work. If it fails, no handle that it made is kept.
     #[inline]
     pub fn finish(self, watch: &Watch) -> Result<Results> {
-        let mut executor = Executor::new(&self.callable.context, watch);
-        let tensors = executor.run(&self.callable.signature, &self.feeds, self.warm)?;
-        executor.store.commit()?;
+        let executor = Executor::new(&self.callable.context, watch);
+        let tensors = executor.run(&self.callable.signature, &self.feeds, self.warm, Journaling::Off)?;
+        executor.commit()?;
         self.callable.deliver(tensors)
     }
 }
 
-impl Context {
-    #[cold]
-    pub(crate) fn blame_feed(&self, id: TensorId, error: Error) -> Error {
-        if error.kind() == hilt_core::ErrorKind::Closed {
-            return error;
-        }
-        let error = error.about(format_args!("cannot feed {:?}", self.graph.name(id)));
-        match &self.graph.node(id.node).source {
-            Some(source) => error.note(format_args!("made at {source}")),
-            None => error,
-        }
+#[cold]
+pub(crate) fn blame_feed(graph: &Graph, id: TensorId, error: Error) -> Error {
+    if error.kind() == hilt_core::ErrorKind::Closed {
+        return error;
     }
+    let error = error.about(format_args!("cannot feed {:?}", graph.name(id)));
+    match &graph.node(id.node).source {
+        Some(source) => error.note(format_args!("made at {source}")),
+        None => error,
+    }
+}
 
+impl Context {
     /// The dense tensor on `device` that `feed` stands for. With `as_resource`, a handle stands for itself.
     #[inline]
     pub(crate) fn resolve(&self, feed: Feed, device: Device, as_resource: bool) -> Result<Tensor> {
@@ -203,10 +256,14 @@ impl Context {
                 state.upload(&tensor);
                 return self.cpu.dense(tensor);
             }
+            Feed::Eager(value) => return Ok(value.moved_to(self, device)),
             Feed::Handle(handle) if as_resource => {
                 return state.read(&handle).and_then(|_| handle.to_scalar(DType::Resource));
             }
             Feed::Resource(resource) if as_resource => {
+                if let Some(owner) = self.resources.revive(&resource) {
+                    return Ok(owner);
+                }
                 return Tensor::from_objects(
                     DType::Resource,
                     &[],
@@ -221,18 +278,7 @@ impl Context {
 
     #[inline]
     pub(crate) fn receive(&self, feed: Feed, input: &Input) -> Result<Tensor> {
-        let tensor = self.resolve(feed, input.device, input.fact.dtype == DType::Resource);
-        tensor
-            .and_then(|tensor| input.check(&tensor).and(Ok(tensor)))
-            .map_err(|error| self.blame_feed(input.id, error))
-    }
-}
-
-impl Input {
-    #[inline]
-    pub(crate) fn check(&self, tensor: &Tensor) -> Result<()> {
-        ensure!(tensor.dtype() == self.fact.dtype, InvalidType, "expected {}, but got {tensor:?}", self.fact);
-        ensure!(self.fact.admits(tensor.shape()), "expected {}, but got {tensor:?}", self.fact);
-        Ok(())
+        let tensor = self.resolve(feed, input.device, input.fact.dtype == DType::Resource)?;
+        input.fact.check(&tensor).and(Ok(tensor))
     }
 }

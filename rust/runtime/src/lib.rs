@@ -1,15 +1,15 @@
-//! Running graphs: sessions, the tensors that they hold behind handles, and streams.
+//! Running graphs and functions: sessions, streams and eager code, and the handles and resources that they share.
 //!
 //! ```
 //! use std::sync::Arc;
 //!
 //! use hilt_core::{DType, Fact, Tensor};
-//! use hilt_graph::{Attrs, Graph, NewNode, Op, ops};
+//! use hilt_graph::{Attrs, Graph, NewNode, ops};
 //! use hilt_runtime::{Feed, Fetch, Fetched, Options, Session};
 //!
 //! let graph = Arc::new(Graph::default());
 //! let x = graph.add(NewNode::placeholder(Fact::shaped(DType::F32, &[])))?.output(0);
-//! let add = Op::Rule(ops::rule("AddV2", Attrs::default())?);
+//! let add = ops::op("AddV2", Attrs::default())?;
 //! let doubled = graph.add(NewNode::new("AddV2", add, &[x, x]))?.output(0);
 //!
 //! let session = Session::new(graph, Options::default())?;
@@ -26,19 +26,29 @@
 #![forbid(unsafe_code)]
 
 mod callable;
+mod context;
 mod devices;
+mod eager;
 mod execute;
+mod partial;
 mod plan;
+mod resource;
 mod session;
 mod snapshot;
 mod state;
 mod stream;
+pub mod tensor_file;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use callable::{Callable, Feed, Fetch, Fetched, Results, Run};
+pub use context::{Context, Options};
 pub use devices::list_devices;
-pub use session::{Options, Session};
+pub use eager::{Compiled, Invocation, Operator, Value};
+pub use execute::Journal;
+pub use partial::PartialRun;
+pub use resource::identity;
+pub use session::Session;
 pub use snapshot::Snapshot;
 pub use state::{Description, Stats, TensorHandle};
 pub use stream::{Step, Stream};

@@ -6,7 +6,8 @@ use hilt_core::{Error, Result, Shape, Tensor, Tensors, Watch, ensure, error};
 use hilt_graph::TensorId;
 use smallvec::SmallVec;
 
-use crate::execute::Executor;
+use crate::callable::blame_feed;
+use crate::execute::{Executor, Journaling};
 use crate::plan::Input;
 use crate::{Callable, Feed, Fetch, Fetched, Results, Run, Session, Snapshot, TensorHandle};
 
@@ -60,11 +61,9 @@ impl Stream {
                         .ok_or_else(|| error!(InvalidArgument, "state {name:?} needs one initial value"))?,
             );
         }
-        let ids: Vec<TensorId> = initial.iter().map(|(id, _)| *id).collect();
-        let inputs = Callable::new(context, &[], &ids)?.signature.request.feeds.clone();
-        let hold = |((_, feed), input): ((TensorId, Feed), &Input)| {
-            hold(session, input, context.receive(feed, input)?)
-        };
+        let given: Vec<Fetch> = initial.iter().map(|(id, _)| Fetch::Value(*id)).collect();
+        let inputs = Callable::new(session, &[], &given)?.signature.request.feeds.clone();
+        let hold = |((_, feed), input): ((TensorId, Feed), &Input)| session.hold_feed(input, feed);
         let initial = initial.into_iter().zip(&inputs).map(hold).collect::<Result<Vec<_>>>()?;
         let fetches =
             fetches.iter().copied().chain(state.iter().map(|(_, output)| Fetch::Hold(*output))).collect();
@@ -103,13 +102,8 @@ impl Stream {
         feeds: impl Iterator<Item = Feed>,
     ) -> Result<Step<'a>> {
         let mut all: SmallVec<[Feed; 6]> = feeds.collect();
-        for (handle, input) in self.held().zip(&self.shared.inputs) {
-            // Even a `resource` input takes the value that is held, not the handle that holds it.
-            all.push(if input.fact.dtype.is_object() {
-                Feed::Host(handle.tensor()?)
-            } else {
-                Feed::Handle(handle.clone())
-            });
+        for handle in self.held() {
+            all.push(Feed::held_by(handle)?);
         }
         Ok(Step { run: callable.start(all.into_iter())?, stream: self })
     }
@@ -122,14 +116,15 @@ impl Stream {
         watch: &Watch,
     ) -> Result<Results> {
         let (shared, request) = (&*self.shared, &callable.signature.request);
-        let context = &*shared.session.context;
+        let (context, graph) = (&*shared.session.context, shared.session.graph());
         let mut sequences = Tensors::new();
         for (feed, input) in feeds.zip(&request.feeds) {
             let mut whole = input.clone();
             whole.fact.dims.iter_mut().for_each(|dims| {
                 dims.insert(0, sequences.first().map_or(-1, |first| first.shape()[0] as i64))
             });
-            let sequence = context.receive(feed, &whole)?;
+            let sequence =
+                context.receive(feed, &whole).map_err(|error| blame_feed(graph, input.id, error))?;
             let length = sequence
                 .shape()
                 .first()
@@ -140,7 +135,7 @@ impl Stream {
                     "the feeds of a scan need first axes of one size, but got {sequence:?}"
                 )
             };
-            length.ok_or_else(|| context.blame_feed(input.id, unequal()))?;
+            length.ok_or_else(|| blame_feed(graph, input.id, unequal()))?;
             sequences.push(sequence);
         }
         let steps = sequences
@@ -151,33 +146,31 @@ impl Stream {
         let mut current: Tensors = sequences.clone();
         self.held().try_for_each(|handle| handle.tensor().map(|tensor| current.push(tensor)))?;
         let mut columns = vec![Vec::new(); request.fetches.len() - shared.states];
-        let mut executor = Executor::new(context, watch);
+        let executor = Executor::new(context, watch);
         for step in 0..steps {
             watch.check()?;
             current.iter_mut().zip(&sequences).for_each(|(feed, sequence)| *feed = sequence.row(step));
-            let mut results = executor.run(&callable.signature, &current, None)?;
+            let mut results = executor.run(&callable.signature, &current, None, Journaling::Off)?;
             for (index, next) in results.drain(columns.len()..).enumerate() {
-                shared.inputs[index].check(&next).map_err(|error| shared.blame_state(index, error))?;
+                shared.inputs[index].fact.check(&next).map_err(|error| shared.blame_state(index, error))?;
                 current[sequences.len() + index] = next;
             }
             columns.iter_mut().zip(results).for_each(|(column, result)| column.push(result));
         }
 
         let stack = |(column, &id): (&Vec<Tensor>, &TensorId)| {
-            let fact = context.graph.fact(id);
+            let fact = graph.fact(id);
             let empty: Shape =
                 [0].into_iter().chain(fact.dims.iter().flatten().map(|&dim| dim.max(0) as usize)).collect();
             match steps {
-                0 if fact.dtype.is_object() => Tensor::from_objects(fact.dtype, &empty, Vec::new()),
-                0 => Tensor::from_bytes(fact.dtype, &empty, &[]),
-                _ => Tensor::stack(column).map_err(|error| {
-                    error.about(format_args!("the results of {:?}", context.graph.name(id)))
-                }),
+                0 => Tensor::empty(fact.dtype, &empty),
+                _ => Tensor::stack(column)
+                    .map_err(|error| error.about(format_args!("the results of {:?}", graph.name(id)))),
             }
         };
         let mut tensors: Tensors = columns.iter().zip(&request.fetches).map(stack).collect::<Result<_>>()?;
         tensors.extend(current.drain(sequences.len()..).take(shared.states));
-        executor.store.commit()?;
+        executor.commit()?;
         let results = callable.deliver(tensors)?;
         self.advance(results)
     }
@@ -190,7 +183,7 @@ impl Stream {
             if let Fetched::Handle(next) = next
                 && !input.fact.admits(&next.about().shape)
             {
-                input.check(&next.tensor()?).map_err(|error| shared.blame_state(index, error))?;
+                input.fact.check(&next.tensor()?).map_err(|error| shared.blame_state(index, error))?;
             }
         }
         for (state, next) in self.state.iter_mut().zip(results.drain(first..)) {
@@ -227,8 +220,9 @@ impl Stream {
     /// The state as it is now.
     pub fn snapshot(&self) -> Result<Snapshot> {
         let context = &self.session().context;
-        let entry =
-            |(input, held): (&Input, &TensorHandle)| Ok((context.graph.name(input.id), held.tensor()?));
+        let entry = |(input, held): (&Input, &TensorHandle)| {
+            Ok((self.session().graph().name(input.id), held.tensor()?))
+        };
         let values = self.shared.inputs.iter().zip(&self.state).map(entry).collect::<Result<_>>()?;
         Ok(Snapshot { values, origin: Arc::downgrade(&context.state) })
     }
@@ -237,7 +231,7 @@ impl Stream {
     pub fn restore(&mut self, snapshot: &Snapshot) -> Result<()> {
         let Loop { session, inputs, states, .. } = &*self.shared;
         let context = &session.context;
-        let ours: Vec<_> = inputs[..*states].iter().map(|input| context.graph.name(input.id)).collect();
+        let ours: Vec<_> = inputs[..*states].iter().map(|input| session.graph().name(input.id)).collect();
         let mismatch = || {
             let theirs: Vec<_> = snapshot.values.iter().map(|(name, _)| name).collect();
             error!(InvalidArgument, "the stream's states are {ours:?}, but the snapshot's are {theirs:?}")
@@ -249,19 +243,15 @@ impl Stream {
                 .find(|(own, _)| own == name)
                 .filter(|_| snapshot.values.len() == *states);
             let (tensor, input): (&Tensor, &Input) = (&found.ok_or_else(mismatch)?.1, &inputs[index]);
-            input.check(tensor).map_err(|error| self.shared.blame_state(index, error))?;
+            input.fact.check(tensor).map_err(|error| self.shared.blame_state(index, error))?;
             if !std::ptr::eq(snapshot.origin.as_ptr(), &*context.state) {
                 context.state.upload(tensor);
             }
-            hold(session, input, tensor.clone())
+            session.hold(input, tensor.clone())
         };
         self.state = ours.iter().enumerate().map(restore).collect::<Result<_>>()?;
         Ok(())
     }
-}
-
-fn hold(session: &Session, input: &Input, tensor: Tensor) -> Result<TensorHandle> {
-    session.context.state.store(tensor, session.graph().node(input.id.node).name.clone(), input.device)
 }
 
 impl Loop {

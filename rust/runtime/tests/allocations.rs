@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use hilt_core::{DType, Fact, Tensor, UNKNOWN};
-use hilt_graph::{Attr, Attrs, Graph, NewNode, Op, TensorId, ops};
+use hilt_graph::{Attr, Attrs, Graph, NewNode, TensorId, ops};
 use hilt_runtime::{Feed, Fetch, Fetched, Options, Session, Stream};
 
 struct Counting;
@@ -41,8 +41,8 @@ const HEADERS: usize = 512;
 const WIDTH: usize = 256;
 
 fn add(graph: &Graph, op_type: &str, inputs: &[TensorId], attrs: Vec<(String, Attr)>) -> TensorId {
-    let rule = ops::rule(op_type, Attrs(attrs)).unwrap();
-    graph.add(NewNode::new(op_type, Op::Rule(rule), inputs)).unwrap().output(0)
+    let op = ops::op(op_type, Attrs(attrs)).unwrap();
+    graph.add(NewNode::new(op_type, op, inputs)).unwrap().output(0)
 }
 
 fn constant(graph: &Graph, value: Tensor) -> TensorId {
@@ -102,7 +102,7 @@ fn a_state_that_grows_by_a_row_each_step_builds_one_plan() {
     let callable = stream.callable(&[row]).unwrap();
     for steps in 1..=300 {
         let step = stream.step(&callable, [Feed::Host(filled(1, 1.0))].into_iter()).unwrap();
-        let [Fetched::Value(total)] = &step.finish(&session.watch(None, None)).unwrap()[..] else {
+        let [Fetched::Value(total)] = &step.finish(&session.context().watch(None, None)).unwrap()[..] else {
             panic!("expected one value")
         };
         assert_eq!(total.to_vec::<f32>().unwrap(), [(steps * WIDTH) as f32]);

@@ -8,7 +8,7 @@ It is all of `hilt`, with the old names, argument orders and defaults.
 from typing import TYPE_CHECKING
 
 import hilt
-from hilt.compat.v1 import math, nn, raw_ops
+from hilt.compat.v1 import math, nn, raw_ops, train
 from hilt.compat.v1._ops import (
     argmax,
     argmin,
@@ -18,6 +18,7 @@ from hilt.compat.v1._ops import (
     expand_dims,
     gather,
     gather_nd,
+    gradients,
     name_scope,
     ones_like,
     pad,
@@ -34,6 +35,7 @@ from hilt.compat.v1._ops import (
     squeeze,
     transpose,
     where,
+    while_loop,
     zeros_like,
 )
 from hilt.compat.v1._session import (
@@ -46,7 +48,20 @@ from hilt.compat.v1._session import (
     reset_default_graph,
 )
 from hilt.compat.v1._spelling import inherit
+from hilt.compat.v1._variables import (
+    ResourceVariable,
+    Variable,
+    assign,
+    assign_add,
+    assign_sub,
+    container,
+    global_variables,
+    global_variables_initializer,
+    trainable_variables,
+    variables_initializer,
+)
 
+defun = hilt.function
 get_session_handle_v2 = hilt.get_session_handle
 mod = hilt.floormod
 random_normal = hilt.random.normal
@@ -56,12 +71,19 @@ where_v2 = hilt.where
 
 __all__ = [
     "ConfigProto",
+    "ResourceVariable",
     "RunOptions",
     "Session",
+    "Variable",
     "argmax",
     "argmin",
+    "assign",
+    "assign_add",
+    "assign_sub",
     "cond",
+    "container",
     "convert_to_tensor",
+    "defun",
     "disable_eager_execution",
     "disable_v2_behavior",
     "div",
@@ -70,6 +92,9 @@ __all__ = [
     "gather_nd",
     "get_default_graph",
     "get_session_handle_v2",
+    "global_variables",
+    "global_variables_initializer",
+    "gradients",
     "math",
     "mod",
     "name_scope",
@@ -92,9 +117,13 @@ __all__ = [
     "shape",
     "size",
     "squeeze",
+    "train",
+    "trainable_variables",
     "transpose",
+    "variables_initializer",
     "where",
     "where_v2",
+    "while_loop",
     "zeros_like",
 ]
 

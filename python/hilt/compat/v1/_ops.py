@@ -8,7 +8,7 @@ from typing import Any
 
 import hilt
 from hilt import Tensor
-from hilt._graph.building import TensorLike, alike, apply, op
+from hilt._graph.building import TensorLike, alike, apply, graph_for, op, refuse
 from hilt._graph.dtypes import DTypeLike
 from hilt._graph.shapes import ShapeLike
 from hilt._ops.reductions import Reduction
@@ -28,8 +28,7 @@ def name_scope(
     name: Name, default_name: Name = None, values: Sequence[Any] | None = None
 ) -> AbstractContextManager[str]:
     """As `hilt.name_scope`, in the graph of `values`."""
-    graphs = [value.graph for value in values or [] if isinstance(value, Tensor)]
-    return (graphs[0] if graphs else get_default_graph()).name_scope(default_name if name is None else name)
+    return (graph_for(values or []) or get_default_graph()).name_scope(default_name if name is None else name)
 
 
 def convert_to_tensor(
@@ -65,6 +64,41 @@ def cond(
 
     branches = either("true_fn", true_fn, "fn1", fn1), either("false_fn", false_fn, "fn2", fn2)
     return hilt.cond(pred, unpacking(branches[0]), unpacking(branches[1]), name)
+
+
+def while_loop(
+    cond: Callable[..., TensorLike],
+    body: Callable[..., Any],
+    loop_vars: Sequence[Any],
+    shape_invariants: Any = None,
+    parallel_iterations: int = 10,
+    back_prop: bool = True,
+    swap_memory: bool = False,
+    name: Name = None,
+    maximum_iterations: TensorLike = None,
+    return_same_structure: bool = False,
+) -> Any:
+    """As `hilt.while_loop`; unless `return_same_structure`, a list of one result is unpacked."""
+    options = shape_invariants, parallel_iterations, back_prop, swap_memory, maximum_iterations, name
+    results = hilt.while_loop(cond, body, loop_vars, *options)
+    return results[0] if len(results) == 1 and not return_same_structure else results
+
+
+def gradients(
+    ys: Any,
+    xs: Any,
+    grad_ys: Any = None,
+    name: str = "gradients",
+    colocate_gradients_with_ops: bool = False,
+    gate_gradients: bool = False,
+    aggregation_method: None = None,
+    stop_gradients: Any = None,
+    unconnected_gradients: str = "none",
+) -> list[Tensor | None]:
+    """As `hilt.gradients`."""
+    refuse(colocate_gradients_with_ops=colocate_gradients_with_ops)
+    options = gate_gradients, aggregation_method, stop_gradients, unconnected_gradients
+    return hilt.gradients(ys, xs, grad_ys, name, *options)
 
 
 @op

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import hilt
-from hilt._graph import defaults
+from hilt import _native
+from hilt._graph import defaults, nests
 from hilt._graph.building import refuse
+from hilt.errors import _invalid
 
 _global_graph = hilt.Graph()
 
 
 def disable_eager_execution() -> None:
     """Makes ops outside any graph's block go to the global graph."""
-    defaults.fallback = _global_graph
+    defaults.set_fallback(_global_graph)
 
 
 def disable_v2_behavior() -> None:
@@ -26,16 +28,16 @@ def disable_v2_behavior() -> None:
 
 def get_default_graph() -> hilt.Graph:
     """Returns the graph of this thread's innermost block, or else the global one."""
-    return defaults.stacks.graphs[-1] if defaults.stacks.graphs else _global_graph
+    return next((scope.graph for scope in reversed(defaults.state.scopes) if scope.graph), _global_graph)
 
 
 def reset_default_graph() -> None:
     """Replaces the global graph with an empty one."""
     global _global_graph
-    if defaults.stacks.graphs:
+    if defaults.state.scopes:
         raise AssertionError("the default graph cannot be reset inside a graph's or a session's block")
     _global_graph = hilt.Graph()
-    defaults.fallback = defaults.fallback and _global_graph
+    defaults.set_fallback(_global_graph if defaults.has_fallback() else None)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -90,9 +92,23 @@ class Session(hilt.Session):
 
         return call
 
-    def as_default(self) -> contextlib.AbstractContextManager[Any]:
+    def partial_run_setup(self, fetches: Any, feeds: Any = None) -> _native.PartialRun:
+        """Returns the handle of a run whose `feeds` are given, and whose `fetches` are taken, in several parts."""
+        return _native.PartialRun(self, fetches, list(nests.leaves(feeds)))
+
+    def partial_run(
+        self, handle: _native.PartialRun, fetches: Any, feed_dict: Mapping[Any, Any] | None = None
+    ) -> Any:
+        """Returns `fetches`, running only what no earlier part has. Each feed and each fetch is used once."""
+        if not isinstance(handle, _native.PartialRun) or handle.session is not self:
+            raise _invalid("expected a handle from this session's partial_run_setup")
+        return handle.run(fetches, feed_dict, self._timeout_in_ms / 1000 or None)
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[Self]:
         """Returns a context in which `Tensor.eval` and `Operation.run` use this session."""
-        return defaults.pushed(defaults.stacks.sessions, self)
+        with defaults.setting("sessions", (*defaults.state.sessions, self)):
+            yield self
 
     def __enter__(self) -> Self:
         self._blocks.enter_context(self.graph.as_default())

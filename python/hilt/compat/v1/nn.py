@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import hilt
 from hilt import Tensor
 from hilt._graph.building import TensorLike, refuse
+from hilt._graph.tensor import Operand
 from hilt._ops.layers import Padding, PerAxis
 from hilt.compat.v1._spelling import either, inherit
 
@@ -21,6 +22,8 @@ __all__ = [
     "log_softmax",
     "max_pool",
     "softmax",
+    "softmax_cross_entropy_with_logits",
+    "softmax_cross_entropy_with_logits_v2",
 ]
 
 
@@ -36,6 +39,27 @@ def log_softmax(
 ) -> Tensor:
     """As `hilt.nn.log_softmax`."""
     return hilt.nn.log_softmax(logits, either("axis", axis, "dim", dim), name)
+
+
+def softmax_cross_entropy_with_logits_v2(
+    labels: TensorLike,
+    logits: TensorLike,
+    axis: int | None = None,
+    name: str | None = None,
+    dim: int | None = None,
+) -> Tensor:
+    """As `hilt.nn.softmax_cross_entropy_with_logits`."""
+    return hilt.nn.softmax_cross_entropy_with_logits(
+        labels, logits, either("axis", axis, "dim", dim, -1), name
+    )
+
+
+def softmax_cross_entropy_with_logits(
+    labels: TensorLike, logits: TensorLike, dim: int = -1, name: str | None = None, axis: int | None = None
+) -> Tensor:
+    """The same, but no gradient flows to `labels`."""
+    constants = hilt.stop_gradient(labels) if isinstance(labels, Operand) else labels
+    return hilt.nn.softmax_cross_entropy_with_logits(constants, logits, dim if axis is None else axis, name)
 
 
 def conv1d(

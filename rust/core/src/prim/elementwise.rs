@@ -20,7 +20,7 @@ enum Domain {
 macro_rules! table {
     ($($(#[$doc:meta])+ $name:ident $arity:literal $domain:ident,)+) => {
         /// An operation on single elements. Integer arithmetic wraps.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Elementwise {
             $($(#[$doc])+ $name,)+
             /// Conversion. Floats go to integers by truncation, and saturate.
@@ -138,7 +138,7 @@ impl Elementwise {
 }
 
 /// One operation of a [`Program`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Step {
     /// What it computes.
     pub op: Elementwise,
@@ -147,7 +147,7 @@ pub struct Step {
 }
 
 /// A straight line of elementwise steps. Its result is the last step's, or with no steps its only input.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Program {
     /// The number of inputs.
     pub inputs: usize,

@@ -57,7 +57,7 @@ impl Prim {
                     Reduction::ArgMax | Reduction::ArgMin => Ok(DType::I64),
                 }
             }
-            Prim::CumSum { .. } => number(),
+            Prim::CumSum { .. } | Prim::SumTo => number(),
             Prim::Concat { .. } => all(first, operands),
             Prim::Gather { .. } => all(DType::I64, &operands[1..]).and(Ok(first)),
             Prim::ScatterAdd => all(DType::I64, &operands[1..2]).and(number()),
@@ -87,6 +87,14 @@ impl Prim {
                     && joint.iter().zip(&target).all(|(a, b)| merge(*a, *b).is_some());
                 ensure!(kept || !exact, "cannot broadcast {} to {}", show(own), show(&target));
                 joint
+            }
+            Prim::SumTo => {
+                let target = known!(sizes(operands[1])?);
+                if let Some(own) = &x.dims {
+                    let stretches = merge_all(&broadcast(&target, own)?, own).is_some();
+                    ensure!(stretches, "cannot sum {} to {}", show(own), show(&target));
+                }
+                target
             }
             Prim::Map(_) => {
                 let mut dims = Dims::new();

@@ -17,7 +17,7 @@ use crate::Shape;
 pub type Axes = Shape;
 
 /// How [`Prim::Reduce`] combines elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
     /// The sum.
     Sum,
@@ -35,7 +35,7 @@ pub enum Reduction {
 
 /// One primitive, with its fixed attributes. Each has one result; its operands are listed in brackets.
 /// Sizes are operands rather than attributes, so that one plan serves every size.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "a variant's documentation covers its fields")]
 pub enum Prim {
     /// `(x)`: the sizes of `x`, as `int64`.
@@ -62,6 +62,9 @@ pub enum Prim {
     Map(Arc<Program>),
     /// `(x)`: without the reduced `axes`, which are in increasing order.
     Reduce { kind: Reduction, axes: Axes },
+    /// `(x, sizes)`: summed over the axes along which a tensor of `sizes` would be stretched to match `x`. The
+    /// scheduler makes it a reduction, or nothing.
+    SumTo,
     /// `(x)`: running sums along `axis`; with `exclusive`, each leaves its own element out.
     CumSum { axis: usize, exclusive: bool },
     /// `(parts...)`: joined along `axis`.
@@ -99,7 +102,7 @@ impl Prim {
         match self {
             Prim::Iota => 0..1,
             Prim::Reshape | Prim::Broadcast { .. } | Prim::Take { .. } | Prim::Check(_) => 1..2,
-            Prim::TopK | Prim::Random => 1..2,
+            Prim::TopK | Prim::Random | Prim::SumTo => 1..2,
             Prim::Slice { .. } => 1..3,
             Prim::ScatterAdd => 2..3,
             _ => 0..0,

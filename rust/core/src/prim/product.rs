@@ -6,7 +6,7 @@ use super::Program;
 use crate::Shape;
 
 /// What the planner has folded into a `float32` product. A bias, one per output channel, is an extra operand.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Product {
     /// The second operand is in the form that [`Backend::pack`](crate::Backend::pack) returned.
     pub packed: bool,
@@ -15,7 +15,7 @@ pub struct Product {
 }
 
 /// How a sliding window treats the edges.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Padding {
     /// Zeros before and after each spatial axis.
     Explicit(Vec<(usize, usize)>),
@@ -26,7 +26,7 @@ pub enum Padding {
 }
 
 /// A `float32` convolution over any number of spatial axes. Weights are `[out, in / groups, kernel...]`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Conv {
     /// The step between windows, per spatial axis.
     pub strides: Shape,
@@ -68,7 +68,7 @@ impl Conv {
 /// Operands: the projected inputs `[steps, batch, 4 * hidden]`, recurrent weights `[hidden, 4 * hidden]`, the
 /// first hidden and cell states `[batch, hidden]`, `int64` lengths `[batch]` and peepholes `[3, hidden]`. The
 /// result is `[steps + 2, batch, hidden]`: every step's output, then the last hidden and cell states.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Lstm {
     /// The next cell state, from the four gates, the cell state and the three peepholes.
     pub cell: Arc<Program>,

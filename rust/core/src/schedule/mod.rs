@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 
 use smallvec::SmallVec;
 
-use crate::prim::Program;
+use crate::prim::{Program, Reduction};
 use crate::{DType, Fact, Layout, Prim, Result, Shape, Tensor, ensure, error};
 
 /// The storage that an [`Operand`] views.
@@ -149,6 +149,16 @@ impl Scheduler {
         let plain = !facts.iter().any(|fact| fact.dtype.is_object());
         let shape =
             result.shape().filter(|_| plain).ok_or_else(|| error!(Internal, "cannot schedule {prim:?}"))?;
+        if let Prim::SumTo = prim {
+            let kept = Layout::dense(&shape).broadcast(&x.layout.shape);
+            let stretched = |&axis: &usize| kept.strides[axis] == 0 && x.layout.shape[axis] != 1;
+            let axes: Shape = (0..x.layout.rank()).filter(stretched).collect();
+            let sum = match axes.is_empty() {
+                true => x.clone(),
+                false => self.apply(&Prim::Reduce { kind: Reduction::Sum, axes }, &[x], tag)?,
+            };
+            return self.apply(&Prim::Reshape, &[&sum, operands[1]], tag);
+        }
         if prim.is_view() {
             if let Some(layout) = view::apply(prim, &x.layout, &facts, &shape)? {
                 return Ok(Operand { layout, ..x.clone() });

@@ -133,16 +133,32 @@ impl Code {
     /// Runs a program of `f32`s over `len` dense elements of each input.
     ///
     /// # Safety
-    /// The pointers must be valid for `len` elements. `out` overlaps an input only if it is equal to it.
+    /// As for [`Code::run_dense`].
     pub unsafe fn run_f32(&self, inputs: &[*const f32], out: *mut f32, len: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.run_dense(4, inputs, out, len) }
+    }
+
+    /// Runs a program whose inputs and result are each `len` dense elements of `size` bytes.
+    ///
+    /// # Safety
+    /// The pointers must be valid for `len` elements. `out` overlaps an input only if it is equal to it.
+    #[inline]
+    pub unsafe fn run_dense<T>(
+        &self,
+        size: usize,
+        inputs: &[*const T],
+        out: *mut T,
+        len: usize,
+    ) -> Result<()> {
         let mut registers = Registers::new();
         let mut frame = self.frame(&mut registers, len);
         for start in (0..len).step_by(self.block) {
             for (index, input) in inputs.iter().enumerate() {
-                frame.bind(index, input.wrapping_add(start).cast());
+                frame.bind(index, input.wrapping_byte_add(start * size).cast());
             }
             // SAFETY: the caller's contract.
-            unsafe { frame.run(out.add(start).cast(), self.block.min(len - start), &[])? };
+            unsafe { frame.run(out.byte_add(start * size).cast(), self.block.min(len - start), &[])? };
         }
         Ok(())
     }

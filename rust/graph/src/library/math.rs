@@ -19,9 +19,10 @@ impl<'a> Val<'a> {
         1.0.beside(self) / self
     }
 
-    /// `max(x, 0)`
+    /// `max(x, 0)`, whose slope at 0 is 0.
     pub fn relu(self) -> Self {
-        self.max(0.0)
+        let y = self.max(0.0);
+        y.differentiated_as(|| y.greater(0.0).select(self, 0.0))
     }
 
     /// `x` where it is positive, and `slope * x` elsewhere.
@@ -31,7 +32,10 @@ impl<'a> Val<'a> {
 
     /// `log(1 + e^x)`, without overflow.
     pub fn softplus(self) -> Self {
-        self.precisely(|x| x.max(0.0) + (-x.abs()).exp().log1p())
+        self.precisely(|x| {
+            let positive = x.greater(0.0);
+            positive.select(x, 0.0) + positive.select(-x, x).exp().log1p()
+        })
     }
 
     /// `x` times the normal distribution function of `x`, or its usual approximation by `tanh`.
@@ -65,7 +69,7 @@ impl<'a> Val<'a> {
     /// The softmax along `axis`, or with `log` its logarithm.
     pub fn softmax(self, axis: usize, log: bool) -> Self {
         self.precisely(|x| {
-            let shifted = x - x.reduce_keeping(Reduction::Max, &[axis]);
+            let shifted = x - x.detached().reduce_keeping(Reduction::Max, &[axis]);
             let powers = shifted.exp();
             let total = powers.reduce_keeping(Reduction::Sum, &[axis]);
             if log { shifted - total.log() } else { powers / total }

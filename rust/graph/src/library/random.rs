@@ -5,9 +5,8 @@ use std::f64::consts::TAU;
 use hilt_core::{DType, Prim};
 
 use crate::Val;
-use crate::trace::Effect;
 
-/// A source of fresh values of one shape in each run.
+/// A source of values of one shape.
 #[derive(Clone, Copy)]
 pub struct Draw<'a> {
     key: Val<'a>,
@@ -15,9 +14,9 @@ pub struct Draw<'a> {
 }
 
 impl<'a> Draw<'a> {
-    /// With a `seed`, each session draws the same sequence.
-    pub fn new(shape: Val<'a>, seed: Option<u64>) -> Self {
-        Draw { key: shape.trace.effect(Effect::RandomKey(seed), &[]), shape: shape.index() }
+    /// The values that a `uint64` key decides.
+    pub fn new(key: Val<'a>, shape: Val<'a>) -> Self {
+        Draw { key, shape: shape.index() }
     }
 
     /// Two independent draws of `float64` in `[0, 1)`.

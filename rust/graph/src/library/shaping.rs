@@ -21,9 +21,9 @@ pub enum PadMode {
 }
 
 impl Trace {
-    /// Zero, false or the empty string.
+    /// Zero, false, the empty string or a handle to nothing.
     pub fn zero(&self, dtype: DType) -> Val<'_> {
-        if dtype != DType::String {
+        if !dtype.is_object() {
             return self.number(0.0, dtype);
         }
         let empty: Element = Arc::new(Vec::<u8>::new());

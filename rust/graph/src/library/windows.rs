@@ -48,10 +48,13 @@ impl<'a> Val<'a> {
         let within: Vec<usize> = (rank..rank + kernel.len()).collect();
         if pooling == Pooling::Max {
             let lowest = trace.number(f64::NEG_INFINITY, x.dtype());
-            return x
-                .typed("numbers", DType::is_number)
-                .windows(geometry, kernel, lowest)
-                .reduce(Reduction::Max, &within);
+            let windows = x.typed("numbers", DType::is_number).windows(geometry, kernel, lowest);
+            // The first of equal elements takes the whole gradient.
+            return windows.reduce(Reduction::Max, &within).differentiated_as(|| {
+                let area = trace.ints(&[kernel.iter().product::<usize>() as i64]);
+                let flat = windows.reshape(trace.concat(&[windows.shape().part(0, rank as i64), area], 0));
+                flat.gather(flat.reduce(Reduction::ArgMax, &[rank]), rank, rank, false)
+            });
         }
         x.precisely(|x| {
             let sum =
@@ -65,18 +68,23 @@ impl<'a> Val<'a> {
 
     /// [`Prim::Conv`], for every dtype.
     pub fn conv(self, weights: Self, bias: Option<Self>, conv: Conv) -> Result<Self> {
-        let (trace, dtype) = (self.trace, self.dtype());
+        let dtype = self.dtype();
         let operands: Vec<Val> = [weights].into_iter().chain(bias).collect();
         let prim = Prim::Conv(Arc::new(conv.clone()), Product::default());
         if dtype == DType::F32 || dtype.is_half() {
-            return Ok(self.then(prim, &operands));
+            let product = || self.trace.or_fail(self.conv_as_product(weights, bias, &conv));
+            return Ok(self.then(prim, &operands).differentiated_as(product));
         }
-
-        // There is no kernel for the rest, so each window becomes a row of a matrix product.
         let as_f32 = |x: &Val| Fact::new(DType::F32, x.fact().dims);
         prim.infer(
             &[self].iter().chain(&operands).map(as_f32).collect::<Vec<_>>().iter().collect::<Vec<_>>(),
         )?;
+        self.conv_as_product(weights, bias, &conv)
+    }
+
+    /// Each window becomes a row of a matrix product. It serves the dtypes without a kernel, and gradients.
+    fn conv_as_product(self, weights: Self, bias: Option<Self>, conv: &Conv) -> Result<Self> {
+        let (trace, dtype) = (self.trace, self.dtype());
         let (order, spatial) = (conv.axes(), conv.strides.len());
         let kernel: Vec<usize> =
             weights.shape().part(2, i64::MAX).demand()?.into_iter().map(|size| size as usize).collect();
@@ -92,7 +100,7 @@ impl<'a> Val<'a> {
             "the weights do not match the input's channels",
         );
         let windows = x
-            .windows(&conv, &kernel, trace.zero(dtype))
+            .windows(conv, &kernel, trace.zero(dtype))
             .transpose(order.iter().copied().chain(order.len()..order.len() + spatial));
         let (positions, depth) =
             (windows.shape().part(0, spatial as i64 + 1), weights.shape().part(1, i64::MAX).product());

@@ -41,7 +41,13 @@ fn strided_slice(attrs: &mut Attrs) -> Result<Rule> {
             } else if has(new_axis) {
                 (x, axis) = (x.unsqueeze(&[axis]), axis + 1);
             } else if has(shrink) {
-                x = x.take(axis, begin[index]);
+                // A view would bind the kernels anew for each value of an index that changes, as in a loop.
+                let index = begin[index];
+                x = if index.constant().is_some() {
+                    x.take(axis, index)
+                } else {
+                    x.gather(index, axis, 0, true)
+                };
             } else {
                 let (first, last) = if step > 0 { (0, i64::MAX) } else { (i64::MAX, i64::MIN) };
                 let start = if has(open_begin) { trace.int(first) } else { begin[index] };
@@ -80,7 +86,12 @@ fn linspace<'a>(args: &Args<'a>, new_axis: i64) -> Result<Val<'a>> {
 pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
     Ok(Some(match op_type {
         "Const" => super::constant(attrs.required("value")?),
-        "Identity" | "StopGradient" => Rule::unary(|x| x),
+        "Identity" => Rule::unary(|x| x),
+        "StopGradient" => Rule::unary(|x| x.detached()),
+        // `(x, model)`
+        "CheckShape" => Rule::binary(|x, model| {
+            x.check(x.shape().same_sizes(model.shape()), "the shapes must be the same")
+        }),
         "PlaceholderWithDefault" => {
             let declared: Option<Vec<i64>> = attrs.optional("shape")?;
             Rule::unary(move |x| {

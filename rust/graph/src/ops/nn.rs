@@ -1,6 +1,6 @@
 //! Activations and layers.
 
-use hilt_core::prim::{Conv, Padding};
+use hilt_core::prim::{Conv, Padding, Reduction};
 use hilt_core::{DType, Result, Shape, ensure, error};
 
 use crate::library::{Pooling, axis};
@@ -86,6 +86,35 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
             let (given, log) = (attrs.or("axis", -1)?, op_type == "LogSoftmax");
             Rule::new(1..=1, move |args| Ok(args[0].softmax(axis(given, args[0].rank()?)?, log)))
         }
+        // `(logits, labels)`
+        "SoftmaxCrossEntropyWithLogits" => {
+            let given = attrs.or("axis", -1)?;
+            Rule::new(2..=2, move |args| {
+                let (logits, axis) = (args[0], axis(given, args[0].rank()?)?);
+                let labels = args[1].widen().broadcast(logits.shape());
+                Ok(logits.precisely(|x| (-x.softmax(axis, true) * labels).reduce(Reduction::Sum, &[axis])))
+            })
+        }
+        "SparseSoftmaxCrossEntropyWithLogits" => Rule::new(2..=2, |args| {
+            let last = args[0].rank_at_least(1, "the logits")? - 1;
+            let suits = args[1].shape().same_sizes(args[0].shape().part(0, -1));
+            let labels =
+                args[1].check(suits, "the labels must have the shape of the logits, less their last axis");
+            Ok(-args[0].softmax(last, true).gather(labels, last, last, false))
+        }),
+        "SigmoidCrossEntropyWithLogits" => Rule::binary(|logits, labels| {
+            let labels = labels.check(
+                labels.shape().same_sizes(logits.shape()),
+                "the labels must have the shape of the logits",
+            );
+            logits.precisely(|x| {
+                let positive = x.greater(0.0);
+                positive.select(x, 0.0) - x * labels.widen() + positive.select(-x, x).exp().log1p()
+            })
+        }),
+        "L2Loss" => Rule::unary(|x| {
+            x.precisely(|x| (x * x).reshape(x.trace.ints(&[-1])).reduce(Reduction::Sum, &[0]) * 0.5)
+        }),
         "BiasAdd" => {
             let channels_last = channels_last(attrs, ["NHWC", "NCHW"])?;
             Rule::new(2..=2, move |args| {

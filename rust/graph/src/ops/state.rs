@@ -1,62 +1,73 @@
-//! Ops that depend on a session: handles and random draws.
+//! Ops that depend on a session: handles, random keys, variables and queues.
 
-use hilt_core::{DType, Result};
+use std::sync::Arc;
 
-use crate::library::Draw;
-use crate::trace::Effect;
-use crate::{Attrs, Rule, Val};
+use hilt_core::{DType, Fact, Result, ensure};
 
-fn handle(x: Val) -> Val {
-    x.typed("a handle or its string", DType::is_object)
+use crate::Attrs;
+use crate::effect::{Action, Effect, QueueOp, ResourceKind, ResourceSpec, Sequence, VariableOp};
+
+fn open(attrs: &mut Attrs, kind: ResourceKind) -> Result<Action> {
+    let (container, name) = (attrs.or("container", String::new())?, attrs.optional("shared_name")?);
+    Ok(Action::Open(Arc::new(ResourceSpec { container, name, kind })))
 }
 
-fn seed(attrs: &mut Attrs) -> Result<Option<u64>> {
-    Ok(attrs.optional::<i64>("seed")?.map(i64::cast_unsigned))
+/// The attribute `types` declares what a resource holds, or an op gives.
+fn types(attrs: &mut Attrs, most: usize) -> Result<Vec<Fact>> {
+    let types: Vec<Fact> = attrs.required("types")?;
+    ensure!((1..=most).contains(&types.len()), "{} dtypes were given", types.len());
+    Ok(types)
 }
 
-pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
-    Ok(Some(match op_type {
-        "GetSessionHandleV2" => Rule::unary(|x| x.trace.effect(Effect::StoreHandle(DType::Resource), &[x])),
-        "GetSessionHandle" => Rule::unary(|x| x.trace.effect(Effect::StoreHandle(DType::String), &[x])),
-        "GetSessionTensor" => {
-            let dtype = attrs.required("dtype")?;
-            Rule::unary(move |x| x.trace.effect(Effect::ReadHandle(dtype), &[handle(x)]))
+pub(super) fn effect(op_type: &str, attrs: &mut Attrs) -> Result<Option<Effect>> {
+    use {Action::*, QueueOp as Q, VariableOp as V};
+    let scalar = |dtype| vec![Fact::shaped(dtype, &[])];
+    let (action, results) = match op_type {
+        "GetSessionHandleV2" | "GetSessionHandle" => (
+            if attrs.or("of_variable", false)? { StoreVariable } else { StoreHandle },
+            scalar(if op_type == "GetSessionHandle" { DType::String } else { DType::Resource }),
+        ),
+        "GetSessionTensor" => (ReadHandle, types(attrs, 1)?),
+        "DeleteSessionTensor" => (DeleteHandle, Vec::new()),
+        "RandomKey" => {
+            let (seed, reader) = (attrs.optional("seed")?, attrs.or("reader", 0)?);
+            let sequence =
+                |seed: i64| Sequence { seed: seed.cast_unsigned(), reader: i64::cast_unsigned(reader) };
+            (RandomKey(seed.map(sequence)), scalar(DType::U64))
         }
-        "DeleteSessionTensor" => Rule::many(1..=1, 0, |args| {
-            args.trace.effect(Effect::DeleteHandle, &[handle(args[0])]);
-            Ok(Vec::new())
-        }),
 
-        // `(shape, mean, stddev)`
-        "RandomNormal" => {
-            let seed = seed(attrs)?;
-            Rule::new(3..=3, move |args| {
-                Ok(Draw::new(args[0], seed).normal(args[1].dtype()) * args[2] + args[1])
-            })
+        "VarHandleOp" => {
+            let kind = ResourceKind::Variable(types(attrs, 1)?.remove(0));
+            (open(attrs, kind)?, scalar(DType::Resource))
         }
-        // `(shape, minval, maxval)`
-        "RandomUniform" => {
-            let seed = seed(attrs)?;
-            Rule::new(3..=3, move |args| {
-                let (draw, low, high) = (Draw::new(args[0], seed), args[1], args[2]);
-                Ok(if low.dtype().is_int() {
-                    draw.integers(low, high)
-                } else {
-                    draw.uniform(low.dtype()) * (high - low) + low
-                })
-            })
+        "ReadVariableOp" => (Variable(V::Read), types(attrs, 1)?),
+        "VariableV2" => (Variable(V::Value), types(attrs, 1)?),
+        "ReadVariableRef" => (Variable(V::Reference), types(attrs, 1)?),
+        "VariableShape" => (Variable(V::Shape), types(attrs, 1)?),
+        "VarIsInitializedOp" => (Variable(V::IsInitialized), scalar(DType::Bool)),
+        "InitializeVariableOp" => (Variable(V::Initialize), types(attrs, 1)?),
+        "AssignVariableOp" => (Variable(V::Assign), types(attrs, 1)?),
+        "AssignAddVariableOp" => (Variable(V::Add), types(attrs, 1)?),
+        "AssignSubVariableOp" => (Variable(V::Subtract), types(attrs, 1)?),
+
+        "FIFOQueueV2" => {
+            let capacity: i64 = attrs.required("capacity")?;
+            let capacity = usize::try_from(capacity).unwrap_or(usize::MAX);
+            let kind = ResourceKind::Queue { capacity, components: types(attrs, usize::MAX)? };
+            (open(attrs, kind)?, scalar(DType::Resource))
         }
-        // `(x, rate, noise_shape?)`
-        "Dropout" => {
-            let seed = seed(attrs)?;
-            Rule::new(2..=3, move |args| {
-                let (x, rate) = (args[0], args[1].cast(DType::F64).of_rank(0, "the rate must be a scalar"));
-                let rate = rate.check(rate.greater_equal(0.0) & rate.less(1.0), "the rate must be in [0, 1)");
-                let draw = Draw::new(args.get(2).unwrap_or_else(|| x.shape()), seed);
-                let kept = draw.uniform(DType::F64).greater_equal(rate).broadcast(x.shape());
-                Ok(x.precisely(|x| kept.select(x / (-rate + 1.0).cast(x.dtype()), 0.0)))
-            })
-        }
+        "QueueEnqueueV2" => (Queue(Q::Enqueue), Vec::new()),
+        "QueueEnqueueManyV2" => (Queue(Q::EnqueueMany), Vec::new()),
+        "QueueDequeueV2" => (Queue(Q::Dequeue), types(attrs, usize::MAX)?),
+        "QueueDequeueManyV2" => (Queue(Q::DequeueMany), types(attrs, usize::MAX)?),
+        "QueueDequeueUpToV2" => (Queue(Q::DequeueUpTo), types(attrs, usize::MAX)?),
+        "QueueSizeV2" => (Queue(Q::Size), scalar(DType::I32)),
+        "QueueIsClosedV2" => (Queue(Q::IsClosed), scalar(DType::Bool)),
+        "QueueCloseV2" => (
+            Queue(if attrs.or("cancel_pending_enqueues", false)? { Q::Cancel } else { Q::Close }),
+            Vec::new(),
+        ),
         _ => return Ok(None),
-    }))
+    };
+    Ok(Some(Effect::new(action, results)))
 }

@@ -1,20 +1,22 @@
 //! A straight line of primitives, recorded with what is known of each result. Constants are folded as they
-//! are met.
+//! are met, and nothing is recorded twice.
 
 mod outline;
 mod partial;
+mod tape;
 mod val;
 
 use std::cell::RefCell;
 
 use hilt_core::prim::{Elementwise, Program, Reduction};
-use hilt_core::{DType, Device, Error, Fact, Prim, Result, Tensor, Watch, ensure, error};
+use hilt_core::{DType, Device, Error, Fact, Prim, Result, Shape, Tensor, Watch, ensure, error};
 use hilt_cpu::Cpu;
 pub use outline::{Outline, is_small};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 pub use val::{Operand, Val};
 
-use crate::NodeId;
+use crate::{Effect, NodeId};
 
 /// An [`Entry`]'s position in its trace.
 pub type ValueId = usize;
@@ -45,19 +47,6 @@ fn is_worth_folding(prim: &Prim, operands: &[&Fact], result: &Fact, budget: usiz
         && count.saturating_mul(depth) <= FOLD_WORK
 }
 
-/// Something that touches a session's state.
-#[derive(Clone, Copy, Debug)]
-pub enum Effect {
-    /// `(x)`: a new handle to `x`, as a scalar of this dtype: `resource` or `string`.
-    StoreHandle(DType),
-    /// `(handle)`: the tensor behind it, which must be of this dtype.
-    ReadHandle(DType),
-    /// `(handle)`: frees the tensor behind it.
-    DeleteHandle,
-    /// `()`: the next key of this node's sequence for this seed, or of an unrepeatable one.
-    RandomKey(Option<u64>),
-}
-
 /// Where a value comes from.
 #[derive(Clone, Debug)]
 pub enum Def {
@@ -67,13 +56,13 @@ pub enum Def {
     Constant,
     /// A primitive.
     Prim(Prim),
-    /// An effect.
+    /// An effect, which has no value itself.
     Effect(Effect),
     /// Its operand, moved to this entry's device.
     Transfer,
     /// The planner's call with this number, which has no value itself.
     Call(usize),
-    /// This result of the call that is its operand.
+    /// This result of the call or effect that is its operand.
     Returned(usize),
 }
 
@@ -90,12 +79,23 @@ pub struct Entry {
     pub node: NodeId,
     /// Where it is computed.
     pub device: Device,
+    /// The planner's number for the set of blocking ops that it must wait for; 0 for none.
+    pub lane: usize,
+}
+
+/// What makes two values the same.
+#[derive(PartialEq, Eq, Hash)]
+enum Identity {
+    Constant(DType, Shape, SmallVec<[u8; 16]>),
+    Computed(Prim, SmallVec<[ValueId; 3]>, Device, usize),
 }
 
 struct State {
     entries: Vec<Entry>,
     failure: Option<Error>,
-    origin: (NodeId, Device),
+    origin: (NodeId, Device, usize),
+    /// A gradient traces its op again, and finds the values that are already there.
+    known: FxHashMap<Identity, ValueId>,
     /// The bytes that folds may still produce. Each constant adds to it, so that weights can be rearranged
     /// while a long chain of large results is left for the run.
     fold_budget: usize,
@@ -108,20 +108,22 @@ pub struct Trace {
     /// Only shapes are wanted, so only small values are folded.
     inferring: bool,
     state: RefCell<State>,
+    tape: RefCell<Vec<tape::Step>>,
 }
 
 impl Trace {
     /// A trace for a plan, which folds on `cpu`.
     pub fn new(cpu: Cpu) -> Trace {
-        let origin = (NodeId::default(), Device::CPU);
+        let origin = (NodeId::default(), Device::CPU, 0);
         let state = State {
             entries: Vec::new(),
             failure: None,
             origin,
+            known: FxHashMap::default(),
             fold_budget: 64 << 20,
             guesses: Default::default(),
         };
-        let trace = Trace { cpu, inferring: false, state: RefCell::new(state) };
+        let trace = Trace { cpu, inferring: false, state: RefCell::new(state), tape: RefCell::default() };
         trace.push(Def::Constant, &[], Fact::new(DType::F32, None));
         trace
     }
@@ -130,15 +132,22 @@ impl Trace {
         Trace { inferring: true, ..Trace::new(Cpu::plain().clone()) }
     }
 
-    /// Attributes the entries that follow to `node`, on `device`.
-    pub fn enter(&self, node: NodeId, device: Device) {
-        self.state.borrow_mut().origin = (node, device);
+    /// Attributes the entries that follow to `node`, on `device`, in `lane`.
+    pub fn enter(&self, node: NodeId, device: Device, lane: usize) {
+        self.state.borrow_mut().origin = (node, device, lane);
     }
 
     /// Appends an entry as it is.
     pub fn push(&self, def: Def, operands: &[ValueId], fact: Fact) -> ValueId {
-        let State { entries, origin: (node, device), .. } = &mut *self.state.borrow_mut();
-        entries.push(Entry { def, operands: operands.into(), fact, node: *node, device: *device });
+        let State { entries, origin: (node, device, lane), .. } = &mut *self.state.borrow_mut();
+        entries.push(Entry {
+            def,
+            operands: operands.into(),
+            fact,
+            node: *node,
+            device: *device,
+            lane: *lane,
+        });
         entries.len() - 1
     }
 
@@ -160,19 +169,15 @@ impl Trace {
     /// A constant.
     pub fn constant(&self, tensor: Tensor) -> Val<'_> {
         self.state.borrow_mut().fold_budget += 4 * tensor.buffer().bytes();
-        self.value(self.push(Def::Constant, &[], Fact::constant(tensor)))
+        self.or_fail(self.push_constant(tensor).map(|id| self.value(id)))
     }
 
-    /// An effect on `operands`.
-    pub fn effect(&self, effect: Effect, operands: &[Val]) -> Val<'_> {
-        let fact = match effect {
-            Effect::StoreHandle(dtype) => Fact::shaped(dtype, &[]),
-            Effect::ReadHandle(dtype) => Fact::new(dtype, None),
-            Effect::DeleteHandle => Fact::shaped(DType::Bool, &[]),
-            Effect::RandomKey(_) => Fact::shaped(DType::U64, &[]),
-        };
-        let operands: Vec<ValueId> = operands.iter().map(|operand| operand.id()).collect();
-        self.value(self.push(Def::Effect(effect), &operands, fact))
+    /// Appends a call or an effect, and returns its `results`.
+    pub fn invoke(&self, def: Def, operands: &[ValueId], results: &[Fact]) -> Vec<ValueId> {
+        let invoked = self.push(def, operands, Fact::new(DType::Bool, None));
+        let returned =
+            |(index, fact): (usize, &Fact)| self.push(Def::Returned(index), &[invoked], fact.clone());
+        results.iter().enumerate().map(returned).collect()
     }
 
     /// The value of `result`. An error is kept for the end of the rule, unless an earlier one already is.
@@ -193,8 +198,10 @@ impl Trace {
             return self.value(FAILED);
         }
         // Kernels that compare or add up many elements take halves as `float32`.
-        let accumulates =
-            matches!(prim, Prim::Reduce { .. } | Prim::CumSum { .. } | Prim::TopK | Prim::ScatterAdd);
+        let accumulates = matches!(
+            prim,
+            Prim::Reduce { .. } | Prim::CumSum { .. } | Prim::TopK | Prim::ScatterAdd | Prim::SumTo
+        );
         if let Some(half) = operands.first().map(|x| x.dtype()).filter(|dtype| dtype.is_half())
             && (accumulates || prim.product().is_some())
             && operands.iter().all(|x| x.dtype() == half || x.dtype().is_int())
@@ -205,7 +212,27 @@ impl Trace {
             return if positions { result } else { result.cast(half) };
         }
         let ids: SmallVec<[ValueId; 3]> = operands.iter().map(|operand| operand.id()).collect();
-        self.or_fail(self.record(prim, &ids).map(|id| self.value(id)))
+        let (_, device, lane) = self.state.borrow().origin;
+        let identity = Identity::Computed(prim.clone(), ids.clone(), device, lane);
+        let id = self.once(identity, || self.record(prim.clone(), &ids));
+        self.or_fail(id.map(|id| self.track(Some(prim), operands, id)))
+    }
+
+    fn once(&self, identity: Identity, make: impl FnOnce() -> Result<ValueId>) -> Result<ValueId> {
+        let known = self.state.borrow().known.get(&identity).copied();
+        known.map_or_else(|| make().inspect(|&id| _ = self.state.borrow_mut().known.insert(identity, id)), Ok)
+    }
+
+    fn push_constant(&self, tensor: Tensor) -> Result<ValueId> {
+        let fact = Fact::constant(tensor.clone());
+        let bytes = tensor.as_bytes().filter(|_| is_small(&fact));
+        let push = || Ok(self.push(Def::Constant, &[], fact));
+        match bytes {
+            Some(bytes) => {
+                self.once(Identity::Constant(tensor.dtype(), tensor.shape().into(), bytes.into()), push)
+            }
+            None => push(),
+        }
     }
 
     fn record(&self, prim: Prim, operands: &[ValueId]) -> Result<ValueId> {
@@ -231,10 +258,10 @@ impl Trace {
         }
         drop(facts);
         drop(state);
-        Ok(match fact.value {
-            Some(_) => self.push(Def::Constant, &[], fact),
-            None => self.push(Def::Prim(prim), operands, fact),
-        })
+        match fact.value {
+            Some(value) => self.push_constant(value),
+            None => Ok(self.push(Def::Prim(prim), operands, fact)),
+        }
     }
 
     /// Lets [`Val::demand`] take values from a run with these `feeds`, or with `None` stops it doing so.

@@ -14,7 +14,9 @@ use super::{Trace, ValueId};
 pub struct Val<'a> {
     /// Where it is recorded.
     pub trace: &'a Trace,
-    id: ValueId,
+    pub(super) id: ValueId,
+    /// Its place on the tape, if it depends on something that is being differentiated.
+    pub(super) step: Option<usize>,
 }
 
 /// A [`Val`], or a number that takes the dtype of the value that it meets.
@@ -114,7 +116,7 @@ impl<'a> ops::Not for Val<'a> {
 /// What is known of a value.
 impl<'a> Val<'a> {
     pub(super) fn new(trace: &'a Trace, id: ValueId) -> Self {
-        Val { trace, id }
+        Val { trace, id, step: None }
     }
 
     /// Its position in the trace.
@@ -137,11 +139,12 @@ impl<'a> Val<'a> {
         self.trace.with(self.id, |entry| entry.fact.value.clone())
     }
 
-    /// Whether it is a constant of one element that equals `number`.
+    /// Whether it is a constant of one element that equals `number`, and no gradient is taken by it.
     pub fn is_literally(self, number: f64) -> bool {
         let single =
             self.constant().is_some_and(|value| value.layout().len() == 1 && !value.dtype().is_object());
         single
+            && self.step.is_none()
             && self
                 .cast(DType::F64)
                 .constant()

@@ -7,7 +7,7 @@ mod values;
 use std::collections::{HashMap, HashSet};
 
 use hilt_core::{DType, ErrorKind, Fact, Result, ensure, error};
-use hilt_graph::{Branch, Graph, NewNode, Op, TensorId};
+use hilt_graph::{Branch, Graph, NewNode, Op, Site, TensorId};
 use prost::Message;
 
 use crate::Model;
@@ -258,11 +258,10 @@ impl<'a> Importer<'a> {
             .map(|name| if yields(name) { format!("{name}_in_branch") } else { name.clone() })
             .collect();
         let new = NewNode {
-            name: name.into(),
             inputs,
             facts: Some(facts),
             output_names,
-            branch,
+            site: Site { name: name.into(), branch, ..Site::default() },
             ..NewNode::new(op_type, op, &[])
         };
         let id = self.graph.add(new)?;

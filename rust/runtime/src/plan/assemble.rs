@@ -1,13 +1,17 @@
 //! Laying a lowered trace out as stages over numbered registers.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use hilt_core::{Result, Tensor, Watch, error};
+use hilt_graph::Graph;
 use hilt_graph::trace::{Def, Entry, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::fuse::Fuser;
 use super::lower::Lowered;
 use super::{Memo, Plan, Segment, Source, Stage, Work, stages};
-use crate::session::Context;
+use crate::Context;
 
 #[derive(Default)]
 struct Registers {
@@ -16,13 +20,13 @@ struct Registers {
 }
 
 impl Registers {
-    fn assign(&mut self, values: impl IntoIterator<Item = ValueId>) -> usize {
+    fn assign(&mut self, values: impl IntoIterator<Item = ValueId>) -> Range<usize> {
         let first = self.values.len();
         for value in values {
             self.of.insert(value, self.values.len());
             self.values.push(value);
         }
-        first
+        first..self.values.len()
     }
 
     fn sources(&self, entries: &[Entry], ids: &[ValueId]) -> Vec<Source> {
@@ -35,8 +39,14 @@ impl Registers {
     }
 }
 
-pub(super) fn assemble(context: &Context, lowered: Lowered, feeds: &[Tensor], watch: &Watch) -> Result<Plan> {
-    let Lowered { trace, results, forced, calls, node_inputs } = lowered;
+pub(super) fn assemble(
+    context: &Context,
+    graph: &Arc<Graph>,
+    lowered: Lowered,
+    feeds: &[Tensor],
+    watch: &Watch,
+) -> Result<Plan> {
+    let Lowered { trace, results, forced, calls, node_inputs, lanes } = lowered;
     let (mut entries, outline) = trace.finish();
     let mut roots = vec![false; entries.len()];
     results.iter().chain(&forced).for_each(|&id| roots[id] = true);
@@ -50,7 +60,9 @@ pub(super) fn assemble(context: &Context, lowered: Lowered, feeds: &[Tensor], wa
     };
     let mut order: Vec<ValueId> = (0..entries.len()).filter(computed).collect();
     order.sort_by_key(|&id| {
-        (placements[id].level, placements[id].is_kernel().then_some(placements[id].device))
+        let placement = placements[id];
+        // A lane comes after those that it includes.
+        (placement.level, placement.is_kernel().then(|| (lanes[placement.lane].count_ones(..), placement)))
     });
     let mut escapes = roots;
     escapes.resize(entries.len(), false);
@@ -61,7 +73,6 @@ pub(super) fn assemble(context: &Context, lowered: Lowered, feeds: &[Tensor], wa
             .for_each(|&operand| escapes[operand] |= placements[operand] != placements[id]);
     }
 
-    let mut calls: Vec<_> = calls.into_iter().map(Some).collect();
     let (mut registers, mut stages) = (Registers::default(), Vec::new());
     for ids in order.chunk_by(|&a, &b| placements[a] == placements[b] && placements[a].is_kernel()) {
         let (value, entry) = (ids[0], &entries[ids[0]]);
@@ -74,12 +85,15 @@ pub(super) fn assemble(context: &Context, lowered: Lowered, feeds: &[Tensor], wa
                 Work::Kernels(segment)
             }
             Def::Prim(prim) => Work::Host(prim.clone()),
-            Def::Effect(effect) => Work::Effect(*effect),
+            Def::Effect(effect) => {
+                outputs = (value + 1..).take(effect.results.len()).collect();
+                Work::Effect(effect.clone())
+            }
             Def::Transfer => Work::Transfer { from: entries[entry.operands[0]].device },
             Def::Call(index) => {
-                let call = calls[*index].take().ok_or_else(|| error!(Internal, "a call is made twice"))?;
+                let call = calls[*index].clone();
                 outputs = (value + 1..).take(call.results.len()).collect();
-                Work::Call(call)
+                Work::Call { wants_all: outputs.last().is_some_and(|&last| live[last]), call }
             }
             other => return Err(error!(Internal, "{other:?} is not a stage")),
         };
@@ -88,7 +102,8 @@ pub(super) fn assemble(context: &Context, lowered: Lowered, feeds: &[Tensor], wa
             work,
             value,
             inputs,
-            first_output: registers.assign(outputs),
+            outputs: registers.assign(outputs),
+            lane: lanes[entry.lane].clone(),
             frees: Vec::new(),
         });
     }
@@ -97,17 +112,30 @@ pub(super) fn assemble(context: &Context, lowered: Lowered, feeds: &[Tensor], wa
     free_after_last_use(&mut stages, &results, registers.values.len());
     let ranks = feeds.iter().map(|feed| feed.shape().len()).collect();
     let guesses_hold = Memo::new(outline.deciding_feeds());
-    Ok(Plan { stages, registers: registers.values, results, outline, live, node_inputs, ranks, guesses_hold })
+    Ok(Plan {
+        graph: graph.clone(),
+        stages,
+        registers: registers.values,
+        results,
+        outline,
+        live,
+        node_inputs,
+        ranks,
+        guesses_hold,
+    })
 }
 
-fn free_after_last_use(stages: &mut [Stage], results: &[Source], registers: usize) {
-    let mut read_later = vec![false; registers];
-    let mut newly_read = |sources: &[Source]| -> Vec<usize> {
-        let registers = sources
+/// A result that nothing reads is freed at once, so that it does not keep a variable from being updated in place.
+fn free_after_last_use(stages: &mut [Stage], results: &[Source], count: usize) {
+    fn registers(sources: &[Source]) -> impl Iterator<Item = usize> {
+        sources
             .iter()
-            .filter_map(|source| if let Source::Register(index) = source { Some(*index) } else { None });
-        registers.filter(|&index| !std::mem::replace(&mut read_later[index], true)).collect()
-    };
-    newly_read(results);
-    stages.iter_mut().rev().for_each(|stage| stage.frees = newly_read(&stage.inputs));
+            .filter_map(|source| if let Source::Register(index) = source { Some(*index) } else { None })
+    }
+    let mut used_later = vec![false; count];
+    registers(results).for_each(|index| used_later[index] = true);
+    for stage in stages.iter_mut().rev() {
+        let used = registers(&stage.inputs).chain(stage.outputs.clone());
+        stage.frees = used.filter(|&index| !std::mem::replace(&mut used_later[index], true)).collect();
+    }
 }

@@ -7,18 +7,16 @@ use smallvec::SmallVec;
 
 use crate::lock;
 
-const CAPACITY: usize = 16;
+pub(crate) type Key = SmallVec<[u64; 14]>;
 
-pub(super) type Key = SmallVec<[u64; 14]>;
-
-pub(super) struct Memo<T> {
+pub(crate) struct Memo<T, const CAPACITY: usize = 16> {
     /// The tensors whose values count, in increasing order.
     pub by_value: Vec<usize>,
     /// The most recently used first.
     entries: Mutex<Vec<(Key, T)>>,
 }
 
-impl<T: Clone> Memo<T> {
+impl<T: Clone, const CAPACITY: usize> Memo<T, CAPACITY> {
     pub fn new(by_value: Vec<usize>) -> Self {
         Memo { by_value, entries: Mutex::default() }
     }

@@ -1,11 +1,14 @@
 //! From a graph and a set of feeds and fetches to an immutable plan.
 //!
-//! `survey` finds the nodes that may be needed, `lower` traces them into primitives, `stages` decides what must
+//! `survey` finds the nodes that may be needed, `lower` traces them into primitives, `calls` leaves branches and
+//! loops to plans of their own, `lanes` keeps apart what a queue could hold up, `stages` decides what must
 //! happen on the host in between, `fuse` merges and packs the rest, and `assemble` lays the result out. A plan
 //! depends on dtypes, ranks and its guesses; `segment` binds it to sizes.
 
 mod assemble;
+mod calls;
 mod fuse;
+mod lanes;
 mod lower;
 mod memo;
 mod segment;
@@ -13,11 +16,14 @@ mod signature;
 mod stages;
 mod survey;
 
+use std::sync::Arc;
+
 use hilt_core::{Device, Error, Fact, Prim, Shape, Tensor};
-use hilt_graph::trace::{Effect, Outline, ValueId};
-use hilt_graph::{Branch, NodeId, Target, TensorId};
-use memo::Memo;
-use rustc_hash::FxHashMap;
+use hilt_graph::trace::{Outline, ValueId};
+use hilt_graph::{Branch, Effect, Function, Graph, NodeId, Target, TensorId};
+pub(crate) use lanes::Lane;
+pub(crate) use memo::Memo;
+use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use segment::{Binding, Segment};
 pub(crate) use signature::Signature;
 
@@ -28,6 +34,8 @@ pub(crate) struct Input {
     /// What every value given for it satisfies.
     pub fact: Fact,
     pub device: Device,
+    /// It stands for a variable, all of whose reads it overrides.
+    pub overrides: bool,
 }
 
 /// The part of the graph that a plan covers.
@@ -42,8 +50,11 @@ pub(crate) enum Region {
 }
 
 /// What is to be planned.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Request {
+    pub graph: Arc<Graph>,
+    /// Where nodes run unless they name a device.
+    pub device: Device,
     pub region: Region,
     pub feeds: Vec<Input>,
     /// Tensors that the enclosing plan has folded.
@@ -52,16 +63,68 @@ pub(crate) struct Request {
     pub failures: Vec<(Target, Error)>,
     /// A constant that sizes may have been inferred from is fed, so the graph's shapes may not hold.
     pub reshaped: bool,
+    /// See [`Function::replays`].
+    pub replays: bool,
+    /// Nodes that an earlier part of a partial run has run.
+    pub done: FxHashSet<NodeId>,
     pub fetches: Vec<TensorId>,
     pub targets: Vec<NodeId>,
 }
 
+impl Request {
+    /// A request for nothing.
+    pub fn new(graph: Arc<Graph>, device: Device) -> Request {
+        Request {
+            graph,
+            device,
+            region: Region::Whole,
+            feeds: Vec::new(),
+            known: Vec::new(),
+            failures: Vec::new(),
+            reshaped: false,
+            replays: false,
+            done: FxHashSet::default(),
+            fetches: Vec::new(),
+            targets: Vec::new(),
+        }
+    }
+
+    /// A request for all of `function`, with each parameter fed.
+    pub fn of(function: &Function, device: Device) -> Request {
+        let feed = |&id: &TensorId| Input {
+            id,
+            fact: function.graph.fact(id).without_value(),
+            device,
+            overrides: false,
+        };
+        Request {
+            feeds: function.params.iter().map(feed).collect(),
+            replays: function.replays,
+            fetches: function.results.clone(),
+            targets: function.targets.clone(),
+            ..Request::new(function.graph.clone(), device)
+        }
+    }
+}
+
 /// Work that is planned only once its operands exist.
 pub(crate) struct Call {
-    /// One, or for a choice two, indexed by a predicate that is the first operand.
-    pub bodies: Vec<Signature>,
+    pub callee: Callee,
     /// What the rest of the plan assumes of the results.
     pub results: Vec<Fact>,
+}
+
+#[allow(clippy::large_enum_variant, reason = "each is behind the pointer of its call")]
+pub(crate) enum Callee {
+    Node(Signature),
+    /// Indexed by a predicate, which is the first operand.
+    Choice([Signature; 2]),
+    /// See [`hilt_graph::Loop`]. Constant operands are left out.
+    Loop {
+        condition: Option<Signature>,
+        body: Signature,
+        is_stateful: bool,
+    },
 }
 
 pub(crate) enum Source {
@@ -74,8 +137,26 @@ pub(crate) enum Work {
     Kernels(Segment),
     Host(Prim),
     Effect(Effect),
-    Transfer { from: Device },
-    Call(Call),
+    Transfer {
+        from: Device,
+    },
+    /// With `wants_all`, its last result is used.
+    Call {
+        call: Arc<Call>,
+        wants_all: bool,
+    },
+}
+
+impl Work {
+    /// Whether it is a node that [is stateful](hilt_graph::Op::is_stateful).
+    #[inline]
+    pub fn is_stateful(&self) -> bool {
+        match self {
+            Work::Effect(effect) => effect.is_stateful(),
+            Work::Call { call, .. } => matches!(call.callee, Callee::Loop { is_stateful: true, .. }),
+            _ => false,
+        }
+    }
 }
 
 pub(crate) struct Stage {
@@ -83,13 +164,15 @@ pub(crate) struct Stage {
     /// The entry that it computes, or the first of them.
     pub value: ValueId,
     pub inputs: Vec<Source>,
-    /// Its results go to consecutive registers from this one.
-    pub first_output: usize,
+    /// Its results go to these.
+    pub outputs: std::ops::Range<usize>,
+    pub lane: Arc<Lane>,
     /// The registers that nothing reads afterwards.
     pub frees: Vec<usize>,
 }
 
 pub(crate) struct Plan {
+    pub graph: Arc<Graph>,
     pub stages: Vec<Stage>,
     /// The value in each register.
     pub registers: Vec<ValueId>,

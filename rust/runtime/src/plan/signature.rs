@@ -8,8 +8,7 @@ use std::time::Duration;
 use hilt_core::{Result, Tensor, Watch, process};
 
 use super::{Plan, Region, Request, assemble, lower};
-use crate::lock;
-use crate::session::Context;
+use crate::{Context, lock};
 
 const CAPACITY: usize = 16;
 /// After this many plans that rest on guesses, the values evidently vary, and the next decides at run time.
@@ -66,7 +65,7 @@ impl Signature {
         let guess = matches!(self.request.region, Region::Node(_))
             || self.guessing_plans.load(Relaxed) < MAX_GUESSING_PLANS;
         let lowered = lower::lower(context, &self.request, feeds, guess, watch)?;
-        let plan = Arc::new(assemble::assemble(context, lowered, feeds, watch)?);
+        let plan = Arc::new(assemble::assemble(context, &self.request.graph, lowered, feeds, watch)?);
         self.guessing_plans.fetch_add(usize::from(plan.outline.has_guesses()), Relaxed);
         context.state.plans_built.fetch_add(1, Relaxed);
         let mut plans = lock(&self.plans);

@@ -4,13 +4,14 @@
 //! Whatever a schedule cannot hold runs on the host at an even level. Most plans are one segment.
 
 use hilt_core::{Device, Prim};
-use hilt_graph::trace::{Def, Effect, Entry, ValueId, is_small};
+use hilt_graph::trace::{Def, Entry, ValueId, is_small};
 
 /// When and where a value is computed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Placement {
     pub level: usize,
     pub device: Device,
+    pub lane: usize,
 }
 
 impl Placement {
@@ -21,7 +22,10 @@ impl Placement {
 
 /// Whether it reads or changes what other runs can see, and so keeps its place in the order.
 fn is_ordered(entry: &Entry) -> bool {
-    matches!(entry.def, Def::Call(_) | Def::Effect(Effect::ReadHandle(_) | Effect::DeleteHandle))
+    match &entry.def {
+        Def::Effect(effect) => effect.is_ordered(),
+        def => matches!(def, Def::Call(_)),
+    }
 }
 
 /// Which entries the `roots` and the ordered effects need.
@@ -45,16 +49,17 @@ pub(super) fn place(entries: &[Entry], forced: &[ValueId]) -> Vec<Placement> {
     for (id, entry) in entries.iter().enumerate() {
         let ready = entry.operands.iter().map(|&operand| placements[operand].level).max().unwrap_or(0);
         let objects = entry.operands.iter().chain([&id]).any(|&id| entries[id].fact.dtype.is_object());
+        let at = |level| Placement { level, device: entry.device, lane: entry.lane };
         let level = match &entry.def {
             Def::Prim(prim) if !objects && !matches!(prim, Prim::NonZero) => {
                 let mut level = ready | 1;
                 if entry.operands[prim.host_operands()]
                     .iter()
-                    .any(|&id| placements[id].level == level && !bindable[id])
+                    .any(|&id| placements[id] == at(level) && !bindable[id])
                 {
                     level += 2;
                 }
-                let known = |&id: &ValueId| match placements[id].level == level {
+                let known = |&id: &ValueId| match placements[id] == at(level) {
                     true => bindable[id],
                     false => entries[id].fact.value.is_some() || is_small(&entries[id].fact),
                 };
@@ -68,7 +73,7 @@ pub(super) fn place(entries: &[Entry], forced: &[ValueId]) -> Vec<Placement> {
         if is_ordered(entry) || is_forced[id] {
             barrier = barrier.max(level);
         }
-        placements.push(Placement { level, device: entry.device });
+        placements.push(at(level));
     }
     placements
 }

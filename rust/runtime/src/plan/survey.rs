@@ -35,13 +35,15 @@ pub(super) struct Edge {
     pub imports: Crossing,
     /// What is wanted of the branches' own nodes from outside.
     pub exports: Crossing,
-    /// The `If` node, if its results are wanted.
-    pub node: Option<NodeId>,
+    /// The `If` nodes whose results are wanted.
+    pub nodes: BTreeSet<NodeId>,
+    /// Whether a node in either branch may wait for another op.
+    pub blocks: bool,
 }
 
 pub(super) struct Survey<'a> {
     graph: &'a Graph,
-    region: Region,
+    request: &'a Request,
     /// The branches that the whole request is within.
     pub taken: Vec<Branch>,
     given: FxHashSet<TensorId>,
@@ -51,7 +53,8 @@ pub(super) struct Survey<'a> {
 }
 
 impl<'a> Survey<'a> {
-    pub fn new(graph: &'a Graph, request: &Request) -> Self {
+    pub fn new(request: &'a Request) -> Self {
+        let graph = &*request.graph;
         let taken = graph.enclosing(match request.region {
             Region::Whole => None,
             Region::Branch(branch) => Some(branch),
@@ -65,7 +68,7 @@ impl<'a> Survey<'a> {
             .collect();
         let mut survey = Survey {
             graph,
-            region: request.region,
+            request,
             taken,
             given,
             failed: request.failures.iter().map(|(target, _)| *target).collect(),
@@ -81,7 +84,8 @@ impl<'a> Survey<'a> {
 
     /// The control inputs of `node` that this plan must run. An enclosing plan has run the others.
     pub fn controls(&self, node: &Node) -> Vec<Target> {
-        let ours = |id: &&NodeId| match self.region {
+        let ours = |id: &&NodeId| match self.request.region {
+            _ if self.request.replays => false,
             Region::Whole => true,
             Region::Branch(own) => self
                 .graph
@@ -98,10 +102,28 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
+    /// Whether `node` only gives what it gave in an earlier run.
+    pub fn is_replayed(&self, node: &Node) -> bool {
+        self.request.replays && node.op.is_stateful()
+    }
+
+    /// What must be lowered before `node`, apart from the results of a branch.
+    pub fn needs(&self, node: &Node) -> Vec<Target> {
+        let inputs = node.inputs.iter().flatten().filter(|_| !self.is_replayed(node));
+        self.controls(node).into_iter().chain(inputs.copied().map(Target::Tensor)).collect()
+    }
+
+    /// The most blocking ops and calls that the plan may have.
+    pub fn blockers(&self) -> usize {
+        self.nodes.values().filter(|node| node.op.blocks()).count()
+            + self.edges.values().filter(|edge| edge.blocks).count()
+    }
+
     /// Whether feeds stand in for `target`.
     pub fn is_given(&self, target: Target) -> bool {
         match target {
             Target::Tensor(id) => self.given.contains(&id),
+            Target::Node(id) if self.request.done.contains(&id) => true,
             Target::Node(id) => {
                 let outputs = self.graph.node(id).outputs.len();
                 outputs > 0 && (0..outputs).all(|index| self.given.contains(&id.output(index)))
@@ -133,10 +155,12 @@ impl<'a> Survey<'a> {
         if given || self.nodes.insert(id, node.clone()).is_some() {
             return;
         }
-        let inputs = node.inputs.iter().flatten().copied().map(Target::Tensor);
-        uses.extend(inputs.chain(self.controls(&node)).map(|input| (input, node.branch)));
+        uses.extend(self.needs(&node).into_iter().map(|input| (input, node.branch)));
+        if node.op.blocks() && !self.is_replayed(&node) {
+            from.iter().for_each(|&cond| self.edge(cond, uses).blocks = true);
+        }
         if let Op::If(cond, results) = &node.op {
-            self.edge(*cond, uses).node = Some(id);
+            self.edge(*cond, uses).nodes.insert(id);
             for when in [false, true] {
                 let branch = Some(Branch { cond: *cond, when });
                 uses.extend(

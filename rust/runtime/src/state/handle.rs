@@ -11,6 +11,7 @@ use hilt_handle::{DTypeAndShape, HandleName, ResourceHandle};
 use super::State;
 use super::table::{Slot, Table};
 use crate::lock;
+use crate::resource::{Ref, Variable};
 
 /// What a handle says of its tensor. It stays readable after the tensor is gone.
 #[derive(Clone, Debug)]
@@ -27,9 +28,17 @@ pub struct Description {
     pub shape: Shape,
     /// Its size in bytes.
     pub nbytes: usize,
+    /// It stores a variable rather than a value, and reads that whenever it is used.
+    pub reads_variable: bool,
 }
 
 impl Description {
+    /// The value that what is `stored` for this handle stands for.
+    #[inline]
+    pub(super) fn value(&self, stored: Tensor) -> Result<Tensor> {
+        if self.reads_variable { Ref::<Variable>::owned_by(&stored)?.read() } else { Ok(stored) }
+    }
+
     /// The handle's string form.
     pub fn name(&self) -> HandleName {
         HandleName { op: self.op.to_string(), id: self.id, device: self.device }
@@ -140,6 +149,7 @@ impl State {
         tensor: &Tensor,
         op: Arc<str>,
         device: Device,
+        reads_variable: bool,
     ) -> Result<TensorHandle> {
         let id = lock(&self.table).next_id()?;
         let about = Description {
@@ -149,6 +159,7 @@ impl State {
             dtype: tensor.dtype(),
             shape: tensor.shape().into(),
             nbytes: tensor.nbytes(),
+            reads_variable,
         };
         Ok(TensorHandle(Arc::new(Owner { about, state: self.clone() })))
     }
@@ -169,8 +180,26 @@ impl State {
         device: Device,
     ) -> Result<TensorHandle> {
         let tensor = tensor.into_owned()?;
-        let handle = self.issue(&tensor, op, device)?;
+        let handle = self.issue(&tensor, op, device, false)?;
         self.commit(&handle, tensor).and(Ok(handle))
+    }
+
+    /// A handle that reads `variable` whenever it is used, and what to [commit](State::commit) for it.
+    pub(super) fn issue_reader(
+        self: &Arc<Self>,
+        variable: &Ref<Variable>,
+        op: Arc<str>,
+    ) -> Result<(TensorHandle, Tensor)> {
+        Ok((self.issue(&variable.read()?, op, variable.device(), true)?, variable.to_scalar()?))
+    }
+
+    pub(crate) fn store_variable(
+        self: &Arc<Self>,
+        variable: &Ref<Variable>,
+        op: Arc<str>,
+    ) -> Result<TensorHandle> {
+        let (handle, stored) = self.issue_reader(variable, op)?;
+        self.commit(&handle, stored).and(Ok(handle))
     }
 
     fn release(&self, id: u128) {
@@ -193,11 +222,10 @@ impl State {
     pub(crate) fn read(&self, handle: &TensorHandle) -> Result<Tensor> {
         let table = lock(&self.table);
         self.check_open()?;
-        table
-            .slots
-            .get(&handle.about().id)
-            .map(|slot| slot.tensor.clone())
-            .ok_or_else(|| table.absent(&handle.about().name()))
+        let slot = table.slots.get(&handle.about().id).ok_or_else(|| table.absent(&handle.about().name()))?;
+        let stored = slot.tensor.clone();
+        drop(table);
+        handle.about().value(stored)
     }
 
     pub(crate) fn find(&self, name: &HandleName) -> Result<TensorHandle> {

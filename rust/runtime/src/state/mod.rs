@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub use handle::{Description, TensorHandle};
 use hilt_core::{Device, Result, Tensor, ensure, error};
-use hilt_graph::NodeId;
+use hilt_graph::effect::Sequence;
 pub(crate) use run_store::RunStore;
 use rustc_hash::FxHashMap;
 use table::Table;
@@ -45,10 +45,10 @@ pub(crate) struct State {
     to_host: AtomicU64,
     between: AtomicU64,
     table: Mutex<Table>,
-    draws: Mutex<FxHashMap<NodeId, u64>>,
+    draws: Mutex<FxHashMap<Sequence, u64>>,
 }
 
-fn entropy() -> Result<u64> {
+pub(crate) fn entropy() -> Result<u64> {
     getrandom::u64().map_err(|cause| error!(Unavailable, "the system gives no random numbers: {cause}"))
 }
 
@@ -102,13 +102,17 @@ impl State {
         tensor
     }
 
-    /// The key for this run of a random `node`.
-    pub fn random_key(&self, node: NodeId, seed: Option<u64>) -> Result<u64> {
-        let Some(seed) = seed else { return entropy() };
+    /// The next key of `sequence`, or without one an unrepeatable key.
+    pub fn random_key(&self, sequence: Option<Sequence>) -> Result<u64> {
+        let Some(sequence) = sequence else { return entropy() };
         let mut draws = lock(&self.draws);
-        let count = draws.entry(node).or_default();
+        let count = draws.entry(sequence).or_default();
         *count += 1;
-        Ok(scramble(scramble(seed).wrapping_add(*count)))
+        Ok(scramble(scramble(sequence.seed).wrapping_add(*count)))
+    }
+
+    pub fn restart_random(&self) {
+        lock(&self.draws).clear();
     }
 
     pub fn stats(&self) -> Stats {

@@ -1,27 +1,41 @@
 //! The handles that one run has made. They join the session only if the run succeeds.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use hilt_core::{Device, Result, Tensor};
 
 use super::handle::name_in;
 use super::{State, TensorHandle};
+use crate::resource::{Ref, Variable};
 
 pub(crate) struct RunStore<'a> {
     state: &'a Arc<State>,
-    pending: Vec<(TensorHandle, Tensor)>,
+    pending: RefCell<Vec<(TensorHandle, Tensor)>>,
 }
 
 impl<'a> RunStore<'a> {
     pub fn new(state: &'a Arc<State>) -> Self {
-        RunStore { state, pending: Vec::new() }
+        RunStore { state, pending: RefCell::default() }
     }
 
-    pub fn store(&mut self, tensor: Tensor, op: Arc<str>, device: Device) -> Result<TensorHandle> {
+    fn add(&self, (handle, stored): (TensorHandle, Tensor)) -> TensorHandle {
+        let mut pending = self.pending.borrow_mut();
+        // A loop may make any number, of which it keeps few.
+        if pending.len() == pending.capacity() {
+            pending.retain(|(handle, _)| handle.is_shared());
+        }
+        pending.push((handle.clone(), stored));
+        handle
+    }
+
+    pub fn store(&self, tensor: Tensor, op: Arc<str>, device: Device) -> Result<TensorHandle> {
         let tensor = tensor.into_owned()?;
-        let handle = self.state.issue(&tensor, op, device)?;
-        self.pending.push((handle.clone(), tensor));
-        Ok(handle)
+        Ok(self.add((self.state.issue(&tensor, op, device, false)?, tensor)))
+    }
+
+    pub fn store_variable(&self, variable: &Ref<Variable>, op: Arc<str>) -> Result<TensorHandle> {
+        Ok(self.add(self.state.issue_reader(variable, op)?))
     }
 
     fn find(&self, scalar: &Tensor) -> Result<(TensorHandle, Option<usize>)> {
@@ -31,21 +45,23 @@ impl<'a> RunStore<'a> {
             .filter(|_| scalar.shape().is_empty())
             .and_then(TensorHandle::from_element);
         let handle = owned.map_or_else(|| self.state.find(&name_in(scalar)?), Ok)?;
-        let pending = self.pending.iter().position(|(own, _)| own.about().id == handle.about().id);
+        let pending = self.pending.borrow().iter().position(|(own, _)| own.about().id == handle.about().id);
         Ok((handle, pending))
     }
 
     /// The tensor behind the handle in `scalar`, moved to `device`.
     pub fn read(&self, scalar: &Tensor, device: Device) -> Result<Tensor> {
         let (handle, pending) = self.find(scalar)?;
-        let tensor =
-            pending.map_or_else(|| self.state.read(&handle), |index| Ok(self.pending[index].1.clone()))?;
+        let tensor = pending.map_or_else(
+            || self.state.read(&handle),
+            |index| handle.about().value(self.pending.borrow()[index].1.clone()),
+        )?;
         Ok(self.state.transfer(tensor, handle.about().device, device))
     }
 
-    pub fn delete(&mut self, scalar: &Tensor) -> Result<()> {
+    pub fn delete(&self, scalar: &Tensor) -> Result<()> {
         match self.find(scalar)? {
-            (_, Some(index)) => drop(self.pending.swap_remove(index)),
+            (_, Some(index)) => drop(self.pending.borrow_mut().swap_remove(index)),
             (handle, None) => self.state.read(&handle).map(|_| handle.delete())?,
         }
         Ok(())
@@ -53,7 +69,7 @@ impl<'a> RunStore<'a> {
 
     /// Makes the handles that something still refers to work outside the run.
     pub fn commit(self) -> Result<()> {
-        let mut wanted = self.pending.into_iter().filter(|(handle, _)| handle.is_shared());
+        let mut wanted = self.pending.into_inner().into_iter().filter(|(handle, _)| handle.is_shared());
         wanted.try_for_each(|(handle, tensor)| self.state.commit(&handle, tensor))
     }
 }

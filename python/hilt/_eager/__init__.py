@@ -1,0 +1,1 @@
+"""Ops and functions that run at once."""

@@ -1,0 +1,118 @@
+"""The arguments of a traced function: which are tensors, and what makes two calls alike."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hilt import _native
+from hilt._eager.tensor import EagerTensor
+from hilt._graph.building import Typed, convert_to_tensor
+from hilt._graph.shapes import TensorShape, TensorSpec
+from hilt._graph.tensor import Operand, Tensor
+from hilt.errors import _mistyped
+
+_TENSORS = Tensor, np.ndarray, np.generic, _native.TensorHandle
+
+
+class Arguments:
+    """One call's arguments. The first `receivers` are a method's, and have no spec."""
+
+    def __init__(
+        self,
+        parameters: inspect.Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        specs: Sequence[Any] | None,
+        receivers: int,
+    ) -> None:
+        if kwargs or len(args) != len(parameters.parameters):
+            bound = parameters.bind(*args, **kwargs)
+            if specs is None:
+                bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        self.tensors: list[Tensor] = []
+        self._declared: list[TensorShape] = []
+        self._objects: list[Any] = []
+        if specs is not None:
+            args = (*args[:receivers], *self._conform(list(specs), list(args[receivers:])))
+        self._given = args, kwargs
+        self.key = self._describe(self._given)
+
+    @property
+    def types(self) -> list[Typed]:
+        """What the trace may assume of each tensor."""
+        return [(tensor.dtype, self._shape(index)) for index, tensor in enumerate(self.tensors)]
+
+    def _shape(self, index: int) -> TensorShape:
+        return self._declared[index] if index < len(self._declared) else self.tensors[index].shape
+
+    def _conform(self, spec: Any, value: Any) -> Any:
+        if isinstance(spec, TensorSpec):
+            tensor = convert_to_tensor(value, spec.dtype)
+            if not spec.is_compatible_with(tensor):
+                raise _mistyped(f"expected {spec!r}, but got a tensor of shape {tensor.shape}")
+            self._declared.append(spec.shape)
+            return tensor
+        if isinstance(spec, dict) and isinstance(value, dict) and spec.keys() == value.keys():
+            return {key: self._conform(spec[key], value[key]) for key in spec}
+        if isinstance(spec, list | tuple) and isinstance(value, list | tuple) and len(spec) == len(value):
+            return getattr(value, "_make", type(value))(
+                [self._conform(*pair) for pair in zip(spec, value, strict=True)]
+            )
+        raise _mistyped(f"the arguments do not match the input signature's {spec!r}")
+
+    def _describe(self, value: Any) -> Hashable:
+        if isinstance(value, _TENSORS):
+            tensor = value if isinstance(value, Tensor) else convert_to_tensor(value)
+            self.tensors.append(tensor)
+            if type(tensor) is EagerTensor and not self._declared:
+                return tensor._code, tensor._sizes
+            return tensor.dtype.as_datatype_enum, self._shape(len(self.tensors) - 1)._dims
+        if isinstance(value, list | tuple):
+            return type(value), tuple([self._describe(item) for item in value])
+        if isinstance(value, dict):
+            return type(value), tuple([(key, self._describe(item)) for key, item in value.items()])
+        if isinstance(value, float):
+            return value.hex(), float  # 0.0 and -0.0 differ, and NaN is itself.
+        by_value = type(value).__hash__ not in (None, object.__hash__) and not isinstance(value, Operand)
+        if by_value or not type(value).__weakrefoffset__:
+            if not isinstance(value, Hashable):
+                raise TypeError(f"a traced function cannot take a {type(value).__name__}: it has no hash")
+            return type(value), value
+        self._objects.append(value)
+        return object, id(value)
+
+    def forget_with_objects(self, traces: dict[Hashable, Any]) -> None:
+        """Takes this signature out of `traces` once one of the objects that it knows by identity is gone."""
+        for item in self._objects:
+            weakref.finalize(item, _forget, weakref.ref(traces), self.key).atexit = False
+
+    def call(self, function: Callable[..., Any], params: Iterable[Tensor]) -> Any:
+        """Calls `function` with `params` in the place of the tensors."""
+        args, kwargs = _substitute(self._given, iter(params))
+        return function(*args, **kwargs)
+
+
+class Traces(dict[Hashable, Any]):
+    """Traces by signature. Unlike a plain dict, it can be referred to weakly."""
+
+
+def _forget(traces: weakref.ref[dict[Hashable, Any]], key: Hashable) -> None:
+    (traces() or {}).pop(key, None)
+
+
+def _substitute(value: Any, params: Iterator[Tensor]) -> Any:
+    if isinstance(value, _TENSORS):
+        return next(params)
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([_substitute(item, params) for item in value])
+    if isinstance(value, dict):
+        value = copy.copy(value)
+        value.update({key: _substitute(item, params) for key, item in value.items()})
+    return value

@@ -1,0 +1,51 @@
+"""Gradients as more ops in a graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hilt._gradients.backprop import Gradients, backprop, is_differentiable, seeds_for, with_unconnected
+from hilt._gradients.steps import branches_around, walk
+from hilt._gradients.tape import as_source
+from hilt._graph import defaults
+from hilt._graph.building import convert_to_tensor, op, refuse
+from hilt.errors import _unsupported
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+@op
+def gradients(
+    ys: Any,
+    xs: Any,
+    grad_ys: Any = None,
+    name: str = "gradients",
+    gate_gradients: bool = False,
+    aggregation_method: None = None,
+    stop_gradients: Any = None,
+    unconnected_gradients: str = "none",
+) -> Gradients:
+    """Adds the gradient of the sum of `ys` by each of `xs`, which are tensors or variables, and returns the list.
+
+    `grad_ys` weighs the elements of each of `ys`, and `stop_gradients` are treated as constants. An `x` that no
+    `y` depends on gets `None`; with `unconnected_gradients="zero"`, zeros. A read is a snapshot, so no update can
+    disturb a gradient, with or without `gate_gradients`.
+    """
+    refuse(aggregation_method=aggregation_method)
+    graph = defaults.graph()
+    if graph is None:
+        raise RuntimeError("gradients needs a graph or a traced function: for eager code, use GradientTape")
+    with graph.name_scope(name or "gradients"):
+        targets, sources = [convert_to_tensor(y) for y in _as_list(ys)], [as_source(x) for x in _as_list(xs)]
+        stops = {as_source(x)._key for x in ([] if stop_gradients is None else _as_list(stop_gradients))}
+        here = branches_around(graph, graph._scope.branch)
+        steps, hidden = walk(targets, here)
+        if inside := [x for x in hidden + sources if x.op._branch not in here and is_differentiable(x)]:
+            raise _unsupported(f"a gradient from outside the branch that {inside[0].name!r} is in")
+        single = not isinstance(ys, list | tuple) and not (
+            isinstance(grad_ys, list | tuple) and len(grad_ys) == 1
+        )
+        seeds = seeds_for(targets, None if grad_ys is None else [grad_ys] if single else _as_list(grad_ys))
+        return with_unconnected(backprop(steps, seeds, sources, stops), _as_list(xs), unconnected_gradients)

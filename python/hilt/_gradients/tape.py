@@ -1,0 +1,123 @@
+"""Recording what is computed, to differentiate it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+from hilt import _native
+from hilt._gradients.backprop import Step, backprop, seeds_for, with_unconnected
+from hilt._gradients.steps import OpStep, step_of
+from hilt._graph import defaults, nests
+from hilt._graph.bodies import Body
+from hilt._graph.building import convert_to_tensor, op
+from hilt._graph.graph import Graph, Operation
+from hilt._graph.tensor import Tensor
+from hilt._state.resources import Resource, handle_of
+from hilt.errors import _mistyped
+
+
+def watch_trainable(source: Tensor | Resource) -> None:
+    """Tells the tapes, or the function being traced, that a trainable variable is read."""
+    graph = defaults.graph()
+    if isinstance(graph, Body) and getattr(source, "graph", None) is not graph:
+        graph._trainable[id(source)] = source
+    for tape in defaults.state.tapes:
+        if tape._graph is graph and tape._watches_variables:
+            tape._watch(handle_of(source))
+
+
+def as_source(value: Any) -> Tensor:
+    """Returns what takes the gradient of a tensor or a variable."""
+    if not isinstance(value, Tensor | Resource):
+        raise _mistyped(f"a gradient is taken by a tensor or a variable, not by {type(value).__name__}")
+    return handle_of(value)
+
+
+class GradientTape:
+    """Records the ops in its block that depend on what it watches: trainable variables, and what `watch` is given.
+
+    It gives gradients once, or any number of times if it is `persistent`. Tapes nest, for higher orders.
+    """
+
+    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
+        self._persistent, self._watches_variables = persistent, watch_accessed_variables
+        self._graph: Graph | None = defaults.graph()
+        self._branch: _native.Side = None
+        self._steps: list[Step] | None = []
+        # A key holds only while its tensor lives, which this ensures.
+        self._watched: dict[Hashable, Tensor] = {}
+
+    def __enter__(self) -> Self:
+        if self in defaults.state.tapes:
+            raise ValueError("this tape is already recording")
+        self._graph = defaults.graph()
+        self._branch = self._graph._scope.branch if self._graph else None
+        defaults.change("tapes", (*defaults.state.tapes, self))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        defaults.change("tapes", tuple(tape for tape in defaults.state.tapes if tape is not self))
+
+    def watch(self, tensor: Any) -> None:
+        """Records from now on what is computed from a tensor or a variable, or from each in a list or dict."""
+        for leaf in nests.leaves(tensor):
+            self._watch(as_source(leaf))
+
+    def _watch(self, tensor: Tensor) -> None:
+        self._watched[tensor._key] = tensor
+
+    def _depends(self, inputs: Sequence[Tensor]) -> bool:
+        return any(x._key in self._watched for x in inputs)
+
+    def _record(self, step: Step) -> None:
+        if self._steps is not None and self._depends(step.inputs):
+            made = {key: y for key, y in zip(step.produced(), step.outputs, strict=True) if key is not None}
+            self._watched |= made
+            self._steps += [step] if made else []
+
+    def _saw_op(self, kind: _native.Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        if self._graph is None and self._depends(inputs):
+            self._record(OpStep(kind, inputs, outputs))
+
+    def _saw_call(self, step: Step) -> None:
+        if self._graph is None:
+            self._record(step)
+
+    def _saw_node(self, node: Operation) -> None:
+        """What is in a deeper branch is part of that choice's step."""
+        if node.graph is self._graph and node._branch == self._branch:
+            self._record(step_of(node))
+
+    @op
+    def gradient(
+        self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "none"
+    ) -> Any:
+        """Returns the gradient of the sum of `target` by each of `sources`, in the same nesting.
+
+        `output_gradients` weighs the elements of each target. A source that was not watched, or that no target
+        depends on, gets `None`; with `unconnected_gradients="zero"`, zeros.
+        """
+        if self._steps is None:
+            raise RuntimeError("this tape has given its gradients: use GradientTape(persistent=True)")
+        if target is None:
+            raise TypeError("the target must be a tensor, not None")
+        targets = [convert_to_tensor(leaf) for leaf in nests.leaves(target)]
+        weights = output_gradients
+        if weights is not None:
+            single = not isinstance(target, list | tuple | dict)
+            weights = (
+                [weights]
+                if single
+                else weights
+                if isinstance(weights, list | tuple) and len(weights) == len(targets)
+                else list(nests.leaves(weights))
+            )
+        handles = [as_source(leaf) for leaf in nests.leaves(sources)]
+        seeds = seeds_for(targets, weights)
+        steps, watched = list(self._steps), self._watched
+        if not self._persistent:
+            self._steps, self._watched = None, {}
+        found = backprop(steps, seeds, handles)
+        found = [dx if handle._key in watched else None for dx, handle in zip(found, handles, strict=True)]
+        return nests.rebuild(sources, with_unconnected(found, sources, unconnected_gradients))

@@ -1,0 +1,128 @@
+"""Loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hilt import _native
+from hilt._eager.function import pass_on
+from hilt._graph import defaults, nests
+from hilt._graph.bodies import Body
+from hilt._graph.building import TensorLike, convert_to_tensor, execute, op
+from hilt._graph.graph import Graph
+from hilt._graph.shapes import TensorShape, TensorSpec
+from hilt._graph.tensor import Tensor
+from hilt._ops.control import as_result, holds, stop_gradient
+from hilt._ops.creation import zeros_like
+from hilt._ops.elementwise import logical_and
+from hilt.errors import _invalid, _mistyped
+
+Step = Callable[[list[Tensor]], Any]
+
+
+def _invariants(shapes: Any, loop_vars: Any) -> list[TensorShape]:
+    """One for each leaf of `loop_vars`. A shape may itself be a list."""
+    if isinstance(loop_vars, dict):
+        shapes, loop_vars = ([nest[key] for key in sorted(loop_vars)] for nest in (shapes, loop_vars))
+    if isinstance(loop_vars, list | tuple):
+        return [shape for pair in zip(shapes, loop_vars, strict=True) for shape in _invariants(*pair)]
+    return (
+        [] if loop_vars is None else [TensorShape(shapes.shape if isinstance(shapes, TensorSpec) else shapes)]
+    )
+
+
+def _plain(nest: Any) -> Any:
+    """The nesting, in which a list and a tuple are the same."""
+    if isinstance(nest, dict):
+        return {key: _plain(item) for key, item in nest.items()}
+    return [_plain(item) for item in nest] if isinstance(nest, list | tuple) else nests.outline(nest)
+
+
+@op
+def while_loop(
+    cond: Callable[..., TensorLike],
+    body: Callable[..., Any],
+    loop_vars: Sequence[Any],
+    shape_invariants: Any = None,
+    parallel_iterations: int = 10,
+    back_prop: bool = True,
+    swap_memory: bool = False,
+    maximum_iterations: TensorLike = None,
+    name: str | None = None,
+) -> Any:
+    """Replaces `loop_vars` with `body(*loop_vars)` for as long as `cond(*loop_vars)` holds, and returns them.
+
+    In a graph or a function both are called once, to build their ops, and a variable keeps its shape unless
+    `shape_invariants` allows more. Iterations never overlap, and no memory is swapped, so `parallel_iterations`
+    and `swap_memory` change no result.
+    """
+    if not (callable(cond) and callable(body)):
+        raise TypeError("cond and body must be functions")
+    if not isinstance(loop_vars, list | tuple) or not loop_vars or parallel_iterations < 1:
+        raise _mistyped(
+            "loop_vars must be a list or tuple that is not empty, and parallel_iterations positive"
+        )
+    values = [convert_to_tensor(leaf) for leaf in nests.leaves(loop_vars)]
+    count = len(values)
+    shapes = (
+        [value.shape for value in values]
+        if shape_invariants is None
+        else _invariants(shape_invariants, loop_vars)
+    )
+    limit = None if maximum_iterations is None else convert_to_tensor(maximum_iterations)
+    if limit is not None:
+        values, shapes = [*values, zeros_like(limit)], [*shapes, TensorShape([])]
+
+    def goes_on(current: list[Tensor]) -> TensorLike:
+        wanted = cond(*nests.rebuild(loop_vars, current))
+        return wanted if limit is None else logical_and(current[count] < limit, wanted)
+
+    def advance(current: list[Tensor]) -> list[Tensor]:
+        given = body(*nests.rebuild(loop_vars, current))
+        if len(loop_vars) == 1 and _plain([given]) == _plain(loop_vars):
+            given = [given]
+        if _plain(given) != _plain(loop_vars):
+            raise _mistyped(
+                f"the body must give {nests.outline(loop_vars)}, but gives {nests.outline(given)}"
+            )
+        pairs = zip(nests.leaves(given), current, strict=False)
+        return [_next_value(leaf, old) for leaf, old in pairs] + [counter + 1 for counter in current[count:]]
+
+    if graph := defaults.graph():
+        with graph.name_scope(name or "while") as scope:
+            values = _add_loop(graph, goes_on, advance, values, shapes, scope)
+    else:
+        while holds(goes_on(values)):
+            values = advance(values)
+    return nests.rebuild(loop_vars, values if back_prop else map(stop_gradient, values))
+
+
+def _next_value(leaf: Any, old: Tensor) -> Tensor:
+    return convert_to_tensor(leaf, old.dtype) if isinstance(leaf, int | float) else as_result(leaf)
+
+
+def _add_loop(
+    graph: Graph, goes_on: Step, advance: Step, values: list[Tensor], shapes: list[TensorShape], name: str
+) -> list[Tensor]:
+    inner = Body(graph, is_loop=True)
+    params: list[Tensor] = [
+        inner._parameter(value.dtype, shape, "carried") for value, shape in zip(values, shapes, strict=True)
+    ]
+    with inner._tracing() as tested:
+        predicate = convert_to_tensor(goes_on(params))
+    with inner._tracing() as advanced:
+        results = advance(params)
+    for index, (first, shape, result) in enumerate(zip(values, shapes, results, strict=True)):
+        if not (shape.is_compatible_with(first.shape) and shape.is_compatible_with(result.shape)):
+            raise _invalid(
+                f"loop variable {index} enters with shape {first.shape} and leaves with {result.shape}, "
+                f"but must keep {shape}: see shape_invariants"
+            )
+    params = params + [own for _, own in inner._captures.values()]
+    kind = _native.Op.repeating(
+        _native.Function(inner, params, [predicate], tested, False),
+        _native.Function(inner, params, results, advanced, False),
+    )
+    with graph.control_dependencies(inner._outer_controls):
+        return execute(kind, values + pass_on(inner, inner._captures.values()), name).outputs[:-1]

@@ -1,0 +1,1 @@
+"""Things with state: variables and queues."""

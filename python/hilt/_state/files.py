@@ -1,0 +1,77 @@
+"""Saving and loading variables."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from hilt import _native
+from hilt._eager.context import Context
+from hilt._graph import defaults
+from hilt._graph.building import graph_for
+from hilt._runtime.session import Session
+from hilt._state.variables import Variable
+from hilt.errors import _invalid
+
+Variables: TypeAlias = "Iterable[Variable] | Mapping[str, Variable]"
+
+
+def _by_name(variables: Variables) -> dict[str, Variable]:
+    given = list(variables.values() if isinstance(variables, Mapping) else variables)
+    if isinstance(variables, Variable) or not all(isinstance(variable, Variable) for variable in given):
+        raise TypeError("expected a list of variables, or a dict of them by name")
+    if isinstance(variables, Mapping):
+        return dict(variables)
+    named: dict[str, Variable] = {}
+    repeats: dict[str, int] = {}
+    for variable in given:
+        name = own = variable.name.removesuffix(":0")
+        while name in named:
+            repeats[own] = repeats.get(own, 0) + 1
+            name = f"{own}_{repeats[own]}"
+        named[name] = variable
+    return named
+
+
+def _context(
+    variables: Iterable[Variable], session: Session | None
+) -> contextlib.AbstractContextManager[Any]:
+    graph = graph_for(variables)
+    if graph is not None and graph._is_body:
+        raise _invalid("variables cannot be saved or loaded in a traced function or loop")
+    if session is None and graph is None:
+        return contextlib.nullcontext()
+    return Context.from_session(defaults.session(session))
+
+
+def save_variables(
+    path: str | os.PathLike[str], variables: Variables, session: Session | None = None
+) -> None:
+    """Writes the values of `variables` to a safetensors file. If that fails, an older file stays whole.
+
+    A dict names them. In a list each has its own name, and one that repeats gets `_1`, `_2` and so on. A graph's
+    variables are those of `session`, or of the default one.
+    """
+    named = _by_name(variables)
+    with _context(named.values(), session):
+        _native.write_tensors(path, list(named), [variable.read_value() for variable in named.values()])
+
+
+def load_variables(
+    path: str | os.PathLike[str], variables: Variables, session: Session | None = None
+) -> None:
+    """Sets `variables`, which are named as for `save_variables`, from a safetensors file: all of them, or none."""
+    named = _by_name(variables)
+    with _context(named.values(), session):
+        values = _native.read_tensors(path, list(named))
+        for (name, variable), value in zip(named.items(), values, strict=True):
+            variable.is_initialized()  # Raises for one of another session.
+            if value.dtype != variable.dtype or not variable.shape.is_compatible_with(value.shape):
+                raise _invalid(
+                    f"{name!r} is {value.dtype.name} of shape {value.shape} in {os.fspath(path)!r}, "
+                    f"but the variable is {variable.dtype.name} of shape {variable.shape}"
+                )
+        for variable, value in zip(named.values(), values, strict=True):
+            variable.assign(value)

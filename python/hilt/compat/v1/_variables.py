@@ -1,0 +1,108 @@
+"""Variables under their old names, and the lists of them that a graph keeps."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import hilt
+from hilt._graph import defaults
+from hilt._graph.building import TensorLike, graph_for
+from hilt._graph.dtypes import DTypeLike
+from hilt._graph.shapes import ShapeLike
+from hilt.compat.v1._session import get_default_graph
+
+ResourceVariable = hilt.Variable
+
+
+class Variable(hilt.Variable):
+    """A `hilt.Variable` that in a graph is a reference variable, unless `use_resource`.
+
+    Its name is then that of its value, and a handle taken directly of its `read_value()` reads the variable
+    whenever it is used.
+    """
+
+    def __init__(
+        self,
+        initial_value: TensorLike,
+        trainable: bool | None = None,
+        *,
+        validate_shape: bool = True,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+        use_resource: bool | None = None,
+        shape: ShapeLike = None,
+        shared_name: str | None = None,
+    ) -> None:
+        graph = graph_for([initial_value])
+        self._is_reference = not use_resource and graph is not None and not graph._in_function
+        super().__init__(
+            initial_value,
+            trainable,
+            validate_shape,
+            name=name,
+            dtype=dtype,
+            shape=shape,
+            shared_name=shared_name,
+        )
+
+
+@contextlib.contextmanager
+def container(container_name: str) -> Iterator[str]:
+    """Returns a context whose new variables and queues share names only with those of the same container."""
+    with defaults.lifted():
+        graph = defaults.graph()
+    with (
+        graph._scope.setting("container", container_name)
+        if graph
+        else defaults.setting("container", container_name)
+    ):
+        yield container_name
+
+
+def assign(
+    ref: hilt.Variable,
+    value: TensorLike,
+    validate_shape: bool | None = None,
+    use_locking: bool | None = None,
+    name: str | None = None,
+) -> Any:
+    """As `ref.assign`. The shape can change only as far as the variable's own allows, whatever `validate_shape` is."""
+    return ref.assign(value, use_locking, name)
+
+
+def assign_add(
+    ref: hilt.Variable, value: TensorLike, use_locking: bool | None = None, name: str | None = None
+) -> Any:
+    """As `ref.assign_add`."""
+    return ref.assign_add(value, use_locking, name)
+
+
+def assign_sub(
+    ref: hilt.Variable, value: TensorLike, use_locking: bool | None = None, name: str | None = None
+) -> Any:
+    """As `ref.assign_sub`."""
+    return ref.assign_sub(value, use_locking, name)
+
+
+def global_variables(scope: str | None = None) -> list[hilt.Variable]:
+    """Returns the default graph's variables; with `scope`, those whose names start with that regular expression."""
+    return [variable for variable in get_default_graph()._variables if re.match(scope or "", variable.name)]
+
+
+def trainable_variables(scope: str | None = None) -> list[hilt.Variable]:
+    """Returns those of `global_variables` that are trainable."""
+    return [variable for variable in global_variables(scope) if variable.trainable]
+
+
+def variables_initializer(var_list: Iterable[hilt.Variable], name: str = "init") -> Any:
+    """Returns an op that initialises these variables, in order."""
+    return hilt.group([variable.initializer for variable in var_list], name=name)
+
+
+def global_variables_initializer() -> Any:
+    """Returns an op that initialises the variables that the default graph has now."""
+    with get_default_graph().as_default():
+        return variables_initializer(global_variables())

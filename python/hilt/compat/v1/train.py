@@ -1,0 +1,227 @@
+"""Optimisers, for graphs, functions and eager code."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import hilt
+from hilt import Tensor, Variable
+from hilt._graph.building import TensorLike, op, refuse
+from hilt.compat.v1._session import get_default_graph
+from hilt.errors import _invalid
+
+__all__ = [
+    "AdamOptimizer",
+    "GradientDescentOptimizer",
+    "MomentumOptimizer",
+    "Optimizer",
+    "get_or_create_global_step",
+]
+
+Pairs = list[tuple[Tensor | None, Variable]]
+
+
+def get_or_create_global_step(graph: hilt.Graph | None = None) -> Variable:
+    """Returns the `int64` variable called `global_step` of `graph`, or of the default graph."""
+    graph = graph or get_default_graph()
+    found: list[Variable] = [variable for variable in graph._variables if variable.name == "global_step:0"]
+    with graph.as_default(), graph.name_scope(None):
+        return found[0] if found else Variable(0, False, name="global_step", dtype=hilt.int64)
+
+
+def _setting(value: Any, variable: Variable) -> Tensor:
+    """A number, a tensor or a function that gives one, in the dtype of `variable`."""
+    return hilt.cast(hilt.convert_to_tensor(value() if callable(value) else value), variable.dtype)
+
+
+class Optimizer:
+    """What the optimisers share. Every update is atomic, with or without `use_locking`."""
+
+    GATE_NONE, GATE_OP, GATE_GRAPH = range(3)
+
+    def __init__(self, use_locking: bool, name: str) -> None:
+        self._name = name
+        self._slots: dict[tuple[Any, str], Variable] = {}
+
+    def get_name(self) -> str:
+        """Returns the name that its ops and slots start with."""
+        return self._name
+
+    def get_slot(self, var: Variable, name: str) -> Variable | None:
+        """Returns the variable called `name` that it keeps for `var`, if it keeps one."""
+        return next(
+            (slot for (owner, own), slot in self._slots.items() if owner is var and own == name), None
+        )
+
+    def variables(self) -> list[Variable]:
+        """Returns the variables that it has made, by name."""
+        return sorted(self._slots.values(), key=lambda variable: variable.name)
+
+    def minimize(
+        self,
+        loss: Any,
+        global_step: Variable | None = None,
+        var_list: Sequence[Variable] | None = None,
+        gate_gradients: int = GATE_OP,
+        aggregation_method: None = None,
+        colocate_gradients_with_ops: bool = False,
+        name: str | None = None,
+        grad_loss: TensorLike = None,
+    ) -> Any:
+        """Takes one step down the gradient of `loss`: `compute_gradients`, then `apply_gradients`."""
+        pairs = self.compute_gradients(
+            loss, var_list, gate_gradients, aggregation_method, colocate_gradients_with_ops, grad_loss
+        )
+        return self.apply_gradients(pairs, global_step, name)
+
+    def compute_gradients(
+        self,
+        loss: Any,
+        var_list: Sequence[Variable] | None = None,
+        gate_gradients: int = GATE_OP,
+        aggregation_method: None = None,
+        colocate_gradients_with_ops: bool = False,
+        grad_loss: TensorLike = None,
+    ) -> Pairs:
+        """Returns a gradient and a variable for each of `var_list`, by default the graph's trainable ones.
+
+        In eager code, `loss` is a function that computes it. All gradients are computed before any update,
+        whatever `gate_gradients` is.
+        """
+        refuse(aggregation_method=aggregation_method, colocate_gradients_with_ops=colocate_gradients_with_ops)
+        if var_list is None and hasattr(loss, "graph"):
+            var_list = [variable for variable in loss.graph._variables if variable.trainable]
+        if not var_list:
+            raise _invalid("there are no variables to optimise: give them as var_list")
+        if not callable(loss):
+            return list(zip(hilt.gradients(loss, list(var_list), grad_loss), var_list, strict=True))
+        with hilt.GradientTape() as tape:
+            tape.watch(var_list)
+            value = loss()
+        return list(zip(tape.gradient(value, list(var_list), grad_loss), var_list, strict=True))
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[TensorLike, Variable]],
+        global_step: Variable | None = None,
+        name: str | None = None,
+    ) -> Any:
+        """Updates each variable that has a gradient, and then adds 1 to `global_step`. In a graph, returns the op."""
+        pairs = [(gradient, variable) for gradient, variable in grads_and_vars if gradient is not None]
+        if not pairs:
+            raise _invalid("no variable has a gradient: the loss does not depend on any of them")
+        return self._apply(pairs, global_step, name or self._name)
+
+    @op
+    def _apply(
+        self, pairs: list[tuple[TensorLike, Variable]], global_step: Variable | None, name: str
+    ) -> Any:
+        gradients = [hilt.convert_to_tensor(gradient, variable.dtype) for gradient, variable in pairs]
+        with hilt.control_dependencies(gradients):
+            updates = self._update(gradients, [variable for _, variable in pairs])
+        if global_step is not None:
+            with hilt.control_dependencies(updates):
+                updates = [global_step.assign_add(1, read_value=False)]
+        return hilt.group(updates, name=name)
+
+    def _slot(self, owner: Any, name: str, initial: Any, label: str) -> Variable:
+        """The variable `name` of `owner`, which is a variable or a graph."""
+        if (owner, name) not in self._slots:
+            graph = owner._graph if isinstance(owner, Variable) else owner
+            with graph.name_scope(None) if graph else contextlib.nullcontext():
+                self._slots[owner, name] = Variable(initial, False, name=label)
+        return self._slots[owner, name]
+
+    def _zeros(self, variable: Variable, name: str) -> Variable:
+        def zeros() -> Tensor:
+            known = variable.shape.is_fully_defined()
+            return (
+                hilt.zeros(variable.shape, variable.dtype)
+                if known
+                else hilt.zeros_like(variable.initialized_value())
+            )
+
+        return self._slot(variable, name, zeros, f"{variable.name.removesuffix(':0')}/{self._name}")
+
+    def _update(self, gradients: list[Tensor], variables: list[Variable]) -> list[Any]:
+        raise NotImplementedError
+
+
+class GradientDescentOptimizer(Optimizer):
+    """Subtracts `learning_rate` times the gradient."""
+
+    def __init__(
+        self, learning_rate: TensorLike, use_locking: bool = False, name: str = "GradientDescent"
+    ) -> None:
+        super().__init__(use_locking, name)
+        self._rate = learning_rate
+
+    def _update(self, gradients: list[Tensor], variables: list[Variable]) -> list[Any]:
+        return [
+            variable.assign_sub(gradient * _setting(self._rate, variable), read_value=False)
+            for gradient, variable in zip(gradients, variables, strict=True)
+        ]
+
+
+class MomentumOptimizer(Optimizer):
+    """Steps along a sum of the gradients that decays by `momentum`; with `use_nesterov`, one step ahead of it."""
+
+    def __init__(
+        self,
+        learning_rate: TensorLike,
+        momentum: TensorLike,
+        use_locking: bool = False,
+        name: str = "Momentum",
+        use_nesterov: bool = False,
+    ) -> None:
+        super().__init__(use_locking, name)
+        self._rate, self._momentum, self._nesterov = learning_rate, momentum, use_nesterov
+
+    def _update(self, gradients: list[Tensor], variables: list[Variable]) -> list[Any]:
+        updates = []
+        for gradient, variable in zip(gradients, variables, strict=True):
+            slot, momentum = self._zeros(variable, "momentum"), _setting(self._momentum, variable)
+            velocity = slot * momentum + gradient
+            step = (gradient + velocity * momentum if self._nesterov else velocity) * _setting(
+                self._rate, variable
+            )
+            updates += [slot.assign(velocity, read_value=False), variable.assign_sub(step, read_value=False)]
+        return updates
+
+
+class AdamOptimizer(Optimizer):
+    """Steps along the gradient's running mean, over the root of its running mean square."""
+
+    def __init__(
+        self,
+        learning_rate: TensorLike = 0.001,
+        beta1: TensorLike = 0.9,
+        beta2: TensorLike = 0.999,
+        epsilon: TensorLike = 1e-8,
+        use_locking: bool = False,
+        name: str = "Adam",
+    ) -> None:
+        super().__init__(use_locking, name)
+        self._settings = learning_rate, beta1, beta2, epsilon
+
+    def _update(self, gradients: list[Tensor], variables: list[Variable]) -> list[Any]:
+        betas = dict(zip(["beta1_power", "beta2_power"], self._settings[1:3], strict=True))
+        powers = [self._slot(variables[0]._graph, name, beta, name) for name, beta in betas.items()]
+        decayed = [power.value() for power in powers]
+        updates = []
+        for gradient, variable in zip(gradients, variables, strict=True):
+            rate, beta1, beta2, epsilon, power1, power2 = (
+                _setting(value, variable) for value in (*self._settings, *decayed)
+            )
+            first, second = self._zeros(variable, "m"), self._zeros(variable, "v")
+            mean, square = first.value(), second.value()
+            mean += (gradient - mean) * (1 - beta1)
+            square += (gradient * gradient - square) * (1 - beta2)
+            step = mean * (rate * hilt.sqrt(1 - power2) / (1 - power1)) / (hilt.sqrt(square) + epsilon)
+            updates += [slot.assign(new, read_value=False) for slot, new in [(first, mean), (second, square)]]
+            updates.append(variable.assign_sub(step, read_value=False))
+        for power, value, beta in zip(powers, decayed, betas.values(), strict=True):
+            updates.append(power.assign(value * _setting(beta, power), read_value=False))
+        return updates

@@ -1,0 +1,271 @@
+//! The native half of eager tensors.
+
+use std::path::PathBuf;
+use std::sync::{LazyLock, OnceLock};
+
+use hilt_core::{DType, Fact, Result, error};
+use hilt_graph::{Attrs, ops};
+use hilt_handle::ResourceType;
+use hilt_runtime::{Feed, Invocation, Operator, Value, tensor_file};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyTuple, PyType};
+use smallvec::SmallVec;
+
+use crate::context::Scope;
+use crate::errors::{Outcome, guarded};
+use crate::{arrays, feeds, running};
+
+/// Filled right after Python has made the instance of its subclass.
+#[pyclass(frozen, subclass, module = "hilt._native")]
+pub(crate) struct EagerBase(OnceLock<Value>);
+
+impl EagerBase {
+    #[inline]
+    pub fn value(&self) -> Result<&Value> {
+        self.0
+            .get()
+            .ok_or_else(|| error!(InvalidArgument, "a tensor is made by an op, such as hilt.constant"))
+    }
+
+    /// The values of `args`, which are eager tensors.
+    pub fn values<'a>(args: &'a [Bound<'_, EagerBase>]) -> Result<SmallVec<[&'a Value; 4]>> {
+        args.iter().map(|arg| arg.get().value()).collect()
+    }
+}
+
+#[inline]
+fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
+    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    CLASS.import(py, "hilt._eager.tensor", "EagerTensor")
+}
+
+#[inline]
+fn wrap(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
+    let tensor = class(py)?.call0()?;
+    _ = tensor.cast::<EagerBase>()?.get().0.set(value);
+    Ok(tensor)
+}
+
+pub(crate) fn wrap_all(
+    py: Python<'_>,
+    values: impl IntoIterator<Item = Value>,
+) -> Outcome<Bound<'_, PyList>> {
+    Ok(PyList::new(
+        py,
+        values.into_iter().map(|value| wrap(py, value)).collect::<PyResult<SmallVec<[_; 4]>>>()?,
+    )?)
+}
+
+/// Does the work of `call`, which runs in `scope`.
+#[inline]
+pub(crate) fn finish(py: Python<'_>, scope: &Scope, call: Invocation) -> Outcome<SmallVec<[Value; 1]>> {
+    running::run(py, scope.context()?, call.is_quick(), None, |watch| call.finish(watch))
+}
+
+/// A copy of `value` as an eager tensor, of the dtype with this number if one is given.
+#[pyfunction]
+pub(crate) fn to_eager<'py>(value: &Bound<'py, PyAny>, code: Option<i32>) -> Outcome<Bound<'py, PyAny>> {
+    guarded(|| {
+        let (scope, dtype) = (Scope::current(), code.map(arrays::dtype_of).transpose()?);
+        let feed = feeds::convert(value, dtype)?;
+        let names_state =
+            matches!(&feed, Feed::Resource(handle) if handle.hash_code != ResourceType::TENSOR.hash);
+        let made = Value::new(
+            scope.context()?,
+            feed,
+            scope.device,
+            dtype.map_or(names_state, |dtype| dtype == DType::Resource),
+        )?;
+        dtype.map_or(Ok(()), |dtype| Fact::new(dtype, None).check(made.tensor()))?;
+        Ok(wrap(value.py(), made)?)
+    })
+}
+
+#[pyfunction]
+pub(crate) fn write_tensors(
+    py: Python<'_>,
+    path: PathBuf,
+    names: Vec<String>,
+    tensors: Vec<Bound<'_, EagerBase>>,
+) -> Outcome<()> {
+    let named: Vec<_> =
+        names.into_iter().zip(EagerBase::values(&tensors)?.into_iter().map(Value::download)).collect();
+    guarded(|| Ok(py.detach(|| tensor_file::write(&path, &named))?))
+}
+
+#[pyfunction]
+pub(crate) fn read_tensors(py: Python<'_>, path: PathBuf, names: Vec<String>) -> Outcome<Bound<'_, PyList>> {
+    guarded(|| {
+        let scope = Scope::current();
+        let upload = |tensor| Value::new(scope.context()?, Feed::Host(tensor), scope.device, false);
+        wrap_all(
+            py,
+            py.detach(|| tensor_file::read(&path, &names))?
+                .into_iter()
+                .map(upload)
+                .collect::<Result<Vec<_>>>()?,
+        )
+    })
+}
+
+/// An op that a Python operator runs, and the methods of `hilt.Tensor` for all that is not handled here.
+struct Binary(LazyLock<Result<Operator>>, [&'static str; 2]);
+
+macro_rules! binary {
+    ($($name:ident $op_type:literal $method:literal,)+) => {$(
+        static $name: Binary = Binary(
+            LazyLock::new(|| Ok(Operator::new($op_type, ops::op($op_type, Attrs::default())?))),
+            [concat!("__", $method, "__"), concat!("__r", $method, "__")],
+        );
+    )+};
+}
+
+binary! {
+    ADD "AddV2" "add",
+    SUB "Sub" "sub",
+    MUL "Mul" "mul",
+    DIV "RealDiv" "truediv",
+    MATMUL "MatMul" "matmul",
+}
+
+type Answer<'py> = Outcome<Bound<'py, PyAny>>;
+
+impl Binary {
+    #[inline]
+    fn apply<'py>(
+        &self,
+        own: &Bound<'py, EagerBase>,
+        other: &Bound<'py, PyAny>,
+        reflected: bool,
+    ) -> Answer<'py> {
+        let (py, scope, x) = (own.py(), Scope::current(), own.get().value()?);
+        let in_python = || {
+            Ok(py
+                .import("hilt")?
+                .getattr("Tensor")?
+                .call_method1(self.1[usize::from(reflected)], (own, other))?)
+        };
+        if !scope.is_direct() {
+            return in_python();
+        }
+        let context = scope.context()?;
+        let number;
+        let y = if let Ok(tensor) = other.cast::<EagerBase>() {
+            tensor.get().value()?
+        } else if let Some(scalar) = feeds::scalar(other, x.tensor().dtype()) {
+            number = Value::new(context, Feed::Host(scalar), scope.device, false)?;
+            &number
+        } else {
+            return in_python();
+        };
+        guarded(|| {
+            let call = self.0.as_ref().map_err(Clone::clone)?.start(
+                context,
+                scope.device,
+                &if reflected { [y, x] } else { [x, y] },
+            )?;
+            Ok(wrap(py, finish(py, &scope, call)?.swap_remove(0))?)
+        })
+    }
+}
+
+#[pymethods]
+impl EagerBase {
+    #[new]
+    fn new() -> Self {
+        EagerBase(OnceLock::new())
+    }
+
+    /// Returns a copy of the value.
+    fn numpy<'py>(&self, py: Python<'py>) -> Answer<'py> {
+        arrays::to_value(py, self.value()?.download())
+    }
+
+    /// The full name of the device that holds it.
+    #[getter]
+    fn device(&self) -> Outcome<String> {
+        Ok(self.value()?.device().to_string())
+    }
+
+    #[getter]
+    fn _code(&self) -> Outcome<i32> {
+        Ok(self.value()?.tensor().dtype().code())
+    }
+
+    #[getter]
+    fn _sizes<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyTuple>> {
+        Ok(PyTuple::new(py, self.value()?.tensor().shape())?)
+    }
+
+    /// For a handle, a number that stands for its variable or queue.
+    #[getter]
+    fn _resource(&self) -> Outcome<Option<usize>> {
+        Ok(hilt_runtime::identity(self.value()?.tensor()))
+    }
+
+    #[pyo3(signature = (dtype=None, copy=None))]
+    fn __array__<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> Answer<'py> {
+        arrays::array_protocol(py, self.value()?.download(), dtype, copy)
+    }
+
+    /// Exports a copy, or with `copy=False` the tensor's own memory, which the caller must not write to.
+    #[pyo3(signature = (*, copy=None, **options))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        copy: Option<bool>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> Answer<'py> {
+        arrays::dlpack(py, self.value()?.tensor().clone(), copy, options)
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        arrays::DLPACK_HOST
+    }
+
+    fn __add__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        ADD.apply(slf, other, false)
+    }
+
+    fn __radd__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        ADD.apply(slf, other, true)
+    }
+
+    fn __sub__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        SUB.apply(slf, other, false)
+    }
+
+    fn __rsub__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        SUB.apply(slf, other, true)
+    }
+
+    fn __mul__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        MUL.apply(slf, other, false)
+    }
+
+    fn __rmul__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        MUL.apply(slf, other, true)
+    }
+
+    fn __truediv__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        DIV.apply(slf, other, false)
+    }
+
+    fn __rtruediv__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        DIV.apply(slf, other, true)
+    }
+
+    fn __matmul__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        MATMUL.apply(slf, other, false)
+    }
+
+    fn __rmatmul__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {
+        MATMUL.apply(slf, other, true)
+    }
+}

@@ -1,0 +1,93 @@
+//! A traced function, which eager code calls and graphs inline.
+
+use hilt_graph::Function;
+use hilt_runtime::{Compiled, Journal};
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::context::Scope;
+use crate::eager::{self, EagerBase};
+use crate::errors::{Outcome, guarded};
+use crate::graph::{GraphBase, Position, PySite, position};
+use crate::running;
+
+type Objects<'py> = Vec<Bound<'py, PyAny>>;
+type Args<'py> = Vec<Bound<'py, EagerBase>>;
+
+/// What the stateful nodes of one call gave.
+#[pyclass(frozen, name = "Journal", module = "hilt._native")]
+pub(crate) struct PyJournal(Journal);
+
+#[pyclass(frozen, name = "Function", module = "hilt._native")]
+pub(crate) struct PyFunction(pub Compiled);
+
+impl PyFunction {
+    pub fn of(function: Function) -> PyFunction {
+        PyFunction(Compiled::new(function))
+    }
+}
+
+#[pymethods]
+impl PyFunction {
+    #[new]
+    fn new(
+        graph: &GraphBase,
+        params: Objects,
+        results: Objects,
+        targets: Objects,
+        replays: bool,
+    ) -> Outcome<Self> {
+        let (params, results, targets) =
+            (graph.tensor_ids(&params)?, graph.tensor_ids(&results)?, graph.node_ids(&targets)?);
+        Ok(PyFunction::of(Function::new(graph.0.clone(), params, results, targets, replays)))
+    }
+
+    /// Its graph, parameters and results.
+    fn parts(&self) -> (GraphBase, Vec<Position>, Vec<Position>) {
+        let Function { graph, params, results, .. } = self.0.function();
+        let [params, results] = [params, results].map(|ids| ids.iter().copied().map(position).collect());
+        (GraphBase(graph.clone()), params, results)
+    }
+
+    /// Runs it now; if it is a gradient, with the `journal` of the call that it differentiates.
+    #[pyo3(signature = (args, journal=None))]
+    fn call<'py>(
+        &self,
+        py: Python<'py>,
+        args: Args<'py>,
+        journal: Option<&PyJournal>,
+    ) -> Outcome<Bound<'py, PyList>> {
+        guarded(|| {
+            let scope = Scope::current();
+            let context = scope.context()?;
+            let call = self.0.start(context, scope.device, &EagerBase::values(&args)?)?;
+            let results = match journal {
+                Some(PyJournal(journal)) => {
+                    running::run(py, context, call.is_quick(), None, |watch| call.replay(watch, journal))
+                }
+                None => eager::finish(py, &scope, call),
+            };
+            eager::wrap_all(py, results?)
+        })
+    }
+
+    /// Runs it now, and also returns what its gradient will need.
+    fn record<'py>(&self, py: Python<'py>, args: Args<'py>) -> Outcome<(Bound<'py, PyList>, PyJournal)> {
+        guarded(|| {
+            let scope = Scope::current();
+            let call = self.0.start(scope.context()?, scope.device, &EagerBase::values(&args)?)?;
+            let (results, journal) =
+                running::run(py, scope.context()?, call.is_quick(), None, |watch| call.record(watch))?;
+            Ok((eager::wrap_all(py, results)?, PyJournal(journal)))
+        })
+    }
+
+    /// Copies its nodes into `graph`, and returns the copies of its results and targets.
+    fn inline(&self, graph: &GraphBase, args: Objects, site: PySite) -> Outcome<(Vec<Position>, Vec<u32>)> {
+        guarded(|| {
+            let (results, targets) =
+                self.0.function().inline(&graph.0, &graph.tensor_ids(&args)?, &graph.site(site)?)?;
+            Ok((results.into_iter().map(position).collect(), targets.into_iter().map(|id| id.0).collect()))
+        })
+    }
+}

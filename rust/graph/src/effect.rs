@@ -1,0 +1,166 @@
+//! What an op can do besides computing. The runtime carries these out.
+
+use std::sync::Arc;
+
+use hilt_core::{Fact, Result, ensure};
+
+/// Something that reads or changes a session's state.
+#[derive(Clone, Debug)]
+pub struct Effect {
+    /// What it does.
+    pub action: Action,
+    /// What it gives. Each run is checked against this.
+    pub results: Arc<[Fact]>,
+}
+
+/// The kinds of [`Effect`], with their operands in brackets.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// `(x)`: a new handle to `x`, as a `resource` or a `string`.
+    StoreHandle,
+    /// `(variable)`: a new handle that reads the variable whenever it is used.
+    StoreVariable,
+    /// `(handle)`: the tensor behind it.
+    ReadHandle,
+    /// `(handle)`: frees the tensor behind it.
+    DeleteHandle,
+    /// `()`: the next key of a sequence, or of an unrepeatable one.
+    RandomKey(Option<Sequence>),
+    /// `()`: a handle to a resource.
+    Open(Arc<ResourceSpec>),
+    /// `(variable, value?)`
+    Variable(VariableOp),
+    /// `(queue, operands...)`
+    Queue(QueueOp),
+    /// `()`: what this node gave in the run that is being differentiated. Only the planner makes it.
+    Replay,
+}
+
+/// Random keys that each session draws in the same order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sequence {
+    /// Decides the keys.
+    pub seed: u64,
+    /// Ops with the same seed and reader take turns; with different readers, each gets all the keys.
+    pub reader: u64,
+}
+
+/// A resource to find, or failing that to make.
+#[derive(Debug)]
+pub struct ResourceSpec {
+    /// Keeps equal names apart.
+    pub container: String,
+    /// With a name it lives until its session closes. Without one, each run makes another.
+    pub name: Option<String>,
+    /// Its type.
+    pub kind: ResourceKind,
+}
+
+/// The types of resource, with their settings.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "a variant's documentation covers its fields")]
+pub enum ResourceKind {
+    /// Holds one tensor like this.
+    Variable(Fact),
+    /// Holds at most `capacity` elements, each with a tensor for each of the `components`.
+    Queue { capacity: usize, components: Vec<Fact> },
+}
+
+/// What is done with a variable. Those that change it give its new value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VariableOp {
+    /// Its value now.
+    Read,
+    /// The read that stands for the variable: feeding it overrides every read of that run.
+    Value,
+    /// A read of which a handle stores the variable rather than the value.
+    Reference,
+    /// Its sizes, as `int64`.
+    Shape,
+    /// Whether it has a value.
+    IsInitialized,
+    /// Sets it, unless it has a value.
+    Initialize,
+    /// Sets it.
+    Assign,
+    /// Adds to it, atomically.
+    Add,
+    /// Subtracts from it, atomically.
+    Subtract,
+    /// Gives this run's reads another value. Only the planner makes it.
+    Override,
+}
+
+/// What is done with a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueOp {
+    /// `(components...)`: adds one element.
+    Enqueue,
+    /// `(components...)`: adds one element for each entry along the first axis.
+    EnqueueMany,
+    /// Takes one element.
+    Dequeue,
+    /// `(n)`: takes `n` elements, stacked.
+    DequeueMany,
+    /// `(n)`: the same, or fewer if the queue is closed.
+    DequeueUpTo,
+    /// The number of elements, as `int32`.
+    Size,
+    /// Whether it is closed.
+    IsClosed,
+    /// Refuses new elements.
+    Close,
+    /// Also fails the enqueues that are waiting.
+    Cancel,
+}
+
+impl Effect {
+    /// An `action` that gives these `results`.
+    pub fn new(action: Action, results: impl Into<Arc<[Fact]>>) -> Effect {
+        Effect { action, results: results.into() }
+    }
+
+    /// Whether it may wait for another op.
+    pub fn blocks(&self) -> bool {
+        use QueueOp::*;
+        matches!(self.action, Action::Queue(Enqueue | EnqueueMany | Dequeue | DequeueMany | DequeueUpTo))
+    }
+
+    /// Whether doing it again could give another result, or change something.
+    pub fn is_stateful(&self) -> bool {
+        match &self.action {
+            Action::Open(spec) => spec.name.is_none(),
+            Action::Variable(op) => *op != VariableOp::Shape,
+            _ => true,
+        }
+    }
+
+    /// Whether it reads or changes what other runs can see, and so keeps its place in the order.
+    pub fn is_ordered(&self) -> bool {
+        matches!(
+            self.action,
+            Action::StoreVariable
+                | Action::ReadHandle
+                | Action::DeleteHandle
+                | Action::Variable(_)
+                | Action::Queue(_)
+        )
+    }
+
+    /// An error unless these operands suit it.
+    pub(crate) fn check(&self, operands: &[Fact]) -> Result<()> {
+        use {QueueOp as Q, VariableOp as V};
+        let count = match self.action {
+            Action::RandomKey(_) | Action::Open(_) | Action::Replay => 0,
+            Action::Variable(V::Initialize | V::Assign | V::Add | V::Subtract | V::Override) => 2,
+            Action::Queue(Q::DequeueMany | Q::DequeueUpTo) => 2,
+            Action::Queue(Q::Enqueue | Q::EnqueueMany) => operands.len().max(2),
+            _ => 1,
+        };
+        ensure!(operands.len() == count, "expected {count} inputs, but got {}", operands.len());
+        if let Some(handle) = operands.first().filter(|_| !matches!(self.action, Action::StoreHandle)) {
+            ensure!(handle.dtype.is_object(), InvalidType, "expected a handle, but got {handle}");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! The devices, handles and resources that a session shares with eager code.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hilt_core::{Backend, Device, Result, Watch, ensure};
+use hilt_cpu::{Cpu, Level};
+
+use crate::resource::Manager;
+use crate::state::State;
+
+/// How a [`Context`] runs.
+pub struct Options {
+    /// Where ops run unless they name a device.
+    pub device: Device,
+    /// The most threads that one run uses; by default, one for each core.
+    pub threads: Option<usize>,
+    /// The CPU's instruction set.
+    pub level: Level,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Options { device: Device::CPU, threads: None, level: Level::best() }
+    }
+}
+
+/// Where ops run and state lives. Each session has one, and eager code borrows that or makes its own.
+pub struct Context {
+    pub(crate) state: Arc<State>,
+    pub(crate) resources: Manager,
+    pub(crate) cpu: Cpu,
+    pub(crate) device: Device,
+}
+
+impl Context {
+    /// A context with no handles or resources.
+    pub fn new(options: Options) -> Result<Arc<Context>> {
+        ensure!(options.threads != Some(0), "threads must be at least 1");
+        let state = Arc::new(State::new());
+        let (device, cpu) = (state.devices.open(options.device)?, Cpu::new(options.level, options.threads));
+        Ok(Arc::new(Context { state, resources: Manager::new()?, cpu, device }))
+    }
+
+    /// Stops a run when the context is closed, `timeout` has passed, or `poll` fails.
+    #[inline]
+    pub fn watch<'a>(
+        &'a self,
+        timeout: Option<Duration>,
+        poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
+    ) -> Watch<'a> {
+        Watch::new(&self.state.closed, timeout, poll)
+    }
+
+    /// An error once it is closed.
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        self.state.check_open()
+    }
+
+    /// Makes every seeded random op draw its sequence from the start.
+    pub fn restart_random(&self) {
+        self.state.restart_random();
+    }
+
+    /// `device`, which must exist, or without one the context's own.
+    #[inline]
+    pub(crate) fn device_or_own(&self, device: Option<Device>) -> Result<Device> {
+        device.map_or(Ok(self.device), |device| self.state.devices.open(device))
+    }
+
+    pub(crate) fn close(&self) {
+        self.cpu.close();
+        self.state.close();
+        self.resources.close();
+    }
+}
+
+impl Drop for Context {
+    /// Handles go on working after their session is dropped; only `close` ends them.
+    fn drop(&mut self) {
+        self.state.unpin_all();
+        self.cpu.close();
+    }
+}

@@ -1,0 +1,251 @@
+//! Running ops and functions at once. An op is a function of one node, so both are planned like any graph.
+
+use std::cell::RefCell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+
+use hilt_core::{Device, Fact, Result, Tensor, Tensors, Watch, ensure};
+use hilt_graph::{Function, Graph, NewNode, Op};
+use smallvec::SmallVec;
+
+use crate::execute::{Executor, Journaling, Warm};
+use crate::plan::{Memo, Region, Request, Signature};
+use crate::{Context, Feed, Journal, lock};
+
+/// A tensor of eager code: dense, and never borrowed. It outlives its context's `close`.
+#[derive(Clone)]
+pub struct Value {
+    tensor: Tensor,
+    device: Device,
+    context: Arc<Context>,
+}
+
+impl Value {
+    /// What `feed` stands for, on `device` or else the context's own. With `as_resource`, a handle stands for itself.
+    pub fn new(
+        context: &Arc<Context>,
+        feed: Feed,
+        device: Option<Device>,
+        as_resource: bool,
+    ) -> Result<Value> {
+        context.check_open()?;
+        let device = context.device_or_own(device)?;
+        Ok(Value::on(context, context.resolve(feed, device, as_resource)?.into_owned()?, device))
+    }
+
+    /// Strings and handles stay on the host.
+    #[inline]
+    fn on(context: &Arc<Context>, tensor: Tensor, device: Device) -> Value {
+        Value {
+            device: if tensor.dtype().is_object() { Device::CPU } else { device },
+            tensor,
+            context: context.clone(),
+        }
+    }
+
+    /// The tensor, where it is.
+    #[inline]
+    pub fn tensor(&self) -> &Tensor {
+        &self.tensor
+    }
+
+    /// Where it is.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The tensor, on the host.
+    pub fn download(&self) -> Tensor {
+        self.context.state.download(&self.tensor);
+        self.tensor.clone()
+    }
+
+    #[inline]
+    pub(crate) fn moved_to(&self, context: &Context, device: Device) -> Tensor {
+        if self.tensor.dtype().is_object() {
+            self.tensor.clone()
+        } else if std::ptr::eq(&*self.context, context) {
+            context.state.transfer(self.tensor.clone(), self.device, device)
+        } else {
+            context.state.upload(&self.tensor);
+            self.download()
+        }
+    }
+}
+
+/// A function's plans for one context and device.
+struct Placed {
+    context: Weak<Context>,
+    signature: Signature,
+    /// Where each result is.
+    devices: Vec<Device>,
+}
+
+/// A function, with its plans for each context that has called it.
+pub struct Compiled {
+    function: Function,
+    region: Region,
+    placed: Mutex<Vec<Arc<Placed>>>,
+}
+
+/// A call whose arguments have been checked.
+pub struct Invocation<'a> {
+    context: &'a Arc<Context>,
+    placed: Arc<Placed>,
+    feeds: Tensors,
+    warm: Option<Warm>,
+}
+
+impl Compiled {
+    /// Nothing is planned until it is called.
+    pub fn new(function: Function) -> Compiled {
+        Compiled { function, region: Region::Whole, placed: Mutex::default() }
+    }
+
+    /// What it runs.
+    pub fn function(&self) -> &Function {
+        &self.function
+    }
+
+    #[inline]
+    fn place(&self, context: &Arc<Context>, device: Device) -> Result<Arc<Placed>> {
+        let mut all = lock(&self.placed);
+        let suits = |placed: &&Arc<Placed>| {
+            placed.context.as_ptr() == Arc::as_ptr(context) && placed.signature.request.device == device
+        };
+        if let Some(placed) = all.iter().find(suits) {
+            return Ok(placed.clone());
+        }
+        all.retain(|placed| placed.context.upgrade().is_some_and(|own| !own.state.closed.load(Relaxed)));
+        let Function { graph, results, .. } = &self.function;
+        let devices =
+            results.iter().map(|id| context.device_or_own(graph.node(id.node).device.or(Some(device))));
+        let placed = Arc::new(Placed {
+            context: Arc::downgrade(context),
+            signature: Signature::new(Request { region: self.region, ..Request::of(&self.function, device) }),
+            devices: devices.collect::<Result<_>>()?,
+        });
+        all.push(placed.clone());
+        Ok(placed)
+    }
+
+    /// Checks one argument for each parameter. Nodes run on `device` unless they name another.
+    #[inline]
+    pub fn start<'a>(
+        &self,
+        context: &'a Arc<Context>,
+        device: Option<Device>,
+        args: &[&Value],
+    ) -> Result<Invocation<'a>> {
+        context.check_open()?;
+        let device = context.device_or_own(device)?;
+        let placed = self.place(context, device)?;
+        let inputs = &placed.signature.request.feeds;
+        ensure!(args.len() == inputs.len(), "expected {} arguments, but got {}", inputs.len(), args.len());
+        let mut feeds = Tensors::new();
+        for (arg, input) in args.iter().zip(inputs) {
+            input
+                .fact
+                .check(&arg.tensor)
+                .map_err(|error| error.about(self.function.graph.name(input.id).escape_debug()))?;
+            feeds.push(arg.moved_to(context, device));
+        }
+        Ok(Invocation { context, warm: Warm::find(&placed.signature, &feeds), placed, feeds })
+    }
+}
+
+impl Invocation<'_> {
+    /// See [`Run::is_quick`](crate::Run::is_quick).
+    #[inline]
+    pub fn is_quick(&self) -> bool {
+        self.warm.as_ref().is_some_and(|warm| warm.is_quick(&self.feeds))
+    }
+
+    /// Does the work.
+    #[inline]
+    pub fn finish(self, watch: &Watch) -> Result<SmallVec<[Value; 1]>> {
+        self.run(watch, Journaling::Off)
+    }
+
+    /// Does the work, and keeps what its gradient will need.
+    pub fn record(self, watch: &Watch) -> Result<(SmallVec<[Value; 1]>, Journal)> {
+        let journal = RefCell::default();
+        Ok((self.run(watch, Journaling::Write(&journal))?, journal.take()))
+    }
+
+    /// Does the work of a function that [replays](Function::replays) the call that gave `journal`.
+    pub fn replay(self, watch: &Watch, journal: &Journal) -> Result<SmallVec<[Value; 1]>> {
+        self.run(watch, Journaling::Read(journal))
+    }
+
+    #[inline]
+    fn run(self, watch: &Watch, journal: Journaling) -> Result<SmallVec<[Value; 1]>> {
+        let executor = Executor::new(self.context, watch);
+        let results = executor.run(&self.placed.signature, &self.feeds, self.warm, journal)?;
+        executor.commit()?;
+        Ok(results
+            .into_iter()
+            .zip(&self.placed.devices)
+            .map(|(tensor, &device)| Value::on(self.context, tensor, device))
+            .collect())
+    }
+}
+
+/// One op with its attributes, ready to run on any operands.
+pub struct Operator {
+    /// The name that errors give it.
+    pub op_type: Box<str>,
+    /// What it does.
+    pub op: Op,
+    by_operands: Memo<Arc<Compiled>, 64>,
+}
+
+/// What a plan for an operand rests on. A list that may be of sizes has a fixed length, so that ranks follow from it.
+#[inline]
+fn fixed_shape(operand: &Tensor) -> Option<&[usize]> {
+    let short = matches!(*operand.shape(), [] | [..=8] | [..=8, 2]);
+    (short && operand.dtype().is_int()).then(|| operand.shape())
+}
+
+impl Operator {
+    /// Nothing is planned until it is called.
+    pub fn new(op_type: &str, op: Op) -> Operator {
+        Operator { op_type: op_type.into(), op, by_operands: Memo::new(Vec::new()) }
+    }
+
+    /// As [`Compiled::start`].
+    #[inline]
+    pub fn start<'a>(
+        &self,
+        context: &'a Arc<Context>,
+        device: Option<Device>,
+        args: &[&Value],
+    ) -> Result<Invocation<'a>> {
+        let word = |arg: &&Value| {
+            let sizes = fixed_shape(&arg.tensor)
+                .map_or(0, |shape| shape.iter().fold(1, |word, &size| word << 8 | size));
+            (sizes << 8 | arg.tensor.dtype() as usize) as u64
+        };
+        let key = args.iter().map(word).collect();
+        let compiled = match self.by_operands.get(&key) {
+            Some(compiled) => compiled,
+            None => self.by_operands.insert(key, Arc::new(self.compile(args)?)),
+        };
+        compiled.start(context, device, args)
+    }
+
+    fn compile(&self, args: &[&Value]) -> Result<Compiled> {
+        let graph = Graph::default();
+        let param = |arg: &&Value| {
+            let tensor = &arg.tensor;
+            let fact = fixed_shape(tensor)
+                .map_or(Fact::new(tensor.dtype(), None), |shape| Fact::shaped(tensor.dtype(), shape));
+            Ok(graph.add(NewNode::placeholder(fact))?.output(0))
+        };
+        let params = args.iter().map(param).collect::<Result<Vec<_>>>()?;
+        let node = graph.add(NewNode::new(&self.op_type, self.op.clone(), &params))?;
+        let results = (0..graph.node(node).outputs.len()).map(|index| node.output(index)).collect();
+        let function = Function::new(Arc::new(graph), params, results, vec![node], false);
+        Ok(Compiled { region: Region::Node(node), ..Compiled::new(function) })
+    }
+}

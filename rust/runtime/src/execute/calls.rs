@@ -1,0 +1,121 @@
+//! Running calls: branches, loops, and nodes that are planned late.
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use hilt_core::{DType, Element, Error, Fact, LaunchError, Object, Result, Tensor, Tensors, error};
+use hilt_graph::Graph;
+use hilt_graph::trace::ValueId;
+
+use super::frame::{Frame, Outcome};
+use super::{Executor, Journal, Journaling};
+use crate::plan::{Call, Callee, Signature};
+
+/// What each iteration of a loop was given, and what its stateful nodes gave. Tensors are shared, not copied.
+struct History(Vec<(Tensors, Journal)>);
+
+impl Object for History {
+    fn bytes(&self) -> Cow<'_, [u8]> {
+        Cow::Borrowed(&[])
+    }
+}
+
+impl History {
+    fn into_scalar(self) -> Result<Tensor> {
+        Tensor::from_objects(DType::Resource, &[], vec![Arc::new(self) as Element])
+    }
+
+    fn of(scalar: Option<Tensor>) -> Result<Arc<History>> {
+        let element = scalar.as_ref().and_then(|scalar| scalar.objects().next().cloned());
+        let history = element.and_then(|element| (element as Arc<dyn Any + Send + Sync>).downcast().ok());
+        history.ok_or_else(|| error!(InvalidArgument, "expected the history of a loop"))
+    }
+}
+
+fn holds(predicate: &Tensor) -> Result<bool> {
+    Graph::check_predicate(&Fact::shaped(predicate.dtype(), predicate.shape()))?;
+    Ok(predicate.as_bytes().is_some_and(|byte| byte != [0]))
+}
+
+/// Gives the next values of what a loop carries to the first of its `feeds`.
+fn carry(body: &Signature, feeds: &mut Tensors, next: Tensors) -> Result<()> {
+    for (index, (next, input)) in next.into_iter().zip(&body.request.feeds).enumerate() {
+        input.fact.check(&next).map_err(|error| error.about(format_args!("loop variable {index}")))?;
+        feeds[index] = next;
+    }
+    Ok(())
+}
+
+impl<'a> Executor<'a> {
+    async fn nested(
+        &self,
+        signature: &Signature,
+        feeds: &[Tensor],
+        journal: Journaling<'_>,
+    ) -> Result<Tensors> {
+        let mut frame = Frame::new(self, signature, feeds, None, journal)?;
+        poll_fn(|context| frame.poll(context)).await
+    }
+
+    /// Runs the call that is entry `id`. An error from within a body already names its node.
+    pub(super) async fn call(
+        &'a self,
+        call: Arc<Call>,
+        id: ValueId,
+        mut inputs: Tensors,
+        wants_all: bool,
+        journal: Journaling<'a>,
+    ) -> Outcome {
+        let blame = |error: Error| LaunchError { tag: Some(id), error };
+        let results = match &call.callee {
+            Callee::Node(body) => self.nested(body, &inputs, journal).await?,
+            Callee::Choice(branches) => {
+                self.nested(&branches[usize::from(holds(&inputs[0]).map_err(blame)?)], &inputs[1..], journal)
+                    .await?
+            }
+            Callee::Loop { condition, body, is_stateful } => {
+                let (carried, mut history) = (body.request.fetches.len(), History(Vec::new()));
+                let first = inputs[..carried].into();
+                carry(body, &mut inputs, first).map_err(blame)?;
+                if let Some(condition) = condition {
+                    let records = wants_all || (*is_stateful && matches!(journal, Journaling::Write(_)));
+                    while holds(&self.nested(condition, &inputs, Journaling::Off).await?[0]).map_err(blame)? {
+                        self.watch.check()?;
+                        let written = RefCell::default();
+                        let next = self
+                            .nested(
+                                body,
+                                &inputs,
+                                if records { Journaling::Write(&written) } else { Journaling::Off },
+                            )
+                            .await?;
+                        history.0.extend(records.then(|| (inputs[..carried].into(), written.take())));
+                        carry(body, &mut inputs, next).map_err(blame)?;
+                    }
+                } else {
+                    let forward = History::of(inputs.pop()).map_err(blame)?;
+                    let operands = inputs.len();
+                    for (given, written) in forward.0.iter().rev() {
+                        self.watch.check()?;
+                        inputs.truncate(operands);
+                        inputs.extend(given.iter().cloned());
+                        let next = self.nested(body, &inputs, Journaling::Read(written)).await?;
+                        carry(body, &mut inputs, next).map_err(blame)?;
+                    }
+                }
+                inputs.truncate(carried);
+                inputs.push(history.into_scalar()?);
+                inputs
+            }
+        };
+        let as_assumed = |(result, fact): (&Tensor, &Fact)| {
+            fact.check(result)
+                .map_err(|_| error!(InvalidArgument, "a result is {result:?}, but the graph says {fact}"))
+        };
+        results.iter().zip(&call.results).try_for_each(as_assumed).map_err(blame)?;
+        Ok(results)
+    }
+}

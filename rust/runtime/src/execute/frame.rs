@@ -1,0 +1,239 @@
+//! One run of one plan.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll};
+
+use hilt_core::{Error, ErrorKind, LaunchError, Result, Tensor, Tensors, Watch};
+use hilt_graph::effect::{Action, QueueOp, VariableOp};
+use hilt_graph::trace::ValueId;
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+
+use super::{Executor, Journaling};
+use crate::plan::{Binding, Lane, Plan, Signature, Source, Stage, Work};
+
+/// The cost of a run of a few microseconds.
+const QUICK: usize = 1 << 15;
+/// The cost of a stage apart from its kernels.
+const STAGE: usize = 1 << 10;
+
+type Operands<'a> = SmallVec<[&'a Tensor; 8]>;
+pub(super) type Outcome = Result<Tensors, LaunchError>;
+pub(super) type Waiting<'a> = Pin<Box<dyn Future<Output = Outcome> + 'a>>;
+
+/// A stage that has been started.
+pub(super) enum Started<'a> {
+    Done(Tensors),
+    Waiting(Waiting<'a>),
+}
+
+#[inline]
+fn read<'a>(source: &'a Source, feeds: &'a [Tensor], registers: &'a [Option<Tensor>]) -> &'a Tensor {
+    match source {
+        Source::Feed(index) => &feeds[*index],
+        Source::Constant(tensor) => tensor,
+        Source::Register(index) => {
+            registers[*index].as_ref().expect("a register is freed after its last use")
+        }
+    }
+}
+
+/// What is already worked out for one set of feeds.
+pub(crate) struct Warm {
+    plan: Arc<Plan>,
+    /// The binding of the plan's first stage, if that is a segment.
+    binding: Option<Arc<Binding>>,
+}
+
+impl Warm {
+    #[inline]
+    pub fn find(signature: &Signature, feeds: &[Tensor]) -> Option<Warm> {
+        let plan = signature.cached(feeds)?;
+        let binding = match plan.stages.first() {
+            Some(Stage { work: Work::Kernels(segment), inputs, .. }) => {
+                segment.cached(&inputs.iter().map(|input| read(input, feeds, &[])).collect::<Operands>())
+            }
+            _ => None,
+        };
+        Some(Warm { plan, binding })
+    }
+
+    /// Whether the run is known to take only microseconds, apart from waiting for a queue.
+    #[inline]
+    pub fn is_quick(&self, feeds: &[Tensor]) -> bool {
+        let rest = &self.plan.stages[usize::from(self.binding.is_some())..];
+        // An effect copies a borrowed feed that it keeps.
+        let copied =
+            || feeds.iter().filter(|feed| feed.buffer().is_borrowed()).map(Tensor::nbytes).sum::<usize>();
+        self.binding.as_ref().is_none_or(|binding| binding.cost <= QUICK)
+            && (rest.is_empty() || (rest.iter().all(is_light) && copied() <= 4 * QUICK))
+    }
+}
+
+fn is_light(stage: &Stage) -> bool {
+    let Work::Effect(effect) = &stage.work else { return false };
+    match effect.action {
+        Action::Variable(VariableOp::Add | VariableOp::Subtract) => {
+            effect.results[0].count().is_some_and(|count| count <= QUICK)
+        }
+        Action::Queue(op) => {
+            !matches!(op, QueueOp::EnqueueMany | QueueOp::DequeueMany | QueueOp::DequeueUpTo)
+        }
+        _ => true,
+    }
+}
+
+pub(super) struct Frame<'a> {
+    executor: &'a Executor<'a>,
+    journal: Journaling<'a>,
+    plan: Arc<Plan>,
+    binding: Option<Arc<Binding>>,
+    feeds: &'a [Tensor],
+    registers: SmallVec<[Option<Tensor>; 4]>,
+    /// Every stage before this one is done.
+    next: usize,
+    /// The later stages that are waiting, or with `None` are done.
+    ahead: FxHashMap<usize, Option<Waiting<'a>>>,
+}
+
+impl<'a> Frame<'a> {
+    #[inline]
+    pub fn new(
+        executor: &'a Executor<'a>,
+        signature: &Signature,
+        feeds: &'a [Tensor],
+        warm: Option<Warm>,
+        journal: Journaling<'a>,
+    ) -> Result<Self> {
+        let Warm { plan, binding } = match warm {
+            Some(warm) => warm,
+            None => Warm { plan: signature.plan(executor.context, feeds, executor.watch)?, binding: None },
+        };
+        let registers = smallvec![None; plan.registers.len()];
+        Ok(Frame { executor, journal, plan, binding, feeds, registers, next: 0, ahead: FxHashMap::default() })
+    }
+
+    /// Runs every stage that can be run now.
+    pub fn poll(&mut self, context: &mut task::Context) -> Poll<Result<Tensors>> {
+        let Frame { executor, journal, plan, binding, feeds, registers, next, ahead } = self;
+        let mut blocked = SmallVec::<[&Lane; 2]>::new();
+        for (index, stage) in plan.stages.iter().enumerate().skip(*next) {
+            if blocked.iter().any(|lane| lane.is_subset(&stage.lane)) {
+                continue;
+            }
+            let started = match if ahead.is_empty() { None } else { ahead.remove(&index) } {
+                Some(waiting) => Ok(waiting.map(Started::Waiting)),
+                None => {
+                    executor.check_if_due()?;
+                    let inputs: Operands =
+                        stage.inputs.iter().map(|input| read(input, feeds, registers)).collect();
+                    executor.start(plan, stage, &inputs, binding.take(), *journal).map(Some)
+                }
+            };
+            let outputs = match started {
+                Ok(Some(Started::Waiting(mut waiting))) => match waiting.as_mut().poll(context) {
+                    Poll::Ready(outcome) => outcome.map(Some),
+                    Poll::Pending => {
+                        ahead.insert(index, Some(waiting));
+                        blocked.push(&stage.lane);
+                        continue;
+                    }
+                },
+                Ok(Some(Started::Done(outputs))) => Ok(Some(outputs)),
+                Ok(None) => Ok(None),
+                Err(failure) => Err(failure),
+            };
+            if let Some(outputs) = outputs.map_err(|failure| explain(plan, failure, feeds, registers))? {
+                if let (Journaling::Write(journal), true) = (*journal, stage.work.is_stateful()) {
+                    journal.borrow_mut().0.insert(plan.outline.entry(stage.value).node, outputs.clone());
+                }
+                registers[stage.outputs.clone()]
+                    .iter_mut()
+                    .zip(outputs)
+                    .for_each(|(register, output)| *register = Some(output));
+            }
+            if blocked.is_empty() {
+                stage.frees.iter().for_each(|&register| registers[register] = None);
+                *next = index + 1;
+            } else {
+                ahead.insert(index, None);
+            }
+        }
+        if !blocked.is_empty() {
+            return Poll::Pending;
+        }
+        let mut results = Tensors::new();
+        for source in &plan.results {
+            results.push(executor.context.cpu.dense(read(source, feeds, registers).clone())?);
+        }
+        Poll::Ready(Ok(results))
+    }
+}
+
+impl<'a> Executor<'a> {
+    #[inline]
+    fn start(
+        &'a self,
+        plan: &Plan,
+        stage: &Stage,
+        inputs: &[&Tensor],
+        binding: Option<Arc<Binding>>,
+        journal: Journaling<'a>,
+    ) -> Result<Started<'a>, LaunchError> {
+        let (cpu, watch): (_, &Watch) = (&self.context.cpu, self.watch);
+        let blame = |error| LaunchError { tag: Some(stage.value), error };
+        // A constant may be a strided view.
+        let dense = || {
+            inputs.iter().map(|&input| cpu.dense(input.clone())).collect::<Result<Tensors>>().map_err(blame)
+        };
+        self.spend(STAGE);
+        let result = match &stage.work {
+            Work::Kernels(segment) => {
+                let binding = binding
+                    .or_else(|| segment.cached(inputs))
+                    .map_or_else(|| segment.bind(cpu, inputs, watch), Ok)?;
+                self.spend(binding.cost);
+                return binding.executable.run(inputs, watch).map(Started::Done);
+            }
+            Work::Effect(effect) => {
+                return self.effect(plan, stage.value, effect, dense()?, journal).map_err(blame);
+            }
+            Work::Call { call, wants_all } => {
+                return Ok(Started::Waiting(Box::pin(self.call(
+                    call.clone(),
+                    stage.value,
+                    dense()?,
+                    *wants_all,
+                    journal,
+                ))));
+            }
+            Work::Host(prim) => {
+                inputs.iter().for_each(|input| self.spend(16 * input.layout().len()));
+                let operands: Tensors = inputs.iter().copied().cloned().collect();
+                cpu.evaluate(prim, &operands, watch).and_then(|result| cpu.dense(result)).map_err(blame)?
+            }
+            Work::Transfer { from } => {
+                self.context.state.transfer(inputs[0].clone(), *from, plan.outline.entry(stage.value).device)
+            }
+        };
+        Ok(Started::Done(smallvec![result]))
+    }
+}
+
+/// Names the node that failed, which fusion may have hidden, and the shapes that it was given.
+#[cold]
+fn explain(plan: &Plan, failure: LaunchError, feeds: &[Tensor], registers: &[Option<Tensor>]) -> Error {
+    let stopped = matches!(
+        failure.error.kind(),
+        ErrorKind::Cancelled | ErrorKind::DeadlineExceeded | ErrorKind::Closed
+    );
+    let Some(tag) = failure.tag.filter(|_| !stopped) else { return failure.error };
+    let computed = |id: ValueId| registers[plan.registers.iter().position(|&own| own == id)?].as_ref();
+    let (facts, errors) = plan.outline.explain(feeds, computed);
+    let (culprit, error) =
+        errors.into_iter().find(|(id, _)| *id <= tag && plan.live[*id]).unwrap_or((tag, failure.error));
+    let node = plan.outline.entry(culprit).node;
+    let inputs = plan.node_inputs.get(&node).into_iter().flatten().map(|&id| &facts[id]);
+    plan.graph.node(node).blame(error, inputs)
+}

@@ -1,0 +1,280 @@
+//! First-in, first-out queues.
+//!
+//! An op that cannot finish at once joins a line, and only the first in each line may go on. It moves its elements
+//! itself, and a dequeue moves all of them in one step, so one that gives up has taken nothing.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Mutex;
+use std::task::{self, Poll, Waker};
+
+use hilt_core::{Fact, Result, Tensor, Tensors, ensure, error};
+use hilt_graph::effect::QueueOp;
+use hilt_handle::ResourceType;
+
+use super::{Ref, Resource};
+use crate::lock;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Status {
+    #[default]
+    Open,
+    /// Enqueues that were already waiting may finish.
+    Closed,
+    /// They may not.
+    Cancelled,
+    /// The session is closed.
+    Ended,
+}
+
+struct Waiter {
+    ticket: u64,
+    /// The elements that it has yet to add, or wants to take.
+    count: usize,
+    waker: Waker,
+}
+
+#[derive(Default)]
+struct Contents {
+    elements: VecDeque<Tensors>,
+    status: Status,
+    enqueuers: VecDeque<Waiter>,
+    dequeuers: VecDeque<Waiter>,
+    tickets: u64,
+}
+
+impl Contents {
+    /// Lets the first of each line look again. Each that leaves does so in turn.
+    fn changed(&self) {
+        self.enqueuers
+            .front()
+            .into_iter()
+            .chain(self.dequeuers.front())
+            .for_each(|first| first.waker.wake_by_ref());
+    }
+}
+
+pub(crate) struct Queue {
+    capacity: usize,
+    components: Vec<Fact>,
+    contents: Mutex<Contents>,
+}
+
+impl Queue {
+    pub fn new(capacity: usize, components: Vec<Fact>) -> Queue {
+        Queue { capacity, components, contents: Mutex::default() }
+    }
+
+    /// The size once the waiters have moved what they can, so that it does not depend on when they wake.
+    pub fn size(&self) -> usize {
+        let contents = lock(&self.contents);
+        let total = |line: &VecDeque<Waiter>| {
+            line.iter().fold(0usize, |sum, waiter| sum.saturating_add(waiter.count))
+        };
+        let (held, wanted) = (contents.elements.len(), total(&contents.dequeuers));
+        let coming = if contents.status < Status::Cancelled { total(&contents.enqueuers) } else { 0 };
+        (held + coming).saturating_sub(wanted).min(self.capacity).max(held.saturating_sub(wanted))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.contents).status != Status::Open
+    }
+
+    fn raise_status(&self, status: Status) -> Status {
+        let contents = &mut *lock(&self.contents);
+        let before = contents.status;
+        contents.status = before.max(status);
+        contents.enqueuers.iter().chain(&contents.dequeuers).for_each(|waiter| waiter.waker.wake_by_ref());
+        before
+    }
+}
+
+impl Resource for Queue {
+    fn resource_type() -> ResourceType {
+        const { ResourceType::named("FIFOQueue") }
+    }
+
+    fn holds(&self) -> &[Fact] {
+        &self.components
+    }
+
+    fn settings(&self) -> String {
+        let components: Vec<String> = self.components.iter().map(Fact::to_string).collect();
+        format!("capacity {} and elements of {}", self.capacity as isize, components.join(", "))
+    }
+
+    fn close(&self) {
+        self.raise_status(Status::Ended);
+        let _freed_outside_the_lock = std::mem::take(&mut lock(&self.contents).elements);
+    }
+}
+
+impl Ref<Queue> {
+    /// Refuses new elements, and with `cancel` those that are waiting too.
+    pub fn shut(&self, cancel: bool) -> Result<()> {
+        let before = self.raise_status(if cancel { Status::Cancelled } else { Status::Closed });
+        ensure!(cancel || before == Status::Open, Cancelled, "{} is already closed", self.label());
+        Ok(())
+    }
+
+    /// Adds one element, or with `many` one for each entry along the first axis.
+    pub fn enqueue(self, components: Tensors, many: bool) -> Result<Turn> {
+        let (expected, given) = (self.components.len(), components.len());
+        ensure!(expected == given, "{} has {expected} components, but got {given}", self.label());
+        let components: Tensors = components.into_iter().map(Tensor::into_owned).collect::<Result<_>>()?;
+        let count = if many { components[0].shape().first().copied() } else { Some(1) };
+        for (index, (tensor, fact)) in components.iter().zip(&self.components).enumerate() {
+            let blame =
+                |error: hilt_core::Error| error.about(format_args!("component {index} of {}", self.label()));
+            if !many {
+                fact.check(tensor).map_err(blame)?;
+            } else if count.is_none() || tensor.shape().first().copied() != count {
+                return Err(blame(error!(
+                    InvalidArgument,
+                    "the components need first axes of one size, but got {components:?}"
+                )));
+            } else if tensor.dtype() != fact.dtype || !fact.admits(&tensor.shape()[1..]) {
+                return Err(blame(error!(InvalidArgument, "expected a batch of {fact}, but got {tensor:?}")));
+            }
+        }
+        let work = Work::Enqueue { components, many, next: 0 };
+        Ok(Turn { queue: self, work, count: count.unwrap_or(0), ticket: None })
+    }
+
+    /// Takes `count` elements, as `op` says.
+    pub fn dequeue(self, op: QueueOp, count: i64) -> Result<Turn> {
+        let shaped = op == QueueOp::Dequeue || self.components.iter().all(|fact| fact.shape().is_some());
+        ensure!(shaped, "{} has no shapes, so its elements can be dequeued only one at a time", self.label());
+        let count =
+            usize::try_from(count).map_err(|_| error!(InvalidArgument, "cannot dequeue {count} elements"))?;
+        Ok(Turn { queue: self, work: Work::Dequeue(op), count, ticket: None })
+    }
+}
+
+enum Work {
+    Enqueue { components: Tensors, many: bool, next: usize },
+    Dequeue(QueueOp),
+}
+
+/// An enqueue or a dequeue. Dropping it gives up its place in the line.
+pub(crate) struct Turn {
+    queue: Ref<Queue>,
+    work: Work,
+    count: usize,
+    ticket: Option<u64>,
+}
+
+impl Work {
+    fn line<'a>(&self, contents: &'a mut Contents) -> &'a mut VecDeque<Waiter> {
+        if let Work::Enqueue { .. } = self { &mut contents.enqueuers } else { &mut contents.dequeuers }
+    }
+}
+
+impl Turn {
+    /// Does what can be done now. `None` if it must wait.
+    fn advance(
+        queue: &Ref<Queue>,
+        work: &mut Work,
+        count: &mut usize,
+        ticket: Option<u64>,
+        contents: &mut Contents,
+    ) -> Result<Option<Tensors>> {
+        ensure!(contents.status != Status::Ended, Cancelled, "the session was closed during the run");
+        let is_first = work.line(contents).front().is_none_or(|first| Some(first.ticket) == ticket);
+        match work {
+            Work::Enqueue { components, many, next } => {
+                let open = contents.status == Status::Open
+                    || (contents.status == Status::Closed && ticket.is_some());
+                ensure!(open || *count == 0, Cancelled, "{} is closed", queue.label());
+                // A batch may be larger than the capacity, and gathers in the queue.
+                let limit = queue.capacity.max(contents.dequeuers.front().map_or(0, |first| first.count));
+                let moved =
+                    if is_first { limit.saturating_sub(contents.elements.len()).min(*count) } else { 0 };
+                contents
+                    .elements
+                    .try_reserve(moved)
+                    .map_err(|_| error!(ResourceExhausted, "cannot hold {moved} more elements"))?;
+                contents.elements.extend((*next..*next + moved).map(|index| match many {
+                    true => components.iter().map(|batch| batch.row(index)).collect(),
+                    false => std::mem::take(components),
+                }));
+                (*next, *count) = (*next + moved, *count - moved);
+                Ok((*count == 0).then(Tensors::new))
+            }
+            Work::Dequeue(op) => {
+                let (held, wanted) = (contents.elements.len(), *count);
+                let coming = contents.status == Status::Open
+                    || (contents.status == Status::Closed && !contents.enqueuers.is_empty());
+                if wanted > 0 && (!is_first || (held < wanted && coming)) {
+                    return Ok(None);
+                }
+                let enough = held >= wanted || (*op == QueueOp::DequeueUpTo && held > 0);
+                ensure!(
+                    enough,
+                    OutOfRange,
+                    "{} is closed and has too few elements: {held} of {wanted}",
+                    queue.label()
+                );
+                if *op == QueueOp::Dequeue {
+                    return Ok(contents.elements.pop_front());
+                }
+                let taken = held.min(wanted);
+                let stack = |(index, fact): (usize, &Fact)| match taken {
+                    0 => Tensor::empty(fact.dtype, &[&[0], &fact.shape().unwrap_or_default()[..]].concat()),
+                    _ => Tensor::stack(
+                        &contents
+                            .elements
+                            .range(..taken)
+                            .map(|element| element[index].clone())
+                            .collect::<Vec<_>>(),
+                    ),
+                };
+                let batch = queue.components.iter().enumerate().map(stack).collect::<Result<_>>()?;
+                contents.elements.drain(..taken);
+                Ok(Some(batch))
+            }
+        }
+    }
+}
+
+impl Future for Turn {
+    type Output = Result<Tensors>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let Turn { queue, work, count, ticket } = self.get_mut();
+        let contents = &mut *lock(&queue.contents);
+        let before = (*count, *ticket);
+        let outcome = Turn::advance(queue, work, count, *ticket, contents).transpose();
+        let next_ticket = contents.tickets;
+        let line = work.line(contents);
+        let place = ticket.and_then(|own| line.iter().position(|waiter| waiter.ticket == own));
+        match (&outcome, place) {
+            (Some(_), _) => {
+                place.into_iter().for_each(|place| _ = line.remove(place));
+                *ticket = None;
+            }
+            (None, Some(place)) => {
+                line[place].count = *count;
+                line[place].waker.clone_from(context.waker());
+            }
+            (None, None) => {
+                line.push_back(Waiter { ticket: next_ticket, count: *count, waker: context.waker().clone() });
+                (*ticket, contents.tickets) = (Some(next_ticket), next_ticket + 1);
+            }
+        }
+        if outcome.is_some() || before != (*count, *ticket) {
+            contents.changed();
+        }
+        outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            let contents = &mut *lock(&self.queue.contents);
+            self.work.line(contents).retain(|waiter| waiter.ticket != ticket);
+            contents.changed();
+        }
+    }
+}

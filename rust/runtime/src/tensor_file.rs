@@ -1,0 +1,97 @@
+//! Named tensors in a safetensors file. Its metadata holds a CRC-32C of each, under `crc32c:<name>`.
+
+use std::io::Write;
+use std::path::Path;
+
+use atomic_write_file::AtomicWriteFile;
+use hilt_core::{DType, Error, Result, Tensor, ensure, error};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+const DTYPES: [(DType, Dtype); 13] = [
+    (DType::Bool, Dtype::BOOL),
+    (DType::I8, Dtype::I8),
+    (DType::I16, Dtype::I16),
+    (DType::I32, Dtype::I32),
+    (DType::I64, Dtype::I64),
+    (DType::U8, Dtype::U8),
+    (DType::U16, Dtype::U16),
+    (DType::U32, Dtype::U32),
+    (DType::U64, Dtype::U64),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::F32, Dtype::F32),
+    (DType::F64, Dtype::F64),
+];
+
+fn checksum(name: &str, bytes: &[u8]) -> (String, String) {
+    (format!("crc32c:{name}"), format!("{:08x}", crc32c::crc32c(bytes)))
+}
+
+fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
+    let mut views = Vec::new();
+    for (name, tensor) in tensors {
+        ensure!(name != "__metadata__", "safetensors reserves the name {name:?}");
+        let dtype = DTYPES.iter().find(|(own, _)| *own == tensor.dtype()).map(|(_, dtype)| *dtype);
+        let unstorable = || error!(Unimplemented, "safetensors cannot hold {name:?}, which is {tensor:?}");
+        let (dtype, bytes) = dtype.zip(tensor.as_bytes()).ok_or_else(unstorable)?;
+        views.push((name, TensorView::new(dtype, tensor.shape().into(), bytes).map_err(|_| unstorable())?));
+    }
+    let checksums = views.iter().map(|(name, view)| checksum(name, view.data())).collect();
+    safetensors::serialize(views, Some(checksums)).map_err(|cause| error!(InvalidArgument, "{cause}"))
+}
+
+/// Replaces the file at `path` in one step, or leaves it as it was. The tensors are dense.
+pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
+    let replace = || {
+        let bytes = encode(tensors)?;
+        // Through a symbolic link, it is the target that is replaced.
+        let mut file = AtomicWriteFile::open(path.canonicalize().as_deref().unwrap_or(path))?;
+        file.write_all(&bytes)?;
+        Ok(file.commit()?)
+    };
+    replace().map_err(|error: Error| error.about(format_args!("cannot write {path:?}")))
+}
+
+/// The tensors called `names` in these bytes of a file.
+pub fn decode(bytes: &[u8], names: &[String]) -> Result<Vec<Tensor>> {
+    let damaged = |cause| {
+        error!(DataLoss, "it is damaged, or is not a safetensors file: {}", format!("{cause}").escape_debug())
+    };
+    let (file, header) = (
+        SafeTensors::deserialize(bytes).map_err(damaged)?,
+        SafeTensors::read_metadata(bytes).map_err(damaged)?.1,
+    );
+    let tensor = |name: &String| {
+        let view = file.tensor(name).map_err(|_| {
+            let mut present = file.names();
+            present.sort_unstable();
+            error!(
+                NotFound,
+                "it has no tensor {name:?}; its first are {:?}",
+                &present[..present.len().min(8)]
+            )
+        })?;
+        let (key, actual) = checksum(name, view.data());
+        let stated = header.metadata().as_ref().and_then(|metadata| metadata.get(&key));
+        ensure!(
+            stated.is_none_or(|stated| *stated == actual),
+            DataLoss,
+            "it is damaged: {name:?} does not match its checksum"
+        );
+        let dtype = DTYPES.iter().find(|(_, stored)| *stored == view.dtype());
+        let (dtype, _) =
+            dtype.ok_or_else(|| error!(Unimplemented, "{name:?} is of dtype {}", view.dtype()))?;
+        Tensor::from_bytes(*dtype, view.shape(), view.data())
+    };
+    names.iter().map(tensor).collect()
+}
+
+/// The tensors called `names` in the file at `path`.
+pub fn read(path: &Path, names: &[String]) -> Result<Vec<Tensor>> {
+    let read = || {
+        ensure!(path.metadata()?.is_file(), "it is not a regular file");
+        decode(&std::fs::read(path)?, names)
+    };
+    read().map_err(|error| error.about(format_args!("cannot read {path:?}")))
+}
