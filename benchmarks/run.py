@@ -14,6 +14,7 @@ import handle_step
 import loading
 import package
 import silero
+import stateful
 import stateless
 from assets import AssetError
 from processes import BenchmarkError, prepare_environment
@@ -29,6 +30,9 @@ RACES: dict[str, Callable[[], Workload]] = {
     "matmul": stateless.matmul,
     "silero": silero.silero,
     "silero-6.2": silero.silero_6_2,
+    "eager": stateful.eager,
+    "queue": stateful.queue,
+    "sgd": stateful.sgd,
 }
 # Each takes the number of rounds, which those that are not timings ignore.
 COSTS: dict[str, Callable[[int], Iterator[Row]]] = {

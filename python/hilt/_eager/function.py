@@ -12,7 +12,7 @@ from typing import Any, overload
 from hilt import _native
 from hilt._eager.signature import Arguments, Traces
 from hilt._gradients.calls import Callee
-from hilt._gradients.tape import watch_trainable
+from hilt._gradients.tape import is_watched, watch_trainable
 from hilt._graph import defaults, nests
 from hilt._graph.bodies import Body
 from hilt._graph.building import convert_to_tensor, graph_for, refuse
@@ -24,9 +24,10 @@ from hilt.errors import _invalid
 
 
 def pass_on(body: Body, captures: Iterable[tuple[Any, GraphTensor]]) -> list[Tensor]:
-    """Returns what a caller of `body` gives for these captures. Its tapes watch the variables that it reads."""
-    for source in body._trainable.values():
-        watch_trainable(source)
+    """Returns what a caller of `body` gives for these captures. Tapes watch the variables it reads."""
+    if is_watched():
+        for source in body._trainable.values():
+            watch_trainable(source)
     return [handle_of(source) for source, _ in captures]
 
 
@@ -69,14 +70,14 @@ class _Trace:
             )
 
     def __call__(self, args: list[Tensor]) -> Any:
-        graph = graph_for(source for source, _ in self.fed)
+        graph = graph_for([source for source, _ in self.fed])
         if graph is None:
             return nests.rebuild(self.outline, self.callee.call(args + pass_on(self.body, self.fed)))
-        with graph.as_default(), graph.name_scope(self.name) as scope:
-            with graph.control_dependencies(self.body._outer_controls):
-                return self._inline(
-                    graph, [*map(convert_to_tensor, args), *pass_on(self.body, self.captures)], scope
-                )
+        controls = self.body._outer_controls
+        with graph.as_default(), graph.name_scope(self.name) as scope, graph.control_dependencies(controls):
+            return self._inline(
+                graph, [*map(convert_to_tensor, args), *pass_on(self.body, self.captures)], scope
+            )
 
     def _inline(self, graph: Graph, args: list[Tensor], name: str) -> Any:
         first = graph._node_count()
@@ -133,7 +134,7 @@ class Function:
         return trace(arguments.tensors)
 
     def _trace(self, arguments: Arguments) -> _Trace:
-        """A first trace that makes variables serves one call. If the second makes some too, every call does."""
+        """A first trace that makes variables serves one call. If the second makes some, every call does."""
         trace = _Trace(self._function, self._name, arguments, makes_locals=arguments.key in self._traces)
         if arguments.key not in self._traces:
             arguments.forget_with_objects(self._traces)
@@ -169,9 +170,10 @@ def function(
 ) -> Function | Callable[[Callable[..., Any]], Function]:
     """Returns `func` as a function that is traced once for each signature, and then runs as a planned graph.
 
-    A signature is the dtypes and shapes of tensors and arrays, the values of numbers and strings, and the identity
-    of variables and other objects. `input_signature` fixes it, as a `TensorSpec` for each positional argument.
-    Effects happen in the order of the code. Every function is compiled, with or without `jit_compile`.
+    A signature is the dtypes and shapes of tensors and arrays, the values of numbers and strings, and the
+    identity of variables and other objects. `input_signature` fixes it, as a `TensorSpec` for each positional
+    argument. Effects happen in the order of the code. Every function is compiled, with or without
+    `jit_compile`.
     """
     refuse(autograph=autograph)
     if func is None:

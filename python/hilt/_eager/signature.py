@@ -80,7 +80,8 @@ class Arguments:
             return type(value), tuple([(key, self._describe(item)) for key, item in value.items()])
         if isinstance(value, float):
             return value.hex(), float  # 0.0 and -0.0 differ, and NaN is itself.
-        by_value = type(value).__hash__ not in (None, object.__hash__) and not isinstance(value, Operand)
+        hashes: Any = type(value).__hash__
+        by_value = hashes not in (None, object.__hash__) and not isinstance(value, Operand)
         if by_value or not type(value).__weakrefoffset__:
             if not isinstance(value, Hashable):
                 raise TypeError(f"a traced function cannot take a {type(value).__name__}: it has no hash")

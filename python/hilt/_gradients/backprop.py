@@ -30,7 +30,7 @@ class Step:
         raise NotImplementedError
 
     def produced(self) -> list[Hashable | None]:
-        """The key of each output that can have a gradient. An eager handle is its variable's, and is not new."""
+        """The key of each output that can have a gradient. An eager handle has its variable's."""
         return [y._key if is_differentiable(y) and y._key == id(y) else None for y in self.outputs]
 
 

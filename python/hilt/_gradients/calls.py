@@ -45,7 +45,7 @@ class Callee:
         return outputs
 
     def gradient(self, wanted: list[int], given: list[int]) -> tuple[Callee, list[int]]:
-        """The callee that also takes the gradients of the results `given`, and the `wanted` inputs that it reaches."""
+        """The callee that also takes the gradients of the results `given`, and the inputs it reaches."""
         key = tuple(wanted), tuple(given)
         if key not in self._gradients:
             inputs, ys = (

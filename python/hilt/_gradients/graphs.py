@@ -27,11 +27,11 @@ def gradients(
     stop_gradients: Any = None,
     unconnected_gradients: str = "none",
 ) -> Gradients:
-    """Adds the gradient of the sum of `ys` by each of `xs`, which are tensors or variables, and returns the list.
+    """Returns the gradient of the sum of `ys` by each of `xs`, which are tensors or variables.
 
-    `grad_ys` weighs the elements of each of `ys`, and `stop_gradients` are treated as constants. An `x` that no
-    `y` depends on gets `None`; with `unconnected_gradients="zero"`, zeros. A read is a snapshot, so no update can
-    disturb a gradient, with or without `gate_gradients`.
+    `grad_ys` weighs the elements of each of `ys`, and `stop_gradients` are treated as constants. An `x` that
+    no `y` depends on gets `None`; with `unconnected_gradients="zero"`, zeros. A read is a snapshot, so no
+    update can disturb a gradient, with or without `gate_gradients`.
     """
     refuse(aggregation_method=aggregation_method)
     graph = defaults.graph()

@@ -16,10 +16,8 @@ from hilt._ops.creation import fill, zeros_like
 from hilt.errors import _unsupported
 
 # These give a variable's value, so its handle takes their gradient.
-_READS = frozenset(
-    ["ReadVariableOp", "ReadVariableRef", "VariableV2"]
-    + ["InitializeVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"]
-)
+_READS = {"ReadVariableOp", "ReadVariableRef", "VariableV2"}
+_READS |= {"InitializeVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
 
 
 def branches_around(graph: Graph, branch: _native.Side) -> list[_native.Side]:
@@ -28,7 +26,7 @@ def branches_around(graph: Graph, branch: _native.Side) -> list[_native.Side]:
 
 
 def walk(results: Iterable[Tensor], within: Collection[_native.Side]) -> tuple[list[Step], list[Tensor]]:
-    """The steps in the branches `within` that `results` come from, and the tensors that they use from others."""
+    """The steps in the branches `within` that `results` come from, and what they use from others."""
     steps: dict[Operation, Step] = {}
     imports: dict[int, Tensor] = {}
     pending = list(results)
@@ -50,7 +48,7 @@ def step_of(node: Operation) -> Step:
 
 
 def _visible(tensor: Tensor) -> Tensor:
-    """Returns `tensor` for use here. One in a branch that is over leaves it as one more of that choice's results."""
+    """Returns `tensor` for use here. One inside an earlier choice becomes one more of its results."""
     if not isinstance(tensor, GraphTensor):
         return tensor
     graph = tensor.graph
@@ -60,10 +58,11 @@ def _visible(tensor: Tensor) -> Tensor:
             (choice, when), shape = branch, tensor.shape
             with graph._only_within((choice, not when)):
                 sizes = [size or 0 for size in shape] if shape.rank is not None else []
-                results = {when: [tensor], not when: [zeros_like(fill(sizes, False), tensor.dtype)]}
+                absent = zeros_like(fill(sizes, False), tensor.dtype)
             with graph._only_within(graph._branch_around(choice)):
                 types = native_types([(tensor.dtype, shape)])
-                node = graph._add_if(choice, results[True], results[False], types, graph._site("forward"))
+                then, otherwise = (tensor, absent) if when else (absent, tensor)
+                node = graph._add_if(choice, [then], [otherwise], types, graph._site("forward"))
             graph._escapes[id(tensor)] = graph._added(node)._outputs[0]
         tensor = graph._escapes[id(tensor)]
     return tensor

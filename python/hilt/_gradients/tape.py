@@ -17,6 +17,11 @@ from hilt._state.resources import Resource, handle_of
 from hilt.errors import _mistyped
 
 
+def is_watched() -> bool:
+    """Whether a tape, or a function that may be called under one, needs to know which variables are read."""
+    return bool(defaults.state.tapes) or isinstance(defaults.graph(), Body)
+
+
 def watch_trainable(source: Tensor | Resource) -> None:
     """Tells the tapes, or the function being traced, that a trainable variable is read."""
     graph = defaults.graph()
@@ -35,7 +40,7 @@ def as_source(value: Any) -> Tensor:
 
 
 class GradientTape:
-    """Records the ops in its block that depend on what it watches: trainable variables, and what `watch` is given.
+    """Records the ops in its block that depend on trainable variables, or on what `watch` is given.
 
     It gives gradients once, or any number of times if it is `persistent`. Tapes nest, for higher orders.
     """
@@ -60,7 +65,7 @@ class GradientTape:
         defaults.change("tapes", tuple(tape for tape in defaults.state.tapes if tape is not self))
 
     def watch(self, tensor: Any) -> None:
-        """Records from now on what is computed from a tensor or a variable, or from each in a list or dict."""
+        """Records from now on what is computed from these tensors or variables, which may be nested."""
         for leaf in nests.leaves(tensor):
             self._watch(as_source(leaf))
 
@@ -95,8 +100,8 @@ class GradientTape:
     ) -> Any:
         """Returns the gradient of the sum of `target` by each of `sources`, in the same nesting.
 
-        `output_gradients` weighs the elements of each target. A source that was not watched, or that no target
-        depends on, gets `None`; with `unconnected_gradients="zero"`, zeros.
+        `output_gradients` weighs the elements of each target. A source that was not watched, or that no
+        target depends on, gets `None`; with `unconnected_gradients="zero"`, zeros.
         """
         if self._steps is None:
             raise RuntimeError("this tape has given its gradients: use GradientTape(persistent=True)")

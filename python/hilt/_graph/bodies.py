@@ -26,7 +26,7 @@ class Body(Graph):
         super().__init__()
         self._parent, self._is_loop = parent, is_loop
         self._in_function = not is_loop or (parent is not None and parent._in_function)
-        # Whether a resource that is made here is a new one in each call, rather than one that outlives the trace.
+        # Whether a resource made here is a new one in each call, rather than one that outlives the trace.
         self._makes_locals = makes_locals
         self._locals: list[Any] = []
         self._has_lifted = False
@@ -46,7 +46,7 @@ class Body(Graph):
             return building.add_placeholder(self, dtype, shape, name)
 
     def _capture(self, source: Any) -> Tensor:
-        """Returns the tensor that stands here for an outer tensor, or for the handle of a graph's resource."""
+        """Returns what stands here for an outer tensor, or for the handle of a graph's resource."""
         if isinstance(source, _native.EagerBase):
             return super()._capture(source)
         if id(source) not in self._captures:
@@ -58,7 +58,7 @@ class Body(Graph):
         return self._captures[id(source)][1]
 
     def _own_controls(self, controls: Iterable[Any]) -> list[Any]:
-        own = []
+        own: list[Any] = []
         for item in super()._own_controls(controls):
             foreign = isinstance(item, Operation | GraphTensor) and item.graph is not self
             (self._outer_controls if foreign else own).append(item)
@@ -66,7 +66,7 @@ class Body(Graph):
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[list[Operation]]:
-        """Adds ops here. Afterwards, the list holds the op that waits for all their effects, if they have any."""
+        """Adds ops here. Afterwards, the list holds the last of their effects, if they have any."""
         targets: list[Operation] = []
         with self.as_default(), self._scope.setting("last_effect", None):
             yield targets

@@ -41,7 +41,9 @@ def change(field: str, value: Any) -> None:
     """Sets a field of this thread's state, and tells the native operators."""
     setattr(state, field, value)
     graph, context = state.scopes[-1] if state.scopes else (None, None)
-    _native.set_scope(context and context._native, state.device, graph is not None or bool(state.tapes))
+    _native.set_scope(
+        context._native if context else None, state.device, graph is not None or bool(state.tapes)
+    )
 
 
 @contextlib.contextmanager

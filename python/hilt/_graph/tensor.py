@@ -105,8 +105,9 @@ class Operand:
 class Tensor(Operand):
     """What ops take and give.
 
-    An eager tensor has a value: see its `numpy()`. A graph's has none until a session runs it, and has a `name`,
-    an `op` and a `graph`. `==` compares elements, except in a `Graph`, whose tensors are keys of `feed_dict`.
+    An eager tensor has a value: see its `numpy()`. A graph's has none until a session runs it, and has a
+    `name`, an `op` and a `graph`. `==` compares elements, except in a `Graph`, whose tensors are keys of
+    `feed_dict`.
     """
 
     __slots__ = ()

@@ -33,7 +33,7 @@ def to_array(value: Any, dtype: DType | None) -> tuple[Array, DType]:
     if dtype is dtypes.string:
         # numpy's own strings lose trailing NULs.
         return _strings(np.array(value, object)), dtype
-    if array.dtype.name == "bfloat16" and dtype is not dtypes.bfloat16:
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16" and dtype is not dtypes.bfloat16:
         array = array.astype(np.float32)
     if dtype is dtypes.resource or not _holds_real_numbers(array):
         raise _mistyped(f"expected {dtype.name}, but got {reprlib.repr(value)}")

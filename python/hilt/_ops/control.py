@@ -66,8 +66,8 @@ def cond(
 ) -> Any:
     """Returns what `true_fn` gives if `pred` holds, and what `false_fn` gives otherwise.
 
-    In a graph or a function both are called now, to build their ops, and must give the same nesting of the same
-    dtypes. Only the ops of the branch that is taken run.
+    In a graph or a function both are called now, to build their ops, and must give the same nesting of the
+    same dtypes. Only the ops of the branch that is taken run.
     """
     if not (callable(true_fn) and callable(false_fn)):
         raise TypeError("true_fn and false_fn must be functions")

@@ -54,8 +54,8 @@ def while_loop(
     """Replaces `loop_vars` with `body(*loop_vars)` for as long as `cond(*loop_vars)` holds, and returns them.
 
     In a graph or a function both are called once, to build their ops, and a variable keeps its shape unless
-    `shape_invariants` allows more. Iterations never overlap, and no memory is swapped, so `parallel_iterations`
-    and `swap_memory` change no result.
+    `shape_invariants` allows more. Iterations never overlap, and no memory is swapped, so
+    `parallel_iterations` and `swap_memory` change no result.
     """
     if not (callable(cond) and callable(body)):
         raise TypeError("cond and body must be functions")

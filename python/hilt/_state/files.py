@@ -51,8 +51,8 @@ def save_variables(
 ) -> None:
     """Writes the values of `variables` to a safetensors file. If that fails, an older file stays whole.
 
-    A dict names them. In a list each has its own name, and one that repeats gets `_1`, `_2` and so on. A graph's
-    variables are those of `session`, or of the default one.
+    A dict names them. In a list each has its own name, and one that repeats gets `_1`, `_2` and so on. A
+    graph's variables are those of `session`, or of the default one.
     """
     named = _by_name(variables)
     with _context(named.values(), session):
@@ -62,7 +62,7 @@ def save_variables(
 def load_variables(
     path: str | os.PathLike[str], variables: Variables, session: Session | None = None
 ) -> None:
-    """Sets `variables`, which are named as for `save_variables`, from a safetensors file: all of them, or none."""
+    """Sets all of `variables` from a safetensors file, or none. See `save_variables` for the arguments."""
     named = _by_name(variables)
     with _context(named.values(), session):
         values = _native.read_tensors(path, list(named))

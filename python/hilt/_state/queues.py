@@ -34,8 +34,9 @@ def _shapes(given: Any, count: int) -> list[TensorShape]:
 class FIFOQueue(Resource):
     """A first-in, first-out queue of at most `capacity` elements, or of any number if that is negative.
 
-    An element has one tensor for each of `dtypes`, and with `names` is a dict. Dequeuing several at once needs
-    `shapes`. Queues with the same `shared_name` are one within a session. Ops that wait are served in turn.
+    An element has one tensor for each of `dtypes`, and with `names` is a dict. Dequeuing several at once
+    needs `shapes`. Queues with the same `shared_name` are one within a session. Ops that wait are served in
+    turn.
     """
 
     def __init__(

@@ -65,7 +65,7 @@ class Resource:
         return str(self._handle.device if self._graph else self._handle.numpy().device)
 
     def _home(self) -> Graph | None:
-        """The graph that its ops join; `None` if it is eager code's, or the context's session runs that graph."""
+        """The graph that its ops join; `None` if it is eager code's, or that of this context's session."""
         context = defaults.context()
         if self._graph is None or context is None or defaults.graph() is not None:
             return self._graph

@@ -9,9 +9,8 @@ import numpy as np
 
 from hilt import _native
 from hilt._eager.tensor import show
-from hilt._gradients.tape import watch_trainable
+from hilt._gradients.tape import is_watched, watch_trainable
 from hilt._graph import defaults, dtypes, nests
-from hilt._graph.bodies import Body
 from hilt._graph.building import TensorLike, apply, apply_all, convert_to_tensor, graph_for, native_types, op
 from hilt._graph.dtypes import DType, DTypeLike, as_dtype
 from hilt._graph.graph import Graph, Operation, name_scope
@@ -51,12 +50,13 @@ class Variable(Operand, Resource):
     """A tensor that can be changed. Used as an operand, it is read; a read is a snapshot.
 
     Made eagerly, it has its value at once. Made in a graph, it has one in each session, once that has run its
-    `initializer`. Variables with the same `shared_name` are one within a session, and one that has a value keeps it.
-    `shape` may be less exact than that of `initial_value`; without `validate_shape` any will do.
+    `initializer`. Variables with the same `shared_name` are one within a session, and one that has a value
+    keeps it. `shape` may be less exact than that of `initial_value`; without `validate_shape` any will do.
     """
 
     __hash__ = object.__hash__
     _is_reference = False
+    _dtype: DType
 
     def __init__(
         self,
@@ -178,7 +178,7 @@ class Variable(Operand, Resource):
         )
 
     def _read(self, op_type: str, name: str | None = None) -> Tensor:
-        if self._trainable and (defaults.state.tapes or isinstance(defaults.graph(), Body)):
+        if self._trainable and is_watched():
             watch_trainable(self._source)
         return apply(op_type, [self._handle_here()], name, types=self._types)
 
@@ -194,7 +194,7 @@ class Variable(Operand, Resource):
             self._dtype.is_floating or self._dtype.is_integer
         ):
             raise _mistyped(f"cannot add to variable {self._name!r}, which is of {self._dtype.name}")
-        if self._trainable and read_value and (defaults.state.tapes or isinstance(defaults.graph(), Body)):
+        if self._trainable and read_value and is_watched():
             watch_trainable(self._source)
         outputs, node = apply_all(op_type, [self._handle_here(), tensor], name, types=self._types)
         # Eagerly, holding the new value would make the next update copy it.
@@ -274,7 +274,8 @@ class Variable(Operand, Resource):
     def _eager_value(self) -> Tensor:
         if graph_for([self]) is not None:
             raise _mistyped(
-                f"{self!r} has no value while a graph is being built: fetch it, or use hilt.cond or hilt.while_loop"
+                f"{self!r} has no value while a graph is being built: "
+                "fetch it, or use hilt.cond or hilt.while_loop"
             )
         return self.value()
 
@@ -289,15 +290,13 @@ class Variable(Operand, Resource):
         return bool(self._eager_value())
 
     def __int__(self) -> int:
-        return int(self._eager_value())  # type: ignore[call-overload,no-any-return]
+        return int(self._eager_value())
 
     def __float__(self) -> float:
-        return float(self._eager_value())  # type: ignore[arg-type]
+        return float(self._eager_value())
 
     def __iadd__(self, other: Any) -> NoReturn:
-        raise RuntimeError(
-            "this would rebind the name and leave the variable as it is: use assign, assign_add or assign_sub"
-        )
+        raise RuntimeError("this would leave the variable as it is: use assign, assign_add or assign_sub")
 
     __isub__ = __imul__ = __itruediv__ = __iadd__
 

@@ -153,8 +153,8 @@ impl Binary {
         let number;
         let y = if let Ok(tensor) = other.cast::<EagerBase>() {
             tensor.get().value()?
-        } else if let Some(scalar) = feeds::scalar(other, x.tensor().dtype()) {
-            number = Value::new(context, Feed::Host(scalar), scope.device, false)?;
+        } else if let Some(plain) = feeds::plain(other, x.tensor().dtype()) {
+            number = Value::new(context, Feed::Host(plain), scope.device, false)?;
             &number
         } else {
             return in_python();

@@ -1,12 +1,12 @@
 //! Python values as feeds.
 
-use hilt_core::{DType, Error, Tensor, error};
+use hilt_core::{DType, Error, Scalar, Tensor, error};
 use hilt_graph::TensorId;
 use hilt_handle::{HandleName, ResourceHandle};
 use hilt_runtime::{Callable, Feed};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::arrays;
@@ -48,20 +48,32 @@ impl<'py> FeedDict<'py> {
     }
 }
 
-/// The common Python scalars, which would otherwise cost a round trip through numpy.
-pub(crate) fn scalar(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Tensor> {
+/// A Python number, or a flat list of them, of which `read` takes every one.
+#[inline]
+fn numbers<T: Scalar>(
+    value: &Bound<'_, PyAny>,
+    read: impl Fn(&Bound<'_, PyAny>) -> Option<T>,
+) -> Option<Tensor> {
+    if !(value.is_exact_instance_of::<PyList>() || value.is_exact_instance_of::<PyTuple>()) {
+        return read(value).map(Tensor::scalar);
+    }
+    let all: SmallVec<[T; 8]> =
+        value.try_iter().ok()?.map(|item| read(&item.ok()?)).collect::<Option<_>>()?;
+    Tensor::from_slice(&[all.len()], &all).ok().filter(|_| !all.is_empty())
+}
+
+/// The common Python values, which would otherwise cost a round trip through numpy.
+pub(crate) fn plain(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Tensor> {
+    let int = |item: &Bound<'_, PyAny>| item.cast_exact::<PyInt>().ok()?.extract::<i64>().ok();
+    let small = |item: &Bound<'_, PyAny>| i32::try_from(int(item)?).ok();
+    let float = |item: &Bound<'_, PyAny>| {
+        item.cast_exact::<PyFloat>().ok().map(|item| item.value()).or_else(|| small(item).map(f64::from))
+    };
     match dtype {
-        DType::I64 if value.is_exact_instance_of::<PyInt>() => {
-            value.extract::<i64>().ok().map(Tensor::scalar)
-        }
-        DType::I32 if value.is_exact_instance_of::<PyInt>() => {
-            value.extract::<i32>().ok().map(Tensor::scalar)
-        }
-        DType::F32 if value.is_exact_instance_of::<PyInt>() => {
-            value.extract::<i32>().ok().map(|value| Tensor::scalar(value as f32))
-        }
-        DType::F32 => value.cast_exact::<PyFloat>().ok().map(|value| Tensor::scalar(value.value() as f32)),
-        DType::F64 => value.cast_exact::<PyFloat>().ok().map(|value| Tensor::scalar(value.value())),
+        DType::I64 => numbers(value, int),
+        DType::I32 => numbers(value, small),
+        DType::F64 => numbers(value, float),
+        DType::F32 => numbers(value, |item| float(item).map(|number| number as f32)),
         DType::Bool => value.cast_exact::<PyBool>().ok().map(|value| Tensor::boolean(value.is_true())),
         _ => None,
     }
@@ -73,9 +85,11 @@ pub(crate) fn convert(value: &Bound<'_, PyAny>, dtype: Option<DType>) -> Outcome
     if let Ok(handle) = value.cast_exact::<PyHandle>() {
         return Ok(Feed::Handle(handle.get().0.clone()));
     }
-    if let Some(dtype) = dtype
-        && let Some(tensor) = arrays::borrow(value, dtype)?.or_else(|| scalar(value, dtype))
-    {
+    let direct = match dtype {
+        Some(dtype) => arrays::borrow(value, dtype)?.or_else(|| plain(value, dtype)),
+        None => [DType::I32, DType::F32, DType::Bool].into_iter().find_map(|dtype| plain(value, dtype)),
+    };
+    if let Some(tensor) = direct {
         return Ok(Feed::Host(tensor));
     }
     match value.cast::<EagerBase>() {

@@ -1,5 +1,5 @@
-//! `hilt._native`: array conversion, and the calls that are too hot for Python. `python/hilt` holds the rest of
-//! the API, and `_native.pyi` there describes this module.
+//! `hilt._native`: array conversion, and the calls that are too hot for Python. `python/hilt` holds the rest
+//! of the API, and `_native.pyi` there describes this module.
 
 mod arrays;
 mod context;

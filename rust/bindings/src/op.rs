@@ -22,8 +22,8 @@ pub(crate) fn facts(declared: Vec<Declared>) -> Outcome<Vec<Fact>> {
     declared.into_iter().map(fact).collect()
 }
 
-/// `value` is a constant: an eager tensor, or a prepared array and its dtype number. `types` declares tensors. Any
-/// object but the built-in ones is a dtype.
+/// `value` is a constant: an eager tensor, or a prepared array and its dtype number. `types` declares
+/// tensors. Any object but the built-in ones is a dtype.
 fn attr(name: &str, value: &Bound<'_, PyAny>) -> Outcome<Attr> {
     Ok(if let Ok(tensor) = value.cast::<EagerBase>() {
         Attr::Tensor(tensor.get().value()?.tensor().clone())
@@ -112,8 +112,8 @@ impl PyOp {
         matches!(self.operator.op, Op::Rule(_) | Op::Missing(_))
     }
 
-    /// The op that gives the gradients of the `wanted` operands from those of the outputs `given`, and the operands
-    /// that they reach. `codes` are the operands' dtypes.
+    /// The op that gives the gradients of the `wanted` operands from those of the outputs `given`, and the
+    /// operands that they reach. `codes` are the operands' dtypes.
     fn gradient(
         &self,
         codes: Vec<i32>,

@@ -17,8 +17,8 @@ pub(crate) fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
     Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
 }
 
-/// Work that is `quick` keeps the GIL unless it has to wait: with another thread busy, getting it back would take
-/// milliseconds.
+/// Work that is `quick` keeps the GIL unless it has to wait: with another thread busy, getting it back would
+/// take milliseconds.
 #[inline]
 pub(crate) fn run<T: Send>(
     py: Python<'_>,

@@ -51,8 +51,8 @@ impl SessionBase {
 
     /// Runs what `fetches` need, and returns their values in the same nesting of lists, tuples and dicts.
     ///
-    /// A fetch is a tensor, an op, the name of either, or `keep(...)` of a tensor. `feed_dict` maps tensors or
-    /// their names to values or handles. After `timeout` seconds the run raises `DeadlineExceededError`.
+    /// A fetch is a tensor, an op, the name of either, or `keep(...)` of a tensor. `feed_dict` maps tensors
+    /// or their names to values or handles. After `timeout` seconds the run raises `DeadlineExceededError`.
     #[pyo3(signature = (fetches, feed_dict=None, *, timeout=None))]
     fn run<'py>(
         &self,

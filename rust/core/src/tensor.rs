@@ -77,8 +77,8 @@ impl Tensor {
         Tensor::from_slice(&[], &[value]).expect("a scalar fits in memory")
     }
 
-    /// An error unless a `string` or `resource` tensor may have this shape. Their memory is allocated element by
-    /// element, where a failure could not be reported.
+    /// An error unless a `string` or `resource` tensor may have this shape. Their memory is allocated element
+    /// by element, where a failure could not be reported.
     pub fn check_object_shape(shape: &[usize]) -> Result<()> {
         const MOST: usize = 1 << 26;
         ensure!(

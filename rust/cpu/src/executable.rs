@@ -142,7 +142,8 @@ impl Executable for Prepared {
                     let offset = inputs[*input].layout().offset + layout.offset;
                     inputs[*input].view(Layout { offset, ..layout.clone() })
                 }
-                // SAFETY: the launch that owns this buffer has filled it, and the layout is a view of its result.
+                // SAFETY: the launch that owns this buffer has filled it, and the layout is a view of its
+                // result.
                 Output::Buffer(buffer, dtype, layout) => unsafe {
                     Tensor::from_buffer(*dtype, layout.clone(), buffers[*buffer].clone())
                 },

@@ -37,7 +37,8 @@ pub(crate) fn evaluate(cpu: &Cpu, prim: &Prim, operands: &[Tensor], watch: &Watc
             .map(Some);
     }
 
-    // Objects are only moved and compared, so the kernel can work on their positions in the operands' buffers.
+    // Objects are only moved and compared, so the kernel can work on their positions in the operands'
+    // buffers.
     let tables: Vec<&[Element]> = operands.iter().map(|operand| operand.buffer().objects()).collect();
     let mut first_with = FxHashMap::default();
     let mut numbered = operands.to_vec();

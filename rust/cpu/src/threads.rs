@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use hilt_core::{Error, Result, Watch, error, process};
 
-const SPIN: Duration = Duration::from_micros(30);
+const SPIN: Duration = Duration::from_micros(60);
 
 pub(crate) type Task<'a> = dyn Fn(usize) -> Result<()> + Sync + 'a;
 

@@ -70,6 +70,19 @@ proptest! {
     }
 
     #[test]
+    fn scaled_shallow_matmul(m in size(600), k in size(160), n in size(300), transposed in any::<bool>()) {
+        let operands = [laid_out(&[m, k], 1, transposed), data(&[k, n], 2), data(&[n], 3)];
+        let [a, b, bias] = operands.each_ref().map(|operand| operand.to_vec::<f32>().unwrap());
+        let mut tripled = Program::COPY;
+        let three = tripled.push(Elementwise::literal(&Tensor::scalar(3f32)).unwrap(), &[]);
+        tripled.push(Elementwise::Mul, &[0, three]);
+        let prim = Prim::MatMul(Product { packed: false, epilogue: Some(Arc::new(tripled)) });
+        let sum = |at: usize| (0..k).map(|inner| a[at / n * k + inner] * b[inner * n + at % n]).sum::<f32>();
+        let expected: Vec<f32> = (0..m * n).map(|at| (sum(at) + bias[at % n]) * 3.0).collect();
+        prop_assert!(at_every_level(&prim, &operands) == expected);
+    }
+
+    #[test]
     fn convolution(
         (len, taps, stride, dilation, before) in (9..30usize, 1..5usize, 1..4usize, 1..3usize, 0..4usize),
         (groups, inputs, outputs) in (1..4usize, size(300), size(40)),
@@ -101,7 +114,7 @@ proptest! {
         for (kind, fold) in folds {
             let expected: Vec<f32> = values.chunks(columns).filter_map(|row| row.iter().copied().reduce(fold)).collect();
             let prim = Prim::Reduce { kind, axes: [1][..].into() };
-prop_assert!(at_every_level(&prim, std::slice::from_ref(&x)) == expected);
+            prop_assert!(at_every_level(&prim, std::slice::from_ref(&x)) == expected);
         }
     }
 }

@@ -48,8 +48,8 @@ impl Function {
         Function { graph, params, results, targets, replays, is_stateful, blocks, nodes }
     }
 
-    /// Copies the nodes into `graph`, with `args` for the parameters. Their names start with the site's. Returns
-    /// the copies of the results and the targets.
+    /// Copies the nodes into `graph`, with `args` for the parameters. Their names start with the site's.
+    /// Returns the copies of the results and the targets.
     pub fn inline(
         &self,
         graph: &Graph,
@@ -128,11 +128,12 @@ impl Function {
 
 /// Runs a body again and again, each time on its last results.
 ///
-/// Its operands are the first values of what is carried, then what stays the same. Its results are the last values
-/// of what is carried, then its history: what each iteration was given, and what its stateful nodes gave.
+/// Its operands are the first values of what is carried, then what stays the same. Its results are the last
+/// values of what is carried, then its history: what each iteration was given, and what its stateful nodes
+/// gave.
 ///
-/// A loop without a condition is the gradient of one with. It takes that history as a last operand, and runs once
-/// for each of its iterations, backward. Its body's last parameters are what that iteration was given.
+/// A loop without a condition is the gradient of one with. It takes that history as a last operand, and runs
+/// once for each of its iterations, backward. Its body's last parameters are what that iteration was given.
 pub struct Loop {
     /// Gives a scalar `bool` from the same parameters as the body.
     pub condition: Option<Function>,

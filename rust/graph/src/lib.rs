@@ -2,8 +2,8 @@
 //!
 //! An op is a [`Rule`]: a function from [`Val`]s to `Val`s that records primitives in a [`Trace`]. The same
 //! rule infers shapes when a node is added and lowers the node when a run is planned. `library` holds what
-//! rules are made of, and `ops` gives them TensorFlow's names. Whatever touches state is an [`Effect`] instead, so
-//! rules are pure, and `gradient` derives theirs from one table over the primitives.
+//! rules are made of, and `ops` gives them TensorFlow's names. Whatever touches state is an [`Effect`]
+//! instead, so rules are pure, and `gradient` derives theirs from one table over the primitives.
 
 #![forbid(unsafe_code)]
 

@@ -29,7 +29,8 @@ impl ResourceType {
     }
 }
 
-/// The type of one tensor in a resource. Any number is kept as it is, so foreign handles survive a round trip.
+/// The type of one tensor in a resource. Any number is kept as it is, so foreign handles survive a round
+/// trip.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct DTypeAndShape {
     /// TensorFlow's `DataType` number.

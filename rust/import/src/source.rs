@@ -1,7 +1,7 @@
 //! A model's bytes, and weights that are left in its file.
 //!
-//! A plan packs weights for its kernels, so a graph that held them too would double a model's memory. They are
-//! read back on demand rather than mapped, as a mapped file that is cut short kills the process.
+//! A plan packs weights for its kernels, so a graph that held them too would double a model's memory. They
+//! are read back on demand rather than mapped, as a mapped file that is cut short kills the process.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};

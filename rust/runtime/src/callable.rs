@@ -103,8 +103,8 @@ pub struct Run<'a> {
 }
 
 impl Callable {
-    /// Among what is `given`, a `Value` is a feed, a `Hold` is a tensor that an earlier part of the run computed, and
-    /// a `Run` is a node that it ran.
+    /// Among what is `given`, a `Value` is a feed, a `Hold` is a tensor that an earlier part of the run
+    /// computed, and a `Run` is a node that it ran.
     pub(crate) fn new(session: &Session, fetches: &[Fetch], given: &[Fetch]) -> Result<Callable> {
         let (context, graph) = (&session.context, session.graph());
         let mut request = Request::new(graph.clone(), context.device);

@@ -21,7 +21,8 @@ pub struct Value {
 }
 
 impl Value {
-    /// What `feed` stands for, on `device` or else the context's own. With `as_resource`, a handle stands for itself.
+    /// What `feed` stands for, on `device` or else the context's own. With `as_resource`, a handle stands for
+    /// itself.
     pub fn new(
         context: &Arc<Context>,
         feed: Feed,
@@ -200,7 +201,8 @@ pub struct Operator {
     by_operands: Memo<Arc<Compiled>, 64>,
 }
 
-/// What a plan for an operand rests on. A list that may be of sizes has a fixed length, so that ranks follow from it.
+/// What a plan for an operand rests on. A list that may be of sizes has a fixed length, so that ranks follow
+/// from it.
 #[inline]
 fn fixed_shape(operand: &Tensor) -> Option<&[usize]> {
     let short = matches!(*operand.shape(), [] | [..=8] | [..=8, 2]);

@@ -1,4 +1,5 @@
-//! Running graphs and functions: sessions, streams and eager code, and the handles and resources that they share.
+//! Running graphs and functions: sessions, streams and eager code, and the handles and resources that they
+//! share.
 //!
 //! ```
 //! use std::sync::Arc;

@@ -7,8 +7,8 @@ use hilt_graph::{Graph, NodeId, Op, Target, TensorId};
 
 use crate::{Feed, Fetch, Fetched, Results, Session, TensorHandle};
 
-/// A run whose feeds arrive, and whose fetches are taken, in any number of parts. What a later part needs waits
-/// behind handles, which are freed when the last fetch is taken, a part fails, or this is dropped.
+/// A run whose feeds arrive, and whose fetches are taken, in any number of parts. What a later part needs
+/// waits behind handles, which are freed when the last fetch is taken, a part fails, or this is dropped.
 pub struct PartialRun {
     session: Session,
     /// What has not been fed or fetched yet.

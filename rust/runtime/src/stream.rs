@@ -35,8 +35,8 @@ pub struct Step<'a> {
 }
 
 impl Stream {
-    /// `state` pairs each input with the output that feeds it. Entries of `initial` that are not state are fed
-    /// at every step.
+    /// `state` pairs each input with the output that feeds it. Entries of `initial` that are not state are
+    /// fed at every step.
     pub fn new(
         session: &Session,
         fetches: &[Fetch],

@@ -109,3 +109,31 @@ fn a_state_that_grows_by_a_row_each_step_builds_one_plan() {
     }
     assert_eq!(session.stats().plans_built, 1);
 }
+
+#[test]
+fn a_variable_is_updated_in_place_unless_a_reader_holds_it() {
+    let graph = Graph::default();
+    let types = || vec![("types".to_owned(), Attr::Facts(vec![Fact::shaped(DType::F32, &[64, WIDTH])]))];
+    let name = ("shared_name".to_owned(), Attr::Text("v".into()));
+    let (variable, ones) =
+        (add(&graph, "VarHandleOp", &[], [types(), vec![name]].concat()), constant(&graph, filled(64, 1.0)));
+    let [set, bump] = ["AssignVariableOp", "AssignAddVariableOp"]
+        .map(|op| add(&graph, op, &[variable, ones], types()).node);
+    let read = add(&graph, "ReadVariableOp", &[variable], types());
+    let session = session(graph);
+    let run = |node| drop(session.run(&[Fetch::Run(node)], &[]).unwrap());
+    let value = || match session.run(&[Fetch::Value(read)], &[]).unwrap().pop() {
+        Some(Fetched::Value(tensor)) => tensor,
+        _ => panic!("expected a value"),
+    };
+    run(set);
+    run(bump);
+    let address = value().as_ptr();
+    run(bump);
+    let snapshot = value();
+    assert_eq!((snapshot.as_ptr(), snapshot.to_vec::<f32>().unwrap()[0]), (address, 3.0));
+
+    run(bump);
+    assert_ne!(value().as_ptr(), address);
+    assert_eq!([snapshot, value()].map(|tensor| tensor.to_vec::<f32>().unwrap()[0]), [3.0, 4.0]);
+}

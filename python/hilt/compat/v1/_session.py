@@ -93,7 +93,7 @@ class Session(hilt.Session):
         return call
 
     def partial_run_setup(self, fetches: Any, feeds: Any = None) -> _native.PartialRun:
-        """Returns the handle of a run whose `feeds` are given, and whose `fetches` are taken, in several parts."""
+        """Returns the handle of a run that is fed and fetched in several parts."""
         return _native.PartialRun(self, fetches, list(nests.leaves(feeds)))
 
     def partial_run(

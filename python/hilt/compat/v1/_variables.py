@@ -69,7 +69,7 @@ def assign(
     use_locking: bool | None = None,
     name: str | None = None,
 ) -> Any:
-    """As `ref.assign`. The shape can change only as far as the variable's own allows, whatever `validate_shape` is."""
+    """As `ref.assign`. Whatever `validate_shape` is, the value must suit the variable's own shape."""
     return ref.assign(value, use_locking, name)
 
 
@@ -88,7 +88,7 @@ def assign_sub(
 
 
 def global_variables(scope: str | None = None) -> list[hilt.Variable]:
-    """Returns the default graph's variables; with `scope`, those whose names start with that regular expression."""
+    """Returns the default graph's variables, or those whose names start with the pattern `scope`."""
     return [variable for variable in get_default_graph()._variables if re.match(scope or "", variable.name)]
 
 

@@ -108,7 +108,7 @@ class Optimizer:
         global_step: Variable | None = None,
         name: str | None = None,
     ) -> Any:
-        """Updates each variable that has a gradient, and then adds 1 to `global_step`. In a graph, returns the op."""
+        """Updates each variable that has a gradient, then adds 1 to `global_step`. Returns the op, if any."""
         pairs = [(gradient, variable) for gradient, variable in grads_and_vars if gradient is not None]
         if not pairs:
             raise _invalid("no variable has a gradient: the loss does not depend on any of them")
@@ -166,7 +166,7 @@ class GradientDescentOptimizer(Optimizer):
 
 
 class MomentumOptimizer(Optimizer):
-    """Steps along a sum of the gradients that decays by `momentum`; with `use_nesterov`, one step ahead of it."""
+    """Steps along a sum of the gradients that decays by `momentum`; with `use_nesterov`, ahead of it."""
 
     def __init__(
         self,

@@ -62,8 +62,8 @@ pub enum Prim {
     Map(Arc<Program>),
     /// `(x)`: without the reduced `axes`, which are in increasing order.
     Reduce { kind: Reduction, axes: Axes },
-    /// `(x, sizes)`: summed over the axes along which a tensor of `sizes` would be stretched to match `x`. The
-    /// scheduler makes it a reduction, or nothing.
+    /// `(x, sizes)`: summed over the axes along which a tensor of `sizes` would be stretched to match `x`.
+    /// The scheduler makes it a reduction, or nothing.
     SumTo,
     /// `(x)`: running sums along `axis`; with `exclusive`, each leaves its own element out.
     CumSum { axis: usize, exclusive: bool },

@@ -12,7 +12,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::null;
 
-use hilt_core::prim::Product;
+use hilt_core::prim::{Elementwise, Product, Program};
 use hilt_core::{Buffer, DType, Result};
 use tile::{Strip, Tiles};
 pub(crate) use weights::{Weights, prepack};
@@ -28,6 +28,8 @@ const BLOCK: usize = 64 << 10;
 const MAX_DEPTH: usize = STRIP / 6;
 /// Unpacked rows are far apart, and the processor follows only so many streams.
 const UNPACKED_DEPTH_BLOCK: usize = 16;
+/// Up to this depth, the far-apart columns of a transposed strip stay in cache, and are read where they are.
+const TRANSPOSED_DEPTH: usize = 128;
 /// Multiply-adds below which a product is not shared between threads, and above which a task is split so that
 /// a run can be stopped promptly.
 const SHARED_WORK: usize = 1 << 21;
@@ -49,12 +51,21 @@ pub(crate) trait Rows {
     /// The ranges must be within the operand, and `scratch` must have room for them.
     unsafe fn strip(&self, rows: Range<usize>, depth: Range<usize>, scratch: *mut f32)
     -> (*const f32, isize);
+
+    /// If its columns are dense instead: its first element, and the distance between them.
+    fn transposed(&self) -> Option<(*const f32, isize)> {
+        None
+    }
 }
 
 /// A strided matrix: its first element, and the strides of its rows and columns.
 pub(crate) struct Matrix(pub *const f32, pub isize, pub isize);
 
 impl Rows for Matrix {
+    fn transposed(&self) -> Option<(*const f32, isize)> {
+        (self.1 == 1 && self.2 != 1).then_some((self.0, self.2))
+    }
+
     #[inline]
     unsafe fn strip(
         &self,
@@ -100,6 +111,19 @@ pub(crate) struct Gemm {
     depth_block: usize,
     column_block: usize,
     epilogue: Option<Code>,
+    /// The epilogue, if it only multiplies by a number. Tiles then do that themselves.
+    scale: Option<f32>,
+}
+
+/// The number by which `program` multiplies its input, if that is all it does.
+fn factor(program: &Program) -> Option<f32> {
+    let [literal, product] = &program.steps[..] else { return None };
+    match (literal.op, product.op, &product.args[..]) {
+        (Elementwise::Literal(DType::F32, [a, b, c, d, ..]), Elementwise::Mul, [0, 1] | [1, 0]) => {
+            Some(f32::from_le_bytes([a, b, c, d]))
+        }
+        _ => None,
+    }
 }
 
 thread_local! {
@@ -127,6 +151,7 @@ impl Gemm {
             weights,
             packed: product.packed,
             epilogue,
+            scale: product.epilogue.as_deref().and_then(factor),
         })
     }
 
@@ -150,7 +175,8 @@ impl Gemm {
         }
         let wanted = (4 * call.threads()).max(work / TASK_WORK);
         let long_rows = !self.packed && rows <= self.tiles.height;
-        let narrow = columns.div_ceil(call.threads()).next_multiple_of(64);
+        // Threads share out the longer side, so that the least is read twice.
+        let narrow = columns.div_ceil(if rows > columns { 1 } else { call.threads() }).next_multiple_of(64);
         let width = if long_rows {
             columns.div_ceil(wanted / 4).next_multiple_of(64)
         } else {
@@ -252,16 +278,24 @@ impl Gemm {
         for depth in blocks(self.depth, depth_block) {
             let (b, b_row, b_panel) = panels(depth.clone());
             let (accumulate, last) = (depth.start > 0, depth.end == self.depth);
+            let transposed = operands.a.transposed().filter(|_| depth.len() <= TRANSPOSED_DEPTH);
             let mut row = rows.start;
             while row < rows.end {
-                let (tile, height) = self.tiles.best(rows.end - row);
+                let (tile, height) = self.tiles.best(rows.end - row, transposed.is_some());
                 let (c, bias, c_row) = self.at(operands, row, columns.start);
                 let (bias, columns) = (if last { bias } else { null() }, columns.len());
                 // SAFETY: the strip is within the block, and no larger than the scratch.
                 unsafe {
-                    let (a, a_row) =
-                        operands.a.strip(row..row + height, depth.clone(), scratch.as_mut_ptr().cast());
-                    let continues = row + height < rows.end && a != scratch.as_ptr().cast();
+                    let (a, a_row) = match transposed {
+                        Some((first, stride)) => {
+                            (first.wrapping_offset(row as isize + depth.start as isize * stride), stride)
+                        }
+                        None => {
+                            operands.a.strip(row..row + height, depth.clone(), scratch.as_mut_ptr().cast())
+                        }
+                    };
+                    let continues =
+                        row + height < rows.end && a != scratch.as_ptr().cast() && transposed.is_none();
                     tile(&Strip {
                         continues,
                         a,
@@ -275,8 +309,9 @@ impl Gemm {
                         columns,
                         accumulate,
                         bias,
+                        scale: self.scale.filter(|_| last),
                     });
-                    if last {
+                    if last && self.scale.is_none() {
                         self.finish(c, c_row, height, columns)?;
                     }
                 }

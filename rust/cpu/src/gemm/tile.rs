@@ -5,9 +5,10 @@ use rten_simd::ops::{BitOps, NumOps};
 
 use crate::simd::{Compiled, Level, SimdFn};
 
-/// `c (+)= a b (+ bias)` for a few rows. `b` is read in panels that are two vectors wide, and whole.
+/// `c = (a b (+ c) (+ bias)) (* scale)` for a few rows. `b` is read in panels that are two vectors wide, and
+/// whole.
 pub(super) struct Strip {
-    /// Rows of `depth` consecutive elements.
+    /// Rows of `depth` consecutive elements, `a_row` apart. For a transposed tile, it is columns that are.
     pub a: *const f32,
     pub a_row: isize,
     pub b: *const f32,
@@ -22,15 +23,18 @@ pub(super) struct Strip {
     pub accumulate: bool,
     /// One per column, or null.
     pub bias: *const f32,
+    pub scale: Option<f32>,
     /// Another strip follows `a` in memory, and is fetched meanwhile.
     pub continues: bool,
 }
 
 /// Keeps `ROWS` by `PANELS` panels of the result in registers. Few rows take more panels, to have enough
 /// independent sums to hide the latency of a multiply-add.
-struct Tile<const ROWS: usize, const PANELS: usize>;
+struct Tile<const ROWS: usize, const PANELS: usize, const TRANSPOSED: bool>;
 
-impl<const ROWS: usize, const PANELS: usize> SimdFn for Tile<ROWS, PANELS> {
+impl<const ROWS: usize, const PANELS: usize, const TRANSPOSED: bool> SimdFn
+    for Tile<ROWS, PANELS, TRANSPOSED>
+{
     type Args = Strip;
     type Output = ();
 
@@ -41,11 +45,11 @@ impl<const ROWS: usize, const PANELS: usize> SimdFn for Tile<ROWS, PANELS> {
         // SAFETY: the panels are within the strip.
         unsafe {
             while panel + PANELS <= panels {
-                tile::<I, ROWS, PANELS>(isa, strip, panel);
+                tile::<I, ROWS, PANELS, TRANSPOSED>(isa, strip, panel);
                 panel += PANELS;
             }
             while PANELS > 1 && panel < panels {
-                tile::<I, ROWS, 1>(isa, strip, panel);
+                tile::<I, ROWS, 1, TRANSPOSED>(isa, strip, panel);
                 panel += 1;
             }
         }
@@ -54,10 +58,15 @@ impl<const ROWS: usize, const PANELS: usize> SimdFn for Tile<ROWS, PANELS> {
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "plain counted loops unroll into registers")]
-unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(isa: I, strip: &Strip, first: usize) {
+unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize, const TRANSPOSED: bool>(
+    isa: I,
+    strip: &Strip,
+    first: usize,
+) {
     let ops = isa.f32();
     let lanes = ops.len();
-    let Strip { a, a_row, b, b_row, b_panel, c, c_row, depth, columns, accumulate, bias, continues } = *strip;
+    let Strip { a, a_row, b, b_row, b_panel, c, c_row, depth, columns, accumulate, bias, scale, continues } =
+        *strip;
     let mut sums = [[[ops.zero(); 2]; PANELS]; ROWS];
     // SAFETY: `Strip` describes what is read and written; masks keep the last vectors within `columns`.
     unsafe {
@@ -70,13 +79,14 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(isa: I, strip: &S
             (0..2 * lanes).step_by(16).for_each(|line| ops.prefetch(results.wrapping_add(line)));
         }
         let (mut a, mut b) = (a, b.add(first * b_panel));
+        let (down, along) = if TRANSPOSED { (1, a_row) } else { (a_row, 1) };
         macro_rules! step {
             ($k:expr) => {
                 for panel in 0..PANELS {
                     let weights = b.add(panel * b_panel);
                     let weights = [ops.load_ptr(weights), ops.load_ptr(weights.add(lanes))];
                     for row in 0..ROWS {
-                        let x = ops.splat(a.offset(row as isize * a_row).add($k).read());
+                        let x = ops.splat(a.offset(row as isize * down + $k as isize * along).read());
                         for half in 0..2 {
                             sums[row][panel][half] = ops.mul_add(x, weights[half], sums[row][panel][half]);
                         }
@@ -90,7 +100,7 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(isa: I, strip: &S
             step!(1);
             step!(2);
             step!(3);
-            a = a.add(4);
+            a = a.wrapping_offset(4 * along);
         }
         for k in 0..depth % 4 {
             step!(k);
@@ -108,7 +118,14 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(isa: I, strip: &S
                     if !bias.is_null() {
                         sum = ops.add(sum, ops.load_ptr(bias.add(column)));
                     }
-                    ops.store_ptr(sum, target);
+                    ops.store_ptr(
+                        scale.map_or(
+                            sum,
+                            #[inline(always)]
+                            |scale| ops.mul(sum, ops.splat(scale)),
+                        ),
+                        target,
+                    );
                 }
             }
         } else {
@@ -123,7 +140,7 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(isa: I, strip: &S
                     if !bias.is_null() {
                         sum += bias.add(column).read();
                     }
-                    target.write(sum);
+                    target.write(scale.map_or(sum, |scale| sum * scale));
                 }
             }
         }
@@ -169,22 +186,26 @@ pub(super) struct Tiles {
     pub width: usize,
     /// The rows in the largest tile.
     pub height: usize,
-    by_rows: [unsafe fn(&Strip); 7],
+    /// Plain, then transposed.
+    by_rows: [[unsafe fn(&Strip); 7]; 2],
     pub dot: Compiled<Dot>,
 }
 
 impl Tiles {
     pub fn new(level: Level) -> Tiles {
         let (lanes, registers) = level.registers();
-        let by_rows = [
-            level.compile::<Tile<1, 4>>(),
-            level.compile::<Tile<2, 2>>(),
-            level.compile::<Tile<3, 1>>(),
-            level.compile::<Tile<4, 1>>(),
-            level.compile::<Tile<5, 1>>(),
-            level.compile::<Tile<6, 1>>(),
-            level.compile::<Tile<12, 1>>(),
-        ];
+        fn all<const TRANSPOSED: bool>(level: Level) -> [unsafe fn(&Strip); 7] {
+            [
+                level.compile::<Tile<1, 4, TRANSPOSED>>(),
+                level.compile::<Tile<2, 2, TRANSPOSED>>(),
+                level.compile::<Tile<3, 1, TRANSPOSED>>(),
+                level.compile::<Tile<4, 1, TRANSPOSED>>(),
+                level.compile::<Tile<5, 1, TRANSPOSED>>(),
+                level.compile::<Tile<6, 1, TRANSPOSED>>(),
+                level.compile::<Tile<12, 1, TRANSPOSED>>(),
+            ]
+        }
+        let by_rows = [all::<false>(level), all::<true>(level)];
         Tiles {
             width: 2 * lanes,
             height: if registers >= 32 { 12 } else { 6 },
@@ -195,12 +216,13 @@ impl Tiles {
 
     /// The tile that takes the most of `rows`, and how many that is.
     #[inline]
-    pub fn best(&self, rows: usize) -> (unsafe fn(&Strip), usize) {
+    pub fn best(&self, rows: usize, transposed: bool) -> (unsafe fn(&Strip), usize) {
+        let by_rows = &self.by_rows[usize::from(transposed)];
         match rows {
-            12.. if self.height == 12 => (self.by_rows[6], 12),
+            12.. if self.height == 12 => (by_rows[6], 12),
             // Two middling tiles beat a full one and a sliver.
-            7 | 8 => (self.by_rows[3], 4),
-            _ => (self.by_rows[rows.min(6) - 1], rows.min(6)),
+            7 | 8 => (by_rows[3], 4),
+            _ => (by_rows[rows.min(6) - 1], rows.min(6)),
         }
     }
 }

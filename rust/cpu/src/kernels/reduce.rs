@@ -1,4 +1,5 @@
-//! Sums, products, extremes and running sums. Floats are summed in `f64`, so that error does not grow with length.
+//! Sums, products, extremes and running sums. Floats are summed in `f64`, so that error does not grow with
+//! length.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -59,7 +60,8 @@ struct Part {
 }
 
 const COLUMNS: usize = 256;
-/// A reduction of more elements than this into few outputs is split, for threads and so that it can be stopped.
+/// A reduction of more elements than this into few outputs is split, for threads and so that it can be
+/// stopped.
 const SPAN: usize = 1 << 17;
 
 struct Reduce<T, F>(PhantomData<(T, F)>);

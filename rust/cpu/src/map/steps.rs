@@ -156,7 +156,7 @@ pub(super) fn select(level: Level, op: Elementwise, dtype: DType) -> Result<Step
     Ok(match (op, dtype) {
         (Cast(to), _) => cast(level, dtype, to)?,
         (Select, _) => {
-            with_size!(dtype.size(), T => step!(level, |c: u8, x: T, y: T| if c != 0 { x } else { y }))
+            with_size!(dtype.size(), T => step!(level, |c: u8, x: T, y: T| y ^ ((x ^ y) & T::from(c != 0).wrapping_neg())))
         }
         (BitAnd, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x & y)),
         (BitOr, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x | y)),

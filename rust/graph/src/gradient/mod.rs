@@ -7,8 +7,8 @@ use hilt_core::{DType, ErrorKind, Fact, Result, ensure};
 use crate::{Args, Rule, Trace, Val};
 
 impl Rule {
-    /// The rule that takes this one's operands and then the gradients of its outputs `given`, and gives those of
-    /// the `wanted` operands that they reach. Also returns which those are.
+    /// The rule that takes this one's operands and then the gradients of its outputs `given`, and gives those
+    /// of the `wanted` operands that they reach. Also returns which those are.
     ///
     /// `operands` has `None` for each that is left out. The new rule, and the numbers in `wanted`, skip them.
     pub fn gradient(

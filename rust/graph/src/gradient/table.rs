@@ -176,8 +176,8 @@ fn gather<'a>(dy: Val<'a>, x: Val<'a>, indices: Val<'a>, axis: i64, batch: i64) 
     scatter(dy, positions, batches * outer * size, shape.part(axis + 1, i64::MAX)).reshape(shape)
 }
 
-/// For each element, the product of the others along `axes`. It never divides by zero, and where one other element
-/// is zero it still depends on that one, so the second derivative holds too.
+/// For each element, the product of the others along `axes`. It never divides by zero, and where one other
+/// element is zero it still depends on that one, so the second derivative holds too.
 fn product_of_others<'a>(x: Val<'a>, axes: &[usize]) -> Val<'a> {
     let is_zero = x.equal(0.0);
     let of_others = |each: Val<'a>| each.reduce_keeping(Reduction::Sum, axes) - each;

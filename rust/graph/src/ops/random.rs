@@ -1,4 +1,5 @@
-//! Random draws. Each is a function of a key, which the effect `RandomKey` gives, so a gradient sees the same draw.
+//! Random draws. Each is a function of a key, which the effect `RandomKey` gives, so a gradient sees the same
+//! draw.
 
 use hilt_core::{DType, Result};
 

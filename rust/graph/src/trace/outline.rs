@@ -1,8 +1,8 @@
 //! Replaying a trace on shapes and small values alone, without running it.
 //!
-//! A rule may need a value that is no constant, such as the condition of an `If` on a size. If it follows from
-//! the feeds' shapes and small integers, the trace guesses the value that it has in this run. Replaying checks
-//! those guesses before a later run, and finds the shapes to report when one fails.
+//! A rule may need a value that is no constant, such as the condition of an `If` on a size. If it follows
+//! from the feeds' shapes and small integers, the trace guesses the value that it has in this run. Replaying
+//! checks those guesses before a later run, and finds the shapes to report when one fails.
 
 use hilt_core::{DType, Error, Fact, Prim, Result, Tensor, Watch};
 use hilt_cpu::Cpu;

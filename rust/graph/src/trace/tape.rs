@@ -1,7 +1,7 @@
 //! Reverse-mode differentiation within one rule.
 //!
-//! The tape is apart from the trace's entries, which are folded and shared. The backward pass is taped like any
-//! other, so gradients have gradients.
+//! The tape is apart from the trace's entries, which are folded and shared. The backward pass is taped like
+//! any other, so gradients have gradients.
 
 use hilt_core::{Prim, Result};
 use smallvec::SmallVec;
@@ -75,7 +75,8 @@ impl<'a> Val<'a> {
         Val { step: None, ..self }
     }
 
-    /// Itself, with the gradient of `formula`, which has the same value and is traced only when that is needed.
+    /// Itself, with the gradient of `formula`, which has the same value and is traced only when that is
+    /// needed.
     pub fn differentiated_as(self, formula: impl FnOnce() -> Self) -> Self {
         if self.step.is_none() { self } else { self.trace.track(None, &[formula()], self.id()) }
     }

@@ -152,7 +152,8 @@ impl<'a> Val<'a> {
     }
 
     /// The elements of a small integer or `bool` value that the rule cannot go on without. If they are no
-    /// constant, the plan holds only while they stay the same; if they depend on data, the error is `NotStatic`.
+    /// constant, the plan holds only while they stay the same; if they depend on data, the error is
+    /// `NotStatic`.
     pub fn demand(self) -> Result<Vec<i64>> {
         let dtype = self.dtype();
         ensure!(dtype.is_int() || dtype == DType::Bool, InvalidType, "expected integers, but got {dtype}");

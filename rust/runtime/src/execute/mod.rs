@@ -1,7 +1,8 @@
 //! Running plans on the calling thread.
 //!
-//! A `frame` is one plan's stages, in order. A stage that must wait for a queue, and a call that holds one, is a
-//! future; the frame goes on with what does not depend on it. Only when nothing can go on does the thread sleep.
+//! A `frame` is one plan's stages, in order. A stage that must wait for a queue, and a call that holds one,
+//! is a future; the frame goes on with what does not depend on it. Only when nothing can go on does the
+//! thread sleep.
 
 mod calls;
 mod effects;

@@ -125,7 +125,8 @@ pub(super) fn assemble(
     })
 }
 
-/// A result that nothing reads is freed at once, so that it does not keep a variable from being updated in place.
+/// A result that nothing reads is freed at once, so that it does not keep a variable from being updated in
+/// place.
 fn free_after_last_use(stages: &mut [Stage], results: &[Source], count: usize) {
     fn registers(sources: &[Source]) -> impl Iterator<Item = usize> {
         sources

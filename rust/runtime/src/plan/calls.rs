@@ -1,5 +1,5 @@
-//! Lowering what cannot be one straight line: a choice on data, a loop, and a node that needs a rank or an axis
-//! that depends on data. Each becomes a call, which is planned when it is reached.
+//! Lowering what cannot be one straight line: a choice on data, a loop, and a node that needs a rank or an
+//! axis that depends on data. Each becomes a call, which is planned when it is reached.
 
 use std::sync::Arc;
 
@@ -164,7 +164,8 @@ impl Lowerer<'_> {
         Ok(Decision::Called)
     }
 
-    /// The missing feed or op that `target` depends on, if any. It must not fail a branch that does not use it.
+    /// The missing feed or op that `target` depends on, if any. It must not fail a branch that does not use
+    /// it.
     fn certain_failure(&mut self, target: Target) -> Option<Error> {
         let (mut stack, mut seen) = (vec![target], FxHashSet::default());
         while let Some(target) = stack.pop() {

@@ -184,7 +184,8 @@ impl Fuser<'_> {
         }
     }
 
-    /// Each original is dropped as soon as nothing reads it, so that a model's weights are never all held twice.
+    /// Each original is dropped as soon as nothing reads it, so that a model's weights are never all held
+    /// twice.
     fn pack(&mut self, backend: &dyn Backend, watch: &Watch) -> Result<()> {
         let mut readers = self.readers();
         for (entry, _) in self.entries.iter_mut().zip(&readers).filter(|(_, readers)| **readers == 0) {

@@ -1,7 +1,7 @@
 //! Which blocking ops each node must wait for.
 //!
-//! Work in different lanes is never fused or scheduled together. So while a dequeue waits, the executor can run
-//! all that does not depend on it, such as the enqueue that it waits for.
+//! Work in different lanes is never fused or scheduled together. So while a dequeue waits, the executor can
+//! run all that does not depend on it, such as the enqueue that it waits for.
 
 use std::sync::Arc;
 

@@ -14,7 +14,8 @@ use super::survey::Survey;
 use super::{Call, Lane, Region, Request};
 use crate::Context;
 
-/// The nodes between two looks at whether the run must stop. A small plan is built even under the shortest timeout.
+/// The nodes between two looks at whether the run must stop. A small plan is built even under the shortest
+/// timeout.
 const CHECK_EVERY: usize = 256;
 
 pub(super) struct Lowered {
@@ -223,7 +224,8 @@ impl Lowerer<'_> {
         node.blame(error, inputs.iter().map(|&id| self.out.trace.value(id).fact()))
     }
 
-    /// Attributes what follows to `node`, whose work comes after that of `earlier`. Returns its device and lane.
+    /// Attributes what follows to `node`, whose work comes after that of `earlier`. Returns its device and
+    /// lane.
     pub fn enter_after(
         &mut self,
         id: NodeId,

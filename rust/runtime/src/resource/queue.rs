@@ -1,7 +1,7 @@
 //! First-in, first-out queues.
 //!
-//! An op that cannot finish at once joins a line, and only the first in each line may go on. It moves its elements
-//! itself, and a dequeue moves all of them in one step, so one that gives up has taken nothing.
+//! An op that cannot finish at once joins a line, and only the first in each line may go on. It moves its
+//! elements itself, and a dequeue moves all of them in one step, so one that gives up has taken nothing.
 
 use std::collections::VecDeque;
 use std::pin::Pin;

@@ -204,7 +204,8 @@ impl State {
 
     fn release(&self, id: u128) {
         thread_local! {
-            /// Set while this thread frees a tensor of handles. A chain of them is freed in a loop, not by recursion.
+            /// Set while this thread frees a tensor of handles. A chain of them is freed in a loop, not by
+            /// recursion.
             static WAITING: RefCell<Option<Vec<Slot>>> = const { RefCell::new(None) };
         }
         let slot = lock(&self.table).remove(id);
