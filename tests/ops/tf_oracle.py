@@ -2,7 +2,7 @@
 
 A case is `fn(module, *inputs)`. TensorFlow gives the expected values (eagerly) and static shapes (in a
 graph). Hilt then builds the function once per `Mode`, so that constant folding, static inference and
-run-time inference all have to reach that answer.
+run-time inference all have to reach that answer, and runs it eagerly too.
 """
 
 import zlib
@@ -89,8 +89,13 @@ class Mode(NamedTuple):
 
 
 STATIC = Mode("static shape")
-MODES = [Mode("constant"), STATIC, Mode("unknown sizes"), Mode("unknown rank")]
-ARG_MODES = [Mode("static shape", "constant"), Mode("static shape", "fed"), Mode("unknown sizes", "fed")]
+MODES = [Mode("constant"), STATIC, Mode("unknown sizes"), Mode("unknown rank"), Mode("eager")]
+ARG_MODES = [
+    Mode("static shape", "constant"),
+    Mode("static shape", "fed"),
+    Mode("unknown sizes", "fed"),
+    Mode("eager", "constant"),
+]
 
 
 class Case:
@@ -116,7 +121,7 @@ class Case:
         self.tolerance = {"ulps": ulps, "atol": atol, "signed_zeros": signed_zeros}
         modes = MODES + (ARG_MODES if any(isinstance(x, Arg) for x in inputs) else [])
         if not any(isinstance(x, np.ndarray) for x in inputs):
-            modes = [mode for mode in modes if mode.inputs == "static shape"]
+            modes = [mode for mode in modes if mode.inputs in ("static shape", "eager")]
         barred = ["unknown rank", "unknown sizes"][: 2 if needs_sizes else int(needs_rank)]
         self.modes = [mode for mode in modes if mode.inputs not in barred]
 
@@ -168,16 +173,25 @@ def _as_array(value):
     return np.array(value, object) if isinstance(value, bytes) else np.asarray(value)
 
 
-def run_tensorflow(fn, inputs, module=tf):
+def _run_eagerly(module, fn, inputs, args="python"):
     def operand(x):
         if isinstance(x, np.ndarray):
-            return tf.constant(x, dtype_name(x))
-        return x.value if isinstance(x, Arg) else x
+            return module.constant(x, dtype_name(x))
+        if isinstance(x, Arg):
+            return x.value if args == "python" else operand(array(x.value, x.dtype))
+        return x
 
-    return [_as_array(t.numpy()) for t in _as_list(fn(module, *map(operand, inputs)))]
+    outputs = _as_list(fn(module, *map(operand, inputs)))
+    return outputs, [_as_array(t.numpy()) for t in outputs]
+
+
+def run_tensorflow(fn, inputs, module=tf):
+    return _run_eagerly(module, fn, inputs)[1]
 
 
 def run_hilt(fn, inputs, mode, module=hilt):
+    if mode.inputs == "eager":
+        return _run_eagerly(module, fn, inputs, mode.args)
     graph, outputs, feeds = build(module, fn, inputs, mode)
     with hilt.Session(graph) as sess:
         return outputs, [_as_array(value) for value in sess.run(outputs, feeds)]
@@ -223,7 +237,7 @@ def check(case, oracle=tf, module=hilt):
                 assert tensor.dtype.name == dtype_name(want)
                 shape = dims(tensor.shape)
                 assert refines(list(want.shape), shape), f"static shape {shape}, result {want.shape}"
-                if mode.inputs in ("constant", "static shape") and mode.args != "fed":
+                if mode.inputs in ("constant", "static shape", "eager") and mode.args != "fed":
                     assert refines(shape, tf_dims), f"static shape {shape}, TensorFlow infers {tf_dims}"
         except Exception as error:
             error.add_note(f"in {mode}")
