@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hilt
-from hilt.errors import InvalidArgumentError, UnimplementedError
+from hilt.errors import DataLossError, InvalidArgumentError, UnimplementedError
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 STATES = {
@@ -46,3 +46,14 @@ def test_a_snapshot_of_a_later_format_is_refused():
 def test_a_pickled_resource_handle():
     handle = pickle.loads((FIXTURES / "resource_handle_v1.pickle").read_bytes())
     assert handle == hilt.ResourceHandle(name="v", hash_code=7, dtypes_and_shapes=[(1, (2, -1))])
+
+
+def test_a_variable_file_and_its_checksums(tmp_path):
+    path = FIXTURES / "variables_v1.safetensors"
+    variables = {name: hilt.Variable(np.ones_like(STATES[name])) for name in ["weights", "count", "flags"]}
+    hilt.load_variables(path, variables)
+    for name, variable in variables.items():
+        np.testing.assert_array_equal(variable.numpy(), STATES[name], strict=True)
+    (tmp_path / "damaged").write_bytes(path.read_bytes()[:-1] + b"\1")
+    with pytest.raises(DataLossError, match="checksum"):
+        hilt.load_variables(tmp_path / "damaged", variables)
