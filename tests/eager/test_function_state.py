@@ -3,6 +3,7 @@
 import pytest
 
 import hilt
+from hilt.compat import v1
 from hilt.errors import InvalidArgumentError
 
 both_forms = pytest.mark.parametrize("wrap", [lambda fn: fn, hilt.function], ids=["eager", "function"])
@@ -215,3 +216,30 @@ def test_each_call_and_iteration_draws_anew():
         return hilt.while_loop(*grow, [first], [[None]])[0]
 
     assert len({*fn().numpy(), *fn().numpy()}) == 10
+
+
+def test_variable_made_in_each_call_in_a_graph():
+    fn = hilt.function(fresh)
+    with hilt.Graph().as_default() as graph:
+        results = [fn(hilt.constant(1)) for _ in range(3)]
+        initialize = v1.global_variables_initializer()
+    with hilt.Session(graph) as sess:
+        sess.run(initialize)
+        assert [sess.run(results) for _ in range(2)] == [[101] * 3] * 2
+
+
+def test_result_of_an_update_means_the_same_in_a_function():
+    def fn(v):
+        first = v.assign_add(1)
+        second = v.assign_add(1)
+        return first * 10 + second
+
+    assert int(hilt.function(fn)(hilt.Variable(0))) == int(fn(hilt.Variable(0)))
+
+
+def test_variable_made_in_each_call_in_a_loop():
+    inner = hilt.function(fresh)
+    outer = hilt.function(
+        lambda x: hilt.while_loop(lambda i, _: i < 3, lambda i, t: (i + 1, t + inner(x)), (0, 0))[1]
+    )
+    assert [int(outer(hilt.constant(1))) for _ in range(2)] == [303, 303]

@@ -1,6 +1,7 @@
 """When a function is traced, what it takes and gives, and what it refuses."""
 
 import collections
+import dataclasses
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -209,3 +210,36 @@ def test_failed_trace_is_tried_again():
     with pytest.raises(ZeroDivisionError):
         fn(hilt.constant(3))
     assert int(fn(hilt.constant(3))) == 6
+
+
+@pytest.mark.parametrize(
+    "make",
+    [collections.deque, lambda items: collections.UserDict(enumerate(items))],
+    ids=["deque", "UserDict"],
+)
+def test_a_container_whose_changes_would_be_missed_is_refused(make):
+    with pytest.raises(TypeError, match="cannot take"):
+        hilt.function(lambda items: hilt.identity(items[0]))(make([1]))
+
+
+def test_equal_records_of_other_types_have_their_own_traces():
+    record = dataclasses.make_dataclass("Record", ["value"], frozen=True)
+    fn = hilt.function(lambda given: hilt.constant(given.value))
+    assert [fn(record(1)).dtype, fn(record(1.0)).dtype] == [hilt.int32, hilt.float32]
+
+
+def test_equal_receivers_have_their_own_traces():
+    @dataclasses.dataclass
+    class Layer:
+        @hilt.function
+        def read(self):
+            return self.weight + 0
+
+    first, second = Layer(), Layer()
+    first.weight, second.weight = hilt.Variable(1), hilt.Variable(2)
+    assert [int(first.read()), int(second.read())] == [1, 2]
+
+
+def test_input_signature_covers_a_default():
+    fn = hilt.function(lambda x, y=2.0: x * y, [hilt.TensorSpec([], hilt.float32)] * 2)
+    assert float(fn(3.0)) == 6

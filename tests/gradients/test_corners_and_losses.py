@@ -121,3 +121,18 @@ def test_refused_labels(fn, inputs, form):
         fn(tf, *map(tf.constant, inputs))
     with pytest.raises(hilt.errors.InvalidArgumentError):
         evaluate(form, lambda *xs: [fn(hilt, *xs)], inputs)
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        pytest.param(lambda m, x: m.where(x > 0, m.sqrt(x), x), [-1, 0, 4], id="sqrt not chosen"),
+        pytest.param(lambda m, x: m.sqrt(x)[1], [0, 4], id="sqrt not used"),
+        pytest.param(lambda m, x: m.math.rsqrt(x)[1], [0, 4], id="rsqrt not used"),
+        pytest.param(lambda m, x: m.reduce_prod(x), [INF, 2, 3], id="infinite factor"),
+        pytest.param(lambda m, x: m.reduce_prod(x) * 1e30, [1e-30, 1e-30], id="product underflows"),
+        pytest.param(lambda m, x: m.reduce_prod(x), [1e30, 1e30], id="product overflows"),
+    ],
+)
+def test_finite_gradient_beside_an_extreme_value(fn, x):
+    check_gradients(fn, [np.array(x, np.float32)], 1e-6)

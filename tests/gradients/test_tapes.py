@@ -206,3 +206,65 @@ def test_tape_in_a_sessions_context():
         with hilt.GradientTape() as tape:
             y = hilt.function(lambda: v * v)() * v
         assert float(tape.gradient(y, v)) == 27
+
+
+def within(place, fn):
+    """Returns the scalar that `fn` gives there."""
+    if place == "cond":
+        return hilt.cond(hilt.constant(True), fn, lambda: hilt.constant(0.0))
+    if place == "while_loop":
+        return hilt.while_loop(lambda _: True, lambda _: [fn()], [0.0], maximum_iterations=1)[0]
+    return hilt.function(fn)()
+
+
+every_place = pytest.mark.parametrize("place", ["cond", "while_loop", "function"])
+
+
+@every_place
+def test_gradients_follow_what_was_captured(place):
+    @hilt.function
+    def fn(x):
+        y = x * x
+        return within(place, lambda: hilt.gradients(y * x, x)[0])
+
+    assert float(fn(hilt.constant(3.0))) == 27
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda tape, x, y: tape.watch(x) or y, lambda tape, x, y: tape.gradient(y, x)],
+    ids=["watch", "gradient"],
+)
+@both_forms
+@every_place
+def test_a_tape_is_right_or_refused_further_in(wrap, place, use):
+    @wrap
+    def fn(x):
+        with hilt.GradientTape() as tape:
+            tape.watch(x)
+            y = x * x
+        return within(place, lambda: use(tape, x, y))
+
+    if place == "function" or (place == "while_loop" and wrap is hilt.function):
+        with pytest.raises(errors.UnimplementedError, match="outside of"):
+            fn(hilt.constant(2.0))
+    else:
+        assert float(fn(hilt.constant(2.0))) == 4
+
+
+def test_a_tape_refuses_a_target_that_it_has_not_seen_leave_a_branch():
+    @hilt.function
+    def fn(x):
+        with hilt.GradientTape() as tape:
+            tape.watch(x)
+            return within("cond", lambda: tape.gradient(x * x, x))
+
+    with pytest.raises(errors.UnimplementedError, match="in a branch"):
+        fn(hilt.constant(3.0))
+
+
+def test_variable_as_the_target():
+    v = hilt.Variable(2.0)
+    with hilt.GradientTape() as tape:
+        tape.watch(v)
+    assert numbers([tape.gradient(v, v)]) == [1]

@@ -89,3 +89,18 @@ def test_a_loss_that_depends_on_no_variable_is_refused(sess):
     v1.Variable(1.0)
     with pytest.raises(ValueError, match="no variable has a gradient"):
         optimiser.minimize(loss)
+
+
+def test_an_eager_global_step_counts_eager_steps():
+    w, count = hilt.Variable(1.0), v1.train.get_or_create_global_step()
+    v1.train.GradientDescentOptimizer(0.25).minimize(lambda: w * w, count, [w])
+    assert w.numpy() == 0.5
+    assert count.numpy() == 1
+
+
+@pytest.mark.parametrize("optimiser", [v1.train.MomentumOptimizer(0.1, 0.9), v1.train.AdamOptimizer()])
+def test_a_gradient_of_the_wrong_shape_is_refused(optimiser):
+    w = hilt.Variable([1.0, 2.0])
+    with pytest.raises(hilt.errors.InvalidArgumentError):
+        optimiser.apply_gradients([(hilt.constant([1.0]), w)])
+    assert w.numpy().tolist() == [1, 2]

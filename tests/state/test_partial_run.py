@@ -150,3 +150,12 @@ def test_a_fed_variable_stays_fed_in_later_parts(sess):
     sess.run(v.initializer)
     run = sess.partial_run_setup([first, second], [v])
     assert [sess.partial_run(run, first, {v: 10}), sess.partial_run(run, second), sess.run(v)] == [11, 12, 1]
+
+
+def test_a_variable_that_is_yet_to_be_fed_cannot_be_read():
+    with v1.Session(graph=hilt.Graph()) as sess:
+        v = v1.Variable(1.0)
+        first, second = v + 1, v + 2
+        sess.run(v.initializer)
+        with pytest.raises(hilt.errors.InvalidArgumentError):
+            sess.partial_run(sess.partial_run_setup([first, second], [v]), first)

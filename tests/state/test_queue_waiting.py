@@ -4,6 +4,8 @@ import random
 import subprocess
 import sys
 import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -216,3 +218,35 @@ def test_eight_producers_and_eight_consumers(sess, spawn, capacity):
     assert sorted(value for got in received for value in got) == list(range(8 * count))
     for got in received:
         assert sorted(got, key=lambda value: value // count) == sorted(got)
+
+
+def test_the_size_of_a_closed_queue_counts_what_a_doomed_batch_leaves():
+    with hilt.Graph().as_default() as graph, hilt.Session(graph) as sess:
+        queue = hilt.FIFOQueue(5, hilt.int32, [[]])
+        take, size = queue.dequeue_many(3), queue.size()
+        with hilt.control_dependencies([queue.close()]):
+            left = queue.size()
+        sess.run(queue.enqueue_many([[1, 2]]))
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(sess.run, take, timeout=20)
+            time.sleep(0.2)
+            assert sess.run(left) == 2
+        assert sess.run(size) == 2
+
+
+def test_a_forked_child_does_not_wait_behind_its_parents_thread():
+    program = """
+        import os, threading, time, hilt
+        with hilt.Graph().as_default() as graph:
+            queue = hilt.FIFOQueue(2, hilt.int32)
+            take, put = queue.dequeue(), queue.enqueue(7)
+        sess = hilt.Session(graph)
+        threading.Thread(target=sess.run, args=[take], daemon=True).start()
+        time.sleep(0.3)
+        if os.fork() == 0:
+            sess.run(put)
+            os._exit(sess.run(take, timeout=5))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "7\n"

@@ -131,3 +131,20 @@ def test_with_reference_variables(program):
 @pytest.mark.parametrize("program", [*EITHER, branches, loop])
 def test_with_resource_variables(program):
     check_with(program, use_resource=True)
+
+
+def fetched_with_its_update(tf, sess):
+    w, count = tf.Variable(1.0, use_resource=False), tf.Variable(0, False, use_resource=False)
+    step = tf.train.GradientDescentOptimizer(0.25).minimize(w * w, count)
+    sess.run(tf.global_variables_initializer())
+    yield [sess.run([step, w, count]) for _ in range(2)]
+
+
+def assigned_through_a_tensor(tf, sess):
+    tf.Variable(1.0, name="w", use_resource=False)
+    yield sess.run(tf.assign_add(tf.assign(sess.graph.get_tensor_by_name("w:0"), 2.0), 1.0))
+
+
+@pytest.mark.parametrize("program", [fetched_with_its_update, assigned_through_a_tensor])
+def test_what_only_reference_variables_do(program):
+    check(program)

@@ -139,3 +139,24 @@ def test_saving_keeps_a_link_and_the_mode_of_its_target(path):
     link.symlink_to(path)
     hilt.save_variables(link, {"v": hilt.Variable(1)})
     assert (link.is_symlink(), path.stat().st_mode & 0o777, load_file(path)) == (True, 0o600, {"v": 1})
+
+
+def test_a_file_of_no_variables(tmp_path):
+    hilt.save_variables(tmp_path / "empty", [])
+    hilt.load_variables(tmp_path / "empty", [])
+    assert load_file(tmp_path / "empty") == {}
+
+
+def test_a_save_over_a_folder_leaves_no_temporary_file(tmp_path):
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(hilt.errors.OpError):
+        hilt.save_variables(tmp_path / "folder", [hilt.Variable(1)])
+    assert [each.name for each in tmp_path.iterdir()] == ["folder"]
+
+
+def test_part_of_a_list_of_namesakes_is_refused(path):
+    first, second = hilt.Variable(1), hilt.Variable(2)
+    hilt.save_variables(path, [first, second])
+    with pytest.raises(errors.InvalidArgumentError, match="load them all"):
+        hilt.load_variables(path, [second])
+    assert second.numpy() == 2

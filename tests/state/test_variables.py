@@ -256,3 +256,20 @@ def test_eager_variables_stay_in_their_own_context():
         with pytest.raises(InvalidArgumentError, match="another session"):
             reader(sess)(outside.handle.numpy())
     assert outside.numpy() == 1
+
+
+def test_a_shared_name_never_names_an_unnamed_variable():
+    with hilt.Session(hilt.Graph()) as sess, hilt.Context.from_session(sess):
+        hilt.Variable(1, shared_name="_anonymous_1")
+        assert hilt.Variable(2).numpy() == 2
+
+
+def test_an_eager_variable_is_named_within_its_scope():
+    with hilt.name_scope("layer"):
+        assert hilt.Variable(1, name="w").name == "layer/w:0"
+
+
+def test_a_fetched_variable_is_read_after_an_update_that_waits(sess):
+    v, queue = hilt.Variable(1), hilt.FIFOQueue(1, hilt.int32, [[]])
+    sess.run(v.initializer)
+    assert sess.run([v, v.assign_add(queue.dequeue()), queue.enqueue(2)])[0] == 3

@@ -128,6 +128,10 @@ class Function:
             return trace(arguments.tensors)
         with self._tracing:
             trace = self._traces.get(arguments.key) or self._trace(arguments)
+            if trace.body._has_lifted and graph is not None:
+                # A copy runs many times, so it cannot stand for a first call alone.
+                second = self._trace(arguments)
+                trace = second if second.body._locals else trace
             if trace.body._has_lifted:
                 # This call initialises the variables, so no other may overtake it.
                 return trace(arguments.tensors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -14,10 +15,11 @@ from hilt import _native
 from hilt._eager.tensor import EagerTensor
 from hilt._graph.building import Typed, convert_to_tensor
 from hilt._graph.shapes import TensorShape, TensorSpec
-from hilt._graph.tensor import Operand, Tensor
+from hilt._graph.tensor import Tensor
 from hilt.errors import _mistyped
 
 _TENSORS = Tensor, np.ndarray, np.generic, _native.TensorHandle
+_NESTS = list, tuple, dict
 
 
 class Arguments:
@@ -35,6 +37,9 @@ class Arguments:
             bound = parameters.bind(*args, **kwargs)
             if specs is None:
                 bound.apply_defaults()
+            for name, parameter in list(parameters.parameters.items())[: receivers + len(specs or [])]:
+                if parameter.default is not parameter.empty:
+                    bound.arguments.setdefault(name, parameter.default)
             args, kwargs = bound.args, bound.kwargs
         self.tensors: list[Tensor] = []
         self._declared: list[TensorShape] = []
@@ -42,7 +47,8 @@ class Arguments:
         if specs is not None:
             args = (*args[:receivers], *self._conform(list(specs), list(args[receivers:])))
         self._given = args, kwargs
-        self.key = self._describe(self._given)
+        own = [self._describe_receiver(receiver) for receiver in args[:receivers]]
+        self.key = *own, self._describe((args[receivers:], kwargs))
 
     @property
     def types(self) -> list[Typed]:
@@ -67,6 +73,15 @@ class Arguments:
             )
         raise _mistyped(f"the arguments do not match the input signature's {spec!r}")
 
+    def _describe_receiver(self, value: Any) -> Hashable:
+        """Two objects that are equal now still have their own variables."""
+        is_object = type(value).__weakrefoffset__ and not isinstance(value, _NESTS + _TENSORS)
+        return self._identify(value) if is_object else self._describe(value)
+
+    def _identify(self, value: Any) -> Hashable:
+        self._objects.append(value)
+        return object, id(value)
+
     def _describe(self, value: Any) -> Hashable:
         if isinstance(value, _TENSORS):
             tensor = value if isinstance(value, Tensor) else convert_to_tensor(value)
@@ -80,14 +95,14 @@ class Arguments:
             return type(value), tuple([(key, self._describe(item)) for key, item in value.items()])
         if isinstance(value, float):
             return value.hex(), float  # 0.0 and -0.0 differ, and NaN is itself.
+        if not isinstance(value, Hashable):
+            raise TypeError(f"a traced function cannot take a {type(value).__name__}: it has no hash")
         hashes: Any = type(value).__hash__
-        by_value = hashes not in (None, object.__hash__) and not isinstance(value, Operand)
-        if by_value or not type(value).__weakrefoffset__:
-            if not isinstance(value, Hashable):
-                raise TypeError(f"a traced function cannot take a {type(value).__name__}: it has no hash")
-            return type(value), value
-        self._objects.append(value)
-        return object, id(value)
+        if hashes is object.__hash__ and type(value).__weakrefoffset__:
+            return self._identify(value)
+        # Records and sets are equal even if one holds 1 and the other 1.0.
+        is_compound = isinstance(value, frozenset) or dataclasses.is_dataclass(value)
+        return type(value), value, repr(value) if is_compound else None
 
     def forget_with_objects(self, traces: dict[Hashable, Any]) -> None:
         """Takes this signature out of `traces` once one of the objects that it knows by identity is gone."""

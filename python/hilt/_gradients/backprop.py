@@ -30,8 +30,11 @@ class Step:
         raise NotImplementedError
 
     def produced(self) -> list[Hashable | None]:
-        """The key of each output that can have a gradient. An eager handle has its variable's."""
-        return [y._key if is_differentiable(y) and y._key == id(y) else None for y in self.outputs]
+        """The key of each output that can have a gradient. An eager handle is its variable, and not new."""
+        return [
+            y._key if is_differentiable(y) and not getattr(y, "_resource", None) else None
+            for y in self.outputs
+        ]
 
 
 def backprop(

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from hilt._gradients.backprop import Gradients, backprop, is_differentiable, seeds_for, with_unconnected
-from hilt._gradients.steps import branches_around, walk
-from hilt._gradients.tape import as_source
+from hilt._gradients.steps import branches_around, origin, walk_outward
+from hilt._gradients.tape import checked_source
 from hilt._graph import defaults
 from hilt._graph.building import convert_to_tensor, op, refuse
+from hilt._graph.tensor import GraphTensor
 from hilt.errors import _unsupported
 
 
@@ -38,14 +39,18 @@ def gradients(
     if graph is None:
         raise RuntimeError("gradients needs a graph or a traced function: for eager code, use GradientTape")
     with graph.name_scope(name or "gradients"):
-        targets, sources = [convert_to_tensor(y) for y in _as_list(ys)], [as_source(x) for x in _as_list(xs)]
-        stops = {as_source(x)._key for x in ([] if stop_gradients is None else _as_list(stop_gradients))}
-        here = branches_around(graph, graph._scope.branch)
-        steps, hidden = walk(targets, here)
-        if inside := [x for x in hidden + sources if x.op._branch not in here and is_differentiable(x)]:
-            raise _unsupported(f"a gradient from outside the branch that {inside[0].name!r} is in")
-        single = not isinstance(ys, list | tuple) and not (
-            isinstance(grad_ys, list | tuple) and len(grad_ys) == 1
-        )
-        seeds = seeds_for(targets, None if grad_ys is None else [grad_ys] if single else _as_list(grad_ys))
+        targets = [convert_to_tensor(y) for y in _as_list(ys)]
+        sources = [origin(checked_source(x)) for x in _as_list(xs)]
+        stops = {
+            origin(checked_source(x))._key
+            for x in ([] if stop_gradients is None else _as_list(stop_gradients))
+        }
+        steps, hidden = walk_outward(targets)
+        for x in filter(is_differentiable, hidden + sources):
+            if isinstance(x, GraphTensor) and x.op._branch not in branches_around(
+                x.graph, x.graph._scope.branch
+            ):
+                raise _unsupported(f"a gradient from outside the branch that {x.name!r} is in")
+        listed = isinstance(ys, list | tuple) or (isinstance(grad_ys, list | tuple) and len(grad_ys) == 1)
+        seeds = seeds_for(targets, None if grad_ys is None else _as_list(grad_ys) if listed else [grad_ys])
         return with_unconnected(backprop(steps, seeds, sources, stops), _as_list(xs), unconnected_gradients)

@@ -8,11 +8,13 @@ from collections.abc import Collection, Iterable, Sequence
 from hilt import _native
 from hilt._gradients.backprop import Gradients, Step, backprop
 from hilt._graph import defaults, dtypes
+from hilt._graph.bodies import Body
 from hilt._graph.building import add_placeholder, apply, execute, native_types
 from hilt._graph.graph import Graph, Operation
 from hilt._graph.shapes import TensorShape
 from hilt._graph.tensor import GraphTensor, Tensor
 from hilt._ops.creation import fill, zeros_like
+from hilt._state.resources import Resource
 from hilt.errors import _unsupported
 
 # These give a variable's value, so its handle takes their gradient.
@@ -38,6 +40,35 @@ def walk(results: Iterable[Tensor], within: Collection[_native.Side]) -> tuple[l
             steps[tensor.op] = step_of(tensor.op)
             pending += steps[tensor.op].inputs
     return [steps[node] for node in sorted(steps, key=lambda node: node._number)], list(imports.values())
+
+
+def walk_outward(results: list[Tensor]) -> tuple[list[Step], list[Tensor]]:
+    """As `walk` from where ops are added now, and on through what the graphs there have captured."""
+    steps: list[Step] = []
+    hidden: list[Tensor] = []
+    while graphs := {y.graph for y in results if isinstance(y, GraphTensor)}:
+        graph = max(graphs, key=lambda own: len(list(own._lineage())) if isinstance(own, Body) else 0)
+        here = [y for y in results if getattr(y, "graph", None) is graph]
+        own, imports = walk(here, branches_around(graph, graph._scope.branch))
+        used = {id(y) for step in own for y in step.outputs}
+        links = [_Capture(origin(source), y) for source, y in graph._captures.values() if id(y) in used]
+        results = [y for y in results if getattr(y, "graph", None) is not graph]
+        results += [link.inputs[0] for link in links]
+        steps, hidden = [*links, *own, *steps], hidden + imports
+    return steps, hidden
+
+
+def origin(source: Tensor | Resource) -> Tensor:
+    """What takes the gradient of a tensor or a variable, where that was made."""
+    return source._handle if isinstance(source, Resource) else source
+
+
+class _Capture(Step):
+    def __init__(self, outer: Tensor, own: Tensor) -> None:
+        self.inputs, self.outputs = [outer], [own]
+
+    def backward(self, gradients: Gradients, wanted: list[int]) -> dict[int, Tensor]:
+        return {index: dy for index, dy in enumerate(gradients) if dy is not None}
 
 
 def step_of(node: Operation) -> Step:
@@ -122,6 +153,8 @@ class _Choice(Step):
 
     def backward(self, gradients: Gradients, wanted: list[int]) -> dict[int, Tensor]:
         graph, sources = self.node.graph, [self.inputs[index] for index in wanted]
+        if graph is not defaults.graph():
+            raise _unsupported("a gradient through a cond that is outside the function or loop")
         scope = graph._scope
         choice = graph._add_choice(_visible(self.node.inputs[0]), scope.branch)
         found: list[Gradients] = []

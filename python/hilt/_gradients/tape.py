@@ -7,14 +7,14 @@ from typing import Any, Self
 
 from hilt import _native
 from hilt._gradients.backprop import Step, backprop, seeds_for, with_unconnected
-from hilt._gradients.steps import OpStep, step_of
+from hilt._gradients.steps import OpStep, branches_around, step_of
 from hilt._graph import defaults, nests
 from hilt._graph.bodies import Body
 from hilt._graph.building import convert_to_tensor, op
 from hilt._graph.graph import Graph, Operation
-from hilt._graph.tensor import Tensor
+from hilt._graph.tensor import GraphTensor, Tensor
 from hilt._state.resources import Resource, handle_of
-from hilt.errors import _mistyped
+from hilt.errors import _mistyped, _unsupported
 
 
 def is_watched() -> bool:
@@ -32,11 +32,18 @@ def watch_trainable(source: Tensor | Resource) -> None:
             tape._watch(handle_of(source))
 
 
-def as_source(value: Any) -> Tensor:
-    """Returns what takes the gradient of a tensor or a variable."""
+def checked_source(value: Any) -> Tensor | Resource:
+    """Returns `value`, if a gradient can be taken by it."""
     if not isinstance(value, Tensor | Resource):
         raise _mistyped(f"a gradient is taken by a tensor or a variable, not by {type(value).__name__}")
-    return handle_of(value)
+    return value
+
+
+def _weights(given: Any, target: Any, count: int) -> Any:
+    """One for each of the `count` leaves of `target`. A weight may itself be a list."""
+    if given is None or not isinstance(target, list | tuple | dict):
+        return None if given is None else [given]
+    return given if isinstance(given, list | tuple) and len(given) == count else list(nests.leaves(given))
 
 
 class GradientTape:
@@ -66,8 +73,14 @@ class GradientTape:
 
     def watch(self, tensor: Any) -> None:
         """Records from now on what is computed from these tensors or variables, which may be nested."""
+        self._check_is_here()
         for leaf in nests.leaves(tensor):
-            self._watch(as_source(leaf))
+            self._watch(handle_of(checked_source(leaf)))
+
+    def _check_is_here(self) -> None:
+        graph = defaults.graph()
+        if isinstance(graph, Body) and graph is not self._graph:
+            raise _unsupported("using a tape in a traced function or loop that it is outside of")
 
     def _watch(self, tensor: Tensor) -> None:
         self._watched[tensor._key] = tensor
@@ -107,19 +120,23 @@ class GradientTape:
             raise RuntimeError("this tape has given its gradients: use GradientTape(persistent=True)")
         if target is None:
             raise TypeError("the target must be a tensor, not None")
-        targets = [convert_to_tensor(leaf) for leaf in nests.leaves(target)]
-        weights = output_gradients
-        if weights is not None:
-            single = not isinstance(target, list | tuple | dict)
-            weights = (
-                [weights]
-                if single
-                else weights
-                if isinstance(weights, list | tuple) and len(weights) == len(targets)
-                else list(nests.leaves(weights))
-            )
-        handles = [as_source(leaf) for leaf in nests.leaves(sources)]
-        seeds = seeds_for(targets, weights)
+        self._check_is_here()
+        leaves = list(nests.leaves(target))
+        targets = [convert_to_tensor(leaf) for leaf in leaves]
+        for y in leaves:
+            if isinstance(y, GraphTensor) and y.op._branch not in branches_around(y.graph, self._branch):
+                raise _unsupported(
+                    f"the gradient of {y.name!r}, which is in a branch that the tape is outside of"
+                )
+        handles = [handle_of(checked_source(leaf)) for leaf in nests.leaves(sources)]
+        # The tape may not have seen the read of a variable that is itself a target.
+        read = {
+            id(y): handle_of(leaf)
+            for y, leaf in zip(targets, leaves, strict=True)
+            if isinstance(leaf, Resource)
+        }
+        seeds = seeds_for(targets, _weights(output_gradients, target, len(targets)))
+        seeds = [(read.get(id(y), y), dy) for y, dy in seeds]
         steps, watched = list(self._steps), self._watched
         if not self._persistent:
             self._steps, self._watched = None, {}

@@ -29,7 +29,7 @@ class _State(threading.local):
     tapes: tuple[GradientTape, ...] = ()
     # Those of eager ops. A graph has its own.
     device: str | None = None
-    container = ""
+    prefix = container = ""
 
 
 state = _State()

@@ -44,6 +44,11 @@ class DType:
         return np.dtype(self._name if self._size else object).type
 
     @property
+    def base_dtype(self) -> DType:
+        """Itself: unlike TensorFlow 1, Hilt has no separate dtypes for references."""
+        return self
+
+    @property
     def is_floating(self) -> bool:
         """Whether it is a floating-point type."""
         return "float" in self._name

@@ -216,10 +216,17 @@ class Operation(_native.NodeBase):
         return f"<hilt.Operation {self.name!r} type={self.type!r}>"
 
 
+@contextlib.contextmanager
+def _eager_name_scope(name: str) -> Iterator[str]:
+    prefix = name if not name or name.endswith("/") else f"{defaults.state.prefix}{name}/"
+    with defaults.setting("prefix", prefix or ""):
+        yield defaults.state.prefix
+
+
 def name_scope(name: str) -> AbstractContextManager[str]:
-    """Returns a context that puts `name/` before the names of new ops. Eager ops have no names."""
+    """Returns a context that puts `name/` before the names of new ops; eagerly, of new variables."""
     graph = defaults.graph()
-    return graph.name_scope(name) if graph else contextlib.nullcontext(f"{name}/")
+    return graph.name_scope(name) if graph else _eager_name_scope(name)
 
 
 def device(device_name: str | None) -> AbstractContextManager[Any]:

@@ -72,6 +72,8 @@ def while_loop(
     )
     limit = None if maximum_iterations is None else convert_to_tensor(maximum_iterations)
     if limit is not None:
+        if not limit.shape.is_compatible_with([]):
+            raise _invalid(f"maximum_iterations must be a scalar, but has shape {limit.shape}")
         values, shapes = [*values, zeros_like(limit)], [*shapes, TensorShape([])]
 
     def goes_on(current: list[Tensor]) -> TensorLike:

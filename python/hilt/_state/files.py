@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -33,6 +34,17 @@ def _by_name(variables: Variables) -> dict[str, Variable]:
             name = f"{own}_{repeats[own]}"
         named[name] = variable
     return named
+
+
+def _check_unambiguous(named: dict[str, Variable], present: list[str]) -> None:
+    """Eager variables of one name are told apart by their order, which holds only if all are loaded."""
+    counts = Counter(own.name.removesuffix(":0") for own in named.values() if own._graph is None)
+    left_out = set(present) - named.keys()
+    for name, count in counts.items():
+        if f"{name}_{count}" in left_out:
+            raise _invalid(
+                f"the file has more than {count} variables called {name!r}: load them all, or use a dict"
+            )
 
 
 def _context(
@@ -65,7 +77,9 @@ def load_variables(
     """Sets all of `variables` from a safetensors file, or none. See `save_variables` for the arguments."""
     named = _by_name(variables)
     with _context(named.values(), session):
-        values = _native.read_tensors(path, list(named))
+        values, present = _native.read_tensors(path, list(named))
+        if not isinstance(variables, Mapping):
+            _check_unambiguous(named, present)
         for (name, variable), value in zip(named.items(), values, strict=True):
             variable.is_initialized()  # Raises for one of another session.
             if value.dtype != variable.dtype or not variable.shape.is_compatible_with(value.shape):

@@ -112,7 +112,7 @@ class Variable(Operand, Resource):
                 shared_name,
                 types=self._types,
             )
-            self._name = f"{name}:0" if graph is None else self._handle.name
+            self._name = f"{scope[:-1]}:0" if graph is None else self._handle.name
             if graph is None or graph._is_body:
                 if not is_traced:
                     self._update("InitializeVariableOp", initial)
@@ -197,8 +197,10 @@ class Variable(Operand, Resource):
         if self._trainable and read_value and is_watched():
             watch_trainable(self._source)
         outputs, node = apply_all(op_type, [self._handle_here(), tensor], name, types=self._types)
-        # Eagerly, holding the new value would make the next update copy it.
-        return node if not read_value else self if node is None else outputs[0]
+        if not read_value:
+            return node
+        # Eagerly, holding the new value would make the next update copy it. A function means the same.
+        return self if node is None or node.graph._in_function else outputs[0]
 
     @op
     def value(self) -> Tensor:
@@ -221,7 +223,7 @@ class Variable(Operand, Resource):
         name: str | None = None,
         read_value: bool = True,
     ) -> Any:
-        """Sets it. Returns the new value in a graph, and eagerly the variable; without `read_value`, the op.
+        """Sets it. Returns the variable, or in a `Graph` the new value; without `read_value`, the op.
 
         Every update is atomic, with or without `use_locking`.
         """

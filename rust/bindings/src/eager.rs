@@ -95,17 +95,16 @@ pub(crate) fn write_tensors(
 }
 
 #[pyfunction]
-pub(crate) fn read_tensors(py: Python<'_>, path: PathBuf, names: Vec<String>) -> Outcome<Bound<'_, PyList>> {
+pub(crate) fn read_tensors(
+    py: Python<'_>,
+    path: PathBuf,
+    names: Vec<String>,
+) -> Outcome<(Bound<'_, PyList>, Vec<String>)> {
     guarded(|| {
         let scope = Scope::current();
         let upload = |tensor| Value::new(scope.context()?, Feed::Host(tensor), scope.device, false);
-        wrap_all(
-            py,
-            py.detach(|| tensor_file::read(&path, &names))?
-                .into_iter()
-                .map(upload)
-                .collect::<Result<Vec<_>>>()?,
-        )
+        let (tensors, present) = py.detach(|| tensor_file::read(&path, &names))?;
+        Ok((wrap_all(py, tensors.into_iter().map(upload).collect::<Result<Vec<_>>>()?)?, present))
     })
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hilt_core::{Result, Watch, ensure};
+use hilt_graph::effect::VariableOp;
 use hilt_graph::{Graph, NodeId, Op, Target, TensorId};
 
 use crate::{Feed, Fetch, Fetched, Results, Session, TensorHandle};
@@ -124,6 +125,14 @@ impl PartialRun {
             (nodes, unfed)
         };
         let (mut now, unfed) = reach(fetches.iter().map(|fetch| fetch.target()).collect());
+        // A feed that stands for a variable is needed by every use of that variable.
+        let overrides = |id: &&TensorId| {
+            let node = graph.node(id.node);
+            node.op.is(VariableOp::Value)
+                && node.inputs.iter().flatten().any(|handle| now.contains(&handle.node))
+        };
+        let awaited = self.feeds.iter().filter(|id| !fed.contains_key(id)).find(overrides);
+        let unfed = unfed.or(awaited.copied().map(Target::Tensor));
         ensure!(
             unfed.is_none(),
             "these fetches need {}, which has not been fed",

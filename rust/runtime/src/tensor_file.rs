@@ -38,12 +38,15 @@ fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
         views.push((name, TensorView::new(dtype, tensor.shape().into(), bytes).map_err(|_| unstorable())?));
     }
     let checksums = views.iter().map(|(name, view)| checksum(name, view.data())).collect();
-    safetensors::serialize(views, Some(checksums)).map_err(|cause| error!(InvalidArgument, "{cause}"))
+    // The library writes a malformed header for metadata without tensors.
+    safetensors::serialize(views, (!tensors.is_empty()).then_some(checksums))
+        .map_err(|cause| error!(InvalidArgument, "{cause}"))
 }
 
 /// Replaces the file at `path` in one step, or leaves it as it was. The tensors are dense.
 pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     let replace = || {
+        ensure!(path.is_file() || !path.exists(), "it is not a regular file");
         let bytes = encode(tensors)?;
         // Through a symbolic link, it is the target that is replaced.
         let mut file = AtomicWriteFile::open(path.canonicalize().as_deref().unwrap_or(path))?;
@@ -53,8 +56,8 @@ pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     replace().map_err(|error: Error| error.about(format_args!("cannot write {path:?}")))
 }
 
-/// The tensors called `names` in these bytes of a file.
-pub fn decode(bytes: &[u8], names: &[String]) -> Result<Vec<Tensor>> {
+/// The tensors called `names` in these bytes of a file, and the names of all that it has.
+pub fn decode(bytes: &[u8], names: &[String]) -> Result<(Vec<Tensor>, Vec<String>)> {
     let damaged = |cause| {
         error!(DataLoss, "it is damaged, or is not a safetensors file: {}", format!("{cause}").escape_debug())
     };
@@ -62,10 +65,10 @@ pub fn decode(bytes: &[u8], names: &[String]) -> Result<Vec<Tensor>> {
         SafeTensors::deserialize(bytes).map_err(damaged)?,
         SafeTensors::read_metadata(bytes).map_err(damaged)?.1,
     );
+    let mut present: Vec<String> = file.names().into_iter().map(Into::into).collect();
+    present.sort_unstable();
     let tensor = |name: &String| {
         let view = file.tensor(name).map_err(|_| {
-            let mut present = file.names();
-            present.sort_unstable();
             error!(
                 NotFound,
                 "it has no tensor {name:?}; its first are {:?}",
@@ -84,11 +87,11 @@ pub fn decode(bytes: &[u8], names: &[String]) -> Result<Vec<Tensor>> {
             dtype.ok_or_else(|| error!(Unimplemented, "{name:?} is of dtype {}", view.dtype()))?;
         Tensor::from_bytes(*dtype, view.shape(), view.data())
     };
-    names.iter().map(tensor).collect()
+    Ok((names.iter().map(tensor).collect::<Result<_>>()?, present))
 }
 
-/// The tensors called `names` in the file at `path`.
-pub fn read(path: &Path, names: &[String]) -> Result<Vec<Tensor>> {
+/// [Decodes](decode) the file at `path`.
+pub fn read(path: &Path, names: &[String]) -> Result<(Vec<Tensor>, Vec<String>)> {
     let read = || {
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
         decode(&std::fs::read(path)?, names)

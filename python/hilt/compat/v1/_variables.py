@@ -12,7 +12,9 @@ from hilt._graph import defaults
 from hilt._graph.building import TensorLike, graph_for
 from hilt._graph.dtypes import DTypeLike
 from hilt._graph.shapes import ShapeLike
+from hilt._graph.tensor import GraphTensor
 from hilt.compat.v1._session import get_default_graph
+from hilt.errors import _mistyped
 
 ResourceVariable = hilt.Variable
 
@@ -62,29 +64,48 @@ def container(container_name: str) -> Iterator[str]:
         yield container_name
 
 
+def _update(method: str, ref: hilt.Variable | hilt.Tensor, *arguments: Any) -> Any:
+    """Updates a variable, or after `ref` has run, the one whose value or update that is."""
+    if isinstance(ref, hilt.Variable):
+        return getattr(ref, method)(*arguments)
+    if isinstance(ref, GraphTensor) and ref.op.inputs:
+        for variable in ref.graph._variables:
+            if variable._is_reference and variable._handle is ref.op.inputs[0]:
+                # The variable's own tensor is a read, which fails until it has a value.
+                with ref.graph.control_dependencies([] if ref is variable._element else [ref]):
+                    return getattr(variable, method)(*arguments)
+    raise _mistyped(f"expected a variable, but got {ref!r}")
+
+
 def assign(
-    ref: hilt.Variable,
+    ref: hilt.Variable | hilt.Tensor,
     value: TensorLike,
     validate_shape: bool | None = None,
     use_locking: bool | None = None,
     name: str | None = None,
 ) -> Any:
     """As `ref.assign`. Whatever `validate_shape` is, the value must suit the variable's own shape."""
-    return ref.assign(value, use_locking, name)
+    return _update("assign", ref, value, use_locking, name)
 
 
 def assign_add(
-    ref: hilt.Variable, value: TensorLike, use_locking: bool | None = None, name: str | None = None
+    ref: hilt.Variable | hilt.Tensor,
+    value: TensorLike,
+    use_locking: bool | None = None,
+    name: str | None = None,
 ) -> Any:
     """As `ref.assign_add`."""
-    return ref.assign_add(value, use_locking, name)
+    return _update("assign_add", ref, value, use_locking, name)
 
 
 def assign_sub(
-    ref: hilt.Variable, value: TensorLike, use_locking: bool | None = None, name: str | None = None
+    ref: hilt.Variable | hilt.Tensor,
+    value: TensorLike,
+    use_locking: bool | None = None,
+    name: str | None = None,
 ) -> Any:
     """As `ref.assign_sub`."""
-    return ref.assign_sub(value, use_locking, name)
+    return _update("assign_sub", ref, value, use_locking, name)
 
 
 def global_variables(scope: str | None = None) -> list[hilt.Variable]:

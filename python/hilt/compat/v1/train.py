@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import hilt
 from hilt import Tensor, Variable
-from hilt._graph.building import TensorLike, op, refuse
+from hilt._graph import defaults
+from hilt._graph.building import TensorLike, apply, op, refuse
 from hilt.compat.v1._session import get_default_graph
 from hilt.errors import _invalid
 
@@ -23,12 +25,28 @@ __all__ = [
 Pairs = list[tuple[Tensor | None, Variable]]
 
 
+_eager_steps: weakref.WeakKeyDictionary[hilt.Graph, Variable] = weakref.WeakKeyDictionary()
+
+
 def get_or_create_global_step(graph: hilt.Graph | None = None) -> Variable:
-    """Returns the `int64` variable called `global_step` of `graph`, or of the default graph."""
-    graph = graph or get_default_graph()
+    """Returns the `int64` variable called `global_step` of `graph`, the default graph or eager code."""
+    with defaults.lifted():
+        is_eager, graph = graph is None and hilt.executing_eagerly(), graph or get_default_graph()
+    make = functools.partial(Variable, 0, False, name="global_step/", dtype=hilt.int64)
+    if is_eager:
+        if graph not in _eager_steps:
+            _eager_steps[graph] = make()
+        return _eager_steps[graph]
     found: list[Variable] = [variable for variable in graph._variables if variable.name == "global_step:0"]
-    with graph.as_default(), graph.name_scope(None):
-        return found[0] if found else Variable(0, False, name="global_step", dtype=hilt.int64)
+    with graph.as_default():
+        return found[0] if found else make()
+
+
+def _like(variable: Variable, gradient: TensorLike) -> Tensor:
+    """`gradient`, or an error unless it has the shape of `variable`: a slot's update would broadcast it."""
+    tensor = hilt.convert_to_tensor(gradient, variable.dtype)
+    is_known = tensor.shape.is_fully_defined() and tensor.shape == variable.shape
+    return tensor if is_known else apply("CheckShape", [tensor, variable])
 
 
 def _setting(value: Any, variable: Variable) -> Tensor:
@@ -54,6 +72,10 @@ class Optimizer:
         return next(
             (slot for (owner, own), slot in self._slots.items() if owner is var and own == name), None
         )
+
+    def get_slot_names(self) -> list[str]:
+        """Returns the names that `get_slot` takes."""
+        return sorted({name for owner, name in self._slots if isinstance(owner, Variable)})
 
     def variables(self) -> list[Variable]:
         """Returns the variables that it has made, by name."""
@@ -112,13 +134,15 @@ class Optimizer:
         pairs = [(gradient, variable) for gradient, variable in grads_and_vars if gradient is not None]
         if not pairs:
             raise _invalid("no variable has a gradient: the loss does not depend on any of them")
+        if global_step is not None and (global_step._graph is None) != (pairs[0][1]._graph is None):
+            raise _invalid("global_step and the variables must all be a graph's, or all eager")
         return self._apply(pairs, global_step, name or self._name)
 
     @op
     def _apply(
         self, pairs: list[tuple[TensorLike, Variable]], global_step: Variable | None, name: str
     ) -> Any:
-        gradients = [hilt.convert_to_tensor(gradient, variable.dtype) for gradient, variable in pairs]
+        gradients = [_like(variable, gradient) for gradient, variable in pairs]
         with hilt.control_dependencies(gradients):
             updates = self._update(gradients, [variable for _, variable in pairs])
         if global_step is not None:
@@ -130,11 +154,11 @@ class Optimizer:
         """The variable `name` of `owner`, which is a variable or a graph."""
         if (owner, name) not in self._slots:
             graph = owner._graph if isinstance(owner, Variable) else owner
-            with graph.name_scope(None) if graph else contextlib.nullcontext():
+            with graph.name_scope(None) if graph else defaults.setting("prefix", ""):
                 self._slots[owner, name] = Variable(initial, False, name=label)
         return self._slots[owner, name]
 
-    def _zeros(self, variable: Variable, name: str) -> Variable:
+    def _zeros(self, variable: Variable, name: str, suffix: str = "") -> Variable:
         def zeros() -> Tensor:
             known = variable.shape.is_fully_defined()
             return (
@@ -143,7 +167,7 @@ class Optimizer:
                 else hilt.zeros_like(variable.initialized_value())
             )
 
-        return self._slot(variable, name, zeros, f"{variable.name.removesuffix(':0')}/{self._name}")
+        return self._slot(variable, name, zeros, f"{variable.name.removesuffix(':0')}/{self._name}{suffix}")
 
     def _update(self, gradients: list[Tensor], variables: list[Variable]) -> list[Any]:
         raise NotImplementedError
@@ -215,7 +239,7 @@ class AdamOptimizer(Optimizer):
             rate, beta1, beta2, epsilon, power1, power2 = (
                 _setting(value, variable) for value in (*self._settings, *decayed)
             )
-            first, second = self._zeros(variable, "m"), self._zeros(variable, "v")
+            first, second = self._zeros(variable, "m"), self._zeros(variable, "v", "_1")
             mean, square = first.value(), second.value()
             mean += (gradient - mean) * (1 - beta1)
             square += (gradient * gradient - square) * (1 - beta2)

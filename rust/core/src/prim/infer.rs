@@ -57,7 +57,7 @@ impl Prim {
                     Reduction::ArgMax | Reduction::ArgMin => Ok(DType::I64),
                 }
             }
-            Prim::CumSum { .. } | Prim::SumTo => number(),
+            Prim::Scan { .. } | Prim::SumTo => number(),
             Prim::Concat { .. } => all(first, operands),
             Prim::Gather { .. } => all(DType::I64, &operands[1..]).and(Ok(first)),
             Prim::ScatterAdd => all(DType::I64, &operands[1..2]).and(number()),
@@ -185,7 +185,7 @@ impl Prim {
                 }
                 without(axes)
             }
-            Prim::CumSum { axis, .. } => with(*axis, at(*axis)?),
+            Prim::Scan { axis, .. } => with(*axis, at(*axis)?),
             Prim::Gather { axis, batch, .. } => {
                 at(*axis)?;
                 let indices = known!(&operands[1].dims);

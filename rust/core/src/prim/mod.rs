@@ -65,8 +65,8 @@ pub enum Prim {
     /// `(x, sizes)`: summed over the axes along which a tensor of `sizes` would be stretched to match `x`.
     /// The scheduler makes it a reduction, or nothing.
     SumTo,
-    /// `(x)`: running sums along `axis`; with `exclusive`, each leaves its own element out.
-    CumSum { axis: usize, exclusive: bool },
+    /// `(x)`: running sums or products along `axis`; with `exclusive`, each leaves its own element out.
+    Scan { axis: usize, exclusive: bool, product: bool },
     /// `(parts...)`: joined along `axis`.
     Concat { axis: usize },
     /// `(x, indices)`: entries along `axis`. The first `batch` axes pair up. With `wrap`, a negative index

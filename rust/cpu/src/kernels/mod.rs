@@ -88,7 +88,7 @@ pub(crate) fn prepare(level: Level, launch: &Launch) -> Result<Kernel> {
             search::arg_extreme(launch, *kind == Reduction::ArgMax, axes)
         }
         Prim::Reduce { kind, axes } => reduce::reduce(level, launch, *kind, axes),
-        Prim::CumSum { axis, exclusive } => reduce::cumsum(launch, *axis, *exclusive),
+        Prim::Scan { axis, exclusive, product } => reduce::scan(launch, *axis, *exclusive, *product),
         Prim::TopK => search::top_k(launch),
         Prim::Concat { axis } => movement::concat(launch, *axis),
         Prim::Gather { axis, batch, wrap } => movement::gather(launch, *axis, *batch, *wrap),

@@ -220,24 +220,34 @@ pub(super) fn reduce(level: Level, launch: &Launch, kind: Reduction, axes: &[usi
     }
 }
 
-pub(super) fn cumsum(launch: &Launch, axis: usize, exclusive: bool) -> Result<Kernel> {
-    let layout = &launch.output.layout;
+pub(super) fn scan(launch: &Launch, axis: usize, exclusive: bool, product: bool) -> Result<Kernel> {
+    with_number!(launch.output.dtype, T => match product {
+        true => running::<T, Prod>(&launch.output.layout, axis, exclusive),
+        false => running::<T, Sum>(&launch.output.layout, axis, exclusive),
+    })
+}
+
+fn running<T: Number, F: Fold<T>>(layout: &Layout, axis: usize, exclusive: bool) -> Result<Kernel> {
     let (size, inner) = (layout.shape[axis], layout.shape[axis + 1..].iter().product::<usize>());
     let lines = layout.len() / size;
-    with_number!(launch.output.dtype, T => kernel(move |call| {
+    kernel(move |call| {
         call.split(lines, 4 * size, |range| {
             for first in range.map(|line| line / inner * size * inner + line % inner) {
-                let mut total = <Sum as Fold<T>>::START;
+                let mut total = F::START;
                 for position in (0..size).map(|step| first + step * inner) {
                     let before = total;
                     // SAFETY: input and output are dense and of one shape, and each line has one task.
                     unsafe {
-                        total = total.add(Sum::enter(call.input::<T>(0).add(position).read()));
-                        call.output::<T>().add(position).write(Sum::leave(if exclusive { before } else { total }));
+                        total = F::join(total, F::enter(call.input::<T>(0).add(position).read()));
+                        call.output::<T>().add(position).write(F::leave(if exclusive {
+                            before
+                        } else {
+                            total
+                        }));
                     }
                 }
             }
             Ok(())
         })
-    }))
+    })
 }

@@ -51,7 +51,10 @@ pub(super) fn primitive<'a>(
         }
         Prim::Gather { axis, batch, .. } => gather(dy, x, all[1], axis as i64, batch as i64),
         Prim::ScatterAdd => dy.gather(all[1], 0, 0, false),
-        Prim::CumSum { axis, .. } => dy.reverse(axis).then(prim.clone(), &[]).reverse(axis),
+        Prim::Scan { product: true, .. } => {
+            return Err(error!(Unimplemented, "a running product has no gradient"));
+        }
+        Prim::Scan { axis, .. } => dy.reverse(axis).then(prim.clone(), &[]).reverse(axis),
         Prim::Reduce { kind: Reduction::Sum, ref axes } => dy.unsqueeze(axes).broadcast(x.shape()),
         Prim::Reduce { kind: Reduction::Prod, ref axes } => dy.unsqueeze(axes) * product_of_others(x, axes),
         // Elements that tie for the extreme share the gradient.
@@ -82,10 +85,11 @@ fn elementwise<'a>(
     };
     Some(match (op, index) {
         (Neg, _) | (Sub, 1) => -dy,
-        (Add | Sub | FloorMod, 0) | (Add, _) => dy,
+        (FloorMod, 0) | (Add | Sub, _) => dy,
         (Abs, _) => dy * x.sign(),
         (Sign, _) => zero.broadcast(dy.shape()),
-        (Sqrt, _) => dy * 0.5 / y,
+        // An element that nothing uses adds nothing, even where the slope is infinite.
+        (Sqrt, _) => dy * 0.5 / (dy.equal(0.0) & !y.greater(0.0)).select(1.0.beside(y), y),
         (Exp, _) => dy * y,
         (Log, _) => dy / x,
         (Log1p, _) => dy / (x + 1.0),
@@ -96,7 +100,7 @@ fn elementwise<'a>(
         (Erf, _) => dy * (-(x * x)).exp() * FRAC_2_SQRT_PI,
         (Mul, _) => dy * all[1 - index],
         (Div, 0) => dy / other,
-        (Div, _) => -dy * (y / other),
+        (Div, _) => -dy * (dy.equal(0.0) & other.equal(0.0)).select(zero, y / other),
         (FloorMod, _) => -dy * x.floor_div(other),
         (Pow, 0) => dy * other * (other.equal(0.0) & x.equal(0.0)).select(1.0.beside(x), x).pow(other - 1.0),
         (Pow, _) => dy * y * x.greater(0.0).select(x, 1.0).log(),
@@ -105,7 +109,7 @@ fn elementwise<'a>(
         (Select, _) => routed(x, index == 1),
         (Cast(_), _) => dy.cast(x.dtype()),
         (Floor | Ceil | Round | FloorDiv | Literal(..), _) => return None,
-        (Not | BitAnd | BitOr | BitXor | Equal | Less | LessEqual | InRange | Sub, _) => return None,
+        (Not | BitAnd | BitOr | BitXor | Equal | Less | LessEqual | InRange, _) => return None,
     })
 }
 
@@ -176,9 +180,20 @@ fn gather<'a>(dy: Val<'a>, x: Val<'a>, indices: Val<'a>, axis: i64, batch: i64) 
     scatter(dy, positions, batches * outer * size, shape.part(axis + 1, i64::MAX)).reshape(shape)
 }
 
-/// For each element, the product of the others along `axes`. It never divides by zero, and where one other
-/// element is zero it still depends on that one, so the second derivative holds too.
+/// For each element, the product of the others along `axes`: those before it times those after it.
 fn product_of_others<'a>(x: Val<'a>, axes: &[usize]) -> Val<'a> {
+    let (mut others, mut rest) = (1.0.beside(x).broadcast(x.shape()), x);
+    for &axis in axes {
+        let before = |x: Val<'a>| x.then(Prim::Scan { axis, exclusive: true, product: true }, &[]);
+        others = others * before(rest) * before(rest.reverse(axis)).reverse(axis);
+        rest = rest.reduce_keeping(Reduction::Prod, &[axis]);
+    }
+    others.differentiated_as(|| quotient_of_product(x, axes))
+}
+
+/// The same by division, which may overflow but has a gradient. It never divides by zero, and where one other
+/// element is zero it still depends on that one.
+fn quotient_of_product<'a>(x: Val<'a>, axes: &[usize]) -> Val<'a> {
     let is_zero = x.equal(0.0);
     let of_others = |each: Val<'a>| each.reduce_keeping(Reduction::Sum, axes) - each;
     let (count, zero) = (of_others(is_zero.cast(hilt_core::DType::I64)), of_others(is_zero.select(x, 0.0)));

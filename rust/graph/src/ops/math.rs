@@ -142,7 +142,7 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
             let (exclusive, reverse) = (attrs.or("exclusive", false)?, attrs.or("reverse", false)?);
             Rule::new(2..=2, move |args| {
                 let axis = axis(args[1].demand_one()?, args[0].rank()?)?;
-                let sum = Prim::CumSum { axis, exclusive };
+                let sum = Prim::Scan { axis, exclusive, product: false };
                 Ok(if reverse {
                     args[0].reverse(axis).then(sum, &[]).reverse(axis)
                 } else {

@@ -200,7 +200,7 @@ impl Trace {
         // Kernels that compare or add up many elements take halves as `float32`.
         let accumulates = matches!(
             prim,
-            Prim::Reduce { .. } | Prim::CumSum { .. } | Prim::TopK | Prim::ScatterAdd | Prim::SumTo
+            Prim::Reduce { .. } | Prim::Scan { .. } | Prim::TopK | Prim::ScatterAdd | Prim::SumTo
         );
         if let Some(half) = operands.first().map(|x| x.dtype()).filter(|dtype| dtype.is_half())
             && (accumulates || prim.product().is_some())

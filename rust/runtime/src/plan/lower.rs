@@ -98,6 +98,7 @@ pub(super) fn lower(
 
     // An explicit stack, as a graph may be a very long chain.
     let mut stack: Vec<Target> = request.wanted().rev().collect();
+    stack.sort_by_key(|target| !lowerer.is_read_last(target.node()));
     let mut waiting = FxHashSet::default();
     let mut steps = 0;
     while let Some(&target) = stack.last() {
@@ -122,6 +123,11 @@ pub(super) fn lower(
 impl Lowerer<'_> {
     pub fn graph(&self) -> &Graph {
         &self.request.graph
+    }
+
+    /// A variable that is fetched itself has the value that the run leaves it with.
+    fn is_read_last(&self, id: NodeId) -> bool {
+        self.graph().node(id).op.is(VariableOp::Value) && self.request.fetches.contains(&id.output(0))
     }
 
     pub fn is_done(&self, target: Target) -> bool {
@@ -250,7 +256,9 @@ impl Lowerer<'_> {
     ) -> Result<(Device, usize)> {
         let predicate = node.branch.map(|branch| self.graph().cond(branch.cond).predicate);
         let others = results.iter().copied().chain(predicate).map(Target::Tensor);
-        let earlier = self.survey.needs(node).into_iter().chain(others).map(Target::node);
+        let request = self.request;
+        let whole_run = self.is_read_last(id).then(|| request.wanted()).into_iter().flatten();
+        let earlier = self.survey.needs(node).into_iter().chain(others).chain(whole_run).map(Target::node);
         self.enter_after(id, node, earlier, blocks).inspect(|&(_, lane)| self.lanes.assign(id, lane))
     }
 

@@ -146,10 +146,10 @@ impl Manager {
         let Registry { all, named, unnamed, closed } = &mut *lock(&self.registry);
         ensure!(!*closed, Closed, "the session is closed");
         let kind = T::resource_type();
-        let name = spec.name.clone().unwrap_or_else(|| {
-            *unnamed += 1;
-            format!("_anonymous_{unnamed}")
-        });
+        *unnamed += u64::from(spec.name.is_none());
+        let label = spec.name.clone().unwrap_or_else(|| format!("_anonymous_{unnamed}"));
+        // With the random id in it, no name that a user chooses is the same.
+        let name = spec.name.clone().unwrap_or_else(|| format!("{label}_{:016x}", self.id));
         let container = if spec.container.is_empty() { "localhost" } else { &spec.container };
         let key = (format!("{container};{:016x}", self.id), name, kind.hash);
         if let Some(held) = all.get(&key).and_then(Weak::upgrade) {
@@ -169,7 +169,7 @@ impl Manager {
             maybe_type_name: kind.name.into(),
             dtypes_and_shapes: resource.holds().iter().map(describe).collect(),
         };
-        let label = format!("{} {:?}", kind.name, key.1);
+        let label = format!("{} {label:?}", kind.name);
         let held = Arc::new(Held { handle, label, device, manager: self.id, resource: Box::new(resource) });
         if all.len() == all.capacity() {
             all.retain(|_, held| held.strong_count() > 0);

@@ -5,10 +5,10 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 use std::task::{self, Poll, Waker};
 
-use hilt_core::{Fact, Result, Tensor, Tensors, ensure, error};
+use hilt_core::{Fact, Result, Tensor, Tensors, ensure, error, process};
 use hilt_graph::effect::QueueOp;
 use hilt_handle::ResourceType;
 
@@ -31,6 +31,8 @@ struct Waiter {
     ticket: u64,
     /// The elements that it has yet to add, or wants to take.
     count: usize,
+    /// From a closed queue it takes fewer, rather than fail.
+    settles: bool,
     waker: Waker,
 }
 
@@ -41,6 +43,8 @@ struct Contents {
     enqueuers: VecDeque<Waiter>,
     dequeuers: VecDeque<Waiter>,
     tickets: u64,
+    /// The process that the waiters are threads of.
+    generation: u64,
 }
 
 impl Contents {
@@ -67,13 +71,26 @@ impl Queue {
 
     /// The size once the waiters have moved what they can, so that it does not depend on when they wake.
     pub fn size(&self) -> usize {
-        let contents = lock(&self.contents);
-        let total = |line: &VecDeque<Waiter>| {
-            line.iter().fold(0usize, |sum, waiter| sum.saturating_add(waiter.count))
+        let Contents { elements, status, enqueuers, dequeuers, .. } = &*self.contents();
+        let served = |available: usize| {
+            dequeuers.iter().fold(available, |left, waiter| {
+                let fails = *status != Status::Open && !waiter.settles && left < waiter.count;
+                if fails { left } else { left.saturating_sub(waiter.count) }
+            })
         };
-        let (held, wanted) = (contents.elements.len(), total(&contents.dequeuers));
-        let coming = if contents.status < Status::Cancelled { total(&contents.enqueuers) } else { 0 };
-        (held + coming).saturating_sub(wanted).min(self.capacity).max(held.saturating_sub(wanted))
+        let coming = enqueuers.iter().filter(|_| *status < Status::Cancelled).map(|waiter| waiter.count);
+        let all = coming.fold(elements.len(), usize::saturating_add);
+        served(all).min(self.capacity.max(served(elements.len())))
+    }
+
+    /// A forked child has none of its parent's threads, so none of them stays in its lines.
+    fn contents(&self) -> MutexGuard<'_, Contents> {
+        let (mut contents, generation) = (lock(&self.contents), process::generation());
+        if std::mem::replace(&mut contents.generation, generation) != generation {
+            contents.enqueuers.clear();
+            contents.dequeuers.clear();
+        }
+        contents
     }
 
     pub fn is_closed(&self) -> bool {
@@ -242,7 +259,8 @@ impl Future for Turn {
 
     fn poll(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
         let Turn { queue, work, count, ticket } = self.get_mut();
-        let contents = &mut *lock(&queue.contents);
+        let contents = &mut *queue.contents();
+        let settles = matches!(work, Work::Dequeue(QueueOp::DequeueUpTo));
         let before = (*count, *ticket);
         let outcome = Turn::advance(queue, work, count, *ticket, contents).transpose();
         let next_ticket = contents.tickets;
@@ -258,7 +276,12 @@ impl Future for Turn {
                 line[place].waker.clone_from(context.waker());
             }
             (None, None) => {
-                line.push_back(Waiter { ticket: next_ticket, count: *count, waker: context.waker().clone() });
+                line.push_back(Waiter {
+                    ticket: next_ticket,
+                    count: *count,
+                    settles,
+                    waker: context.waker().clone(),
+                });
                 (*ticket, contents.tickets) = (Some(next_ticket), next_ticket + 1);
             }
         }
