@@ -2,22 +2,43 @@
 
 PYTHON ?= python3
 FUZZ_SECONDS ?= 300
+DEVICE ?= cuda
 
 BIN := $(CURDIR)/.venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+EMULATOR := $(CURDIR)/target/emulator
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint fuzz bench build clean
+.PHONY: demo test test-gpu lint fuzz bench bench-gpu build clean
 .NOTPARALLEL:
 
 demo: build
 	$(BIN)/python examples/vad.py $(WAV)
 
-test: .venv/test build lint
+test: .venv/test build lint $(EMULATOR)/libcuda.so
 	cargo test --locked
 	$(MAKE) fuzz FUZZ_SECONDS=3
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(PYTEST)
+	HILT_WGPU_LIMITS=webgpu $(PYTEST) tests/gpu/test_limits.py tests/gpu/test_placement.py tests/gpu/test_ops.py \
+		-k 'not test_ops or int64 or float32 or softmax or windows or bad_operand'
+	HILT_TEST_DEVICES=cuda HILT_CACHE=$(EMULATOR)/cache LD_LIBRARY_PATH=$(EMULATOR) $(PYTEST) tests/gpu
+
+# The CUDA back end's tests without a GPU run on a stand-in for NVIDIA's libraries.
+$(EMULATOR)/libcuda.so: $(wildcard tests/gpu/emulator/*)
+	rm -rf $(EMULATOR) && mkdir -p $(EMULATOR)
+	$(CXX) -std=c++17 -O2 -fPIC -shared -DDEVICE_HEADER='"$(CURDIR)/tests/gpu/emulator/device.h"' \
+		tests/gpu/emulator/libraries.cpp -o $@
+	for name in libcuda.so.1 libnvrtc.so libcublas.so; do ln -s libcuda.so $(EMULATOR)/$$name; done
+
+# These two build nothing. They run in $(PYTHON), where the wheel is installed with its `cuda` extra, beside
+# the dependency group `gpu`, and PyTorch for the benchmarks.
+test-gpu:
+	HILT_TEST_DEVICES=$(DEVICE) $(PYTHON) -m pytest -q tests/gpu
+
+bench-gpu:
+	$(PYTHON) benchmarks/gpu.py $(DEVICE)
 
 lint: .venv/test
 	cargo fmt --all --check

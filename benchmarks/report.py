@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-PACKAGES = ("hilt", "numpy", "onnxruntime", "openvino", "jax", "tensorflow", "tensorflow-cpu")
+PACKAGES = ("hilt", "numpy", "onnxruntime", "openvino", "jax", "tensorflow", "tensorflow-cpu", "torch")
 KIB, MIB = 2**10, 2**20
 
 

@@ -81,5 +81,7 @@ def main(path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", nargs="?", type=Path, help="where to save it (default: a temporary file)")
-    with tempfile.TemporaryDirectory() as folder:
-        main(parser.parse_args().path or Path(folder, "digits.safetensors"))
+    parser.add_argument("--device", default="cpu", help="where to train, such as cuda or wgpu")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, hilt.device(arguments.device):
+        main(arguments.path or Path(folder, "digits.safetensors"))

@@ -29,9 +29,9 @@ START_PROBABILITY, STOP_PROBABILITY = 0.5, 0.35
 SHORTEST_PAUSE, SHORTEST_SPEECH = 0.1, 0.25
 
 
-def detect(audio_frames: Floats) -> tuple[Floats, float]:
+def detect(audio_frames: Floats, device: str = "cpu") -> tuple[Floats, float]:
     """Return the probability of speech in each frame, and the seconds that the steps took."""
-    with hilt.Session(hilt.load(fetch("silero_vad"))) as sess:
+    with hilt.Session(hilt.load(fetch("silero_vad")), device=device) as sess:
         # Each step's `stateN` is the next step's `state`. It stays behind a handle and is never copied out.
         stream = sess.stream(
             "output",
@@ -89,7 +89,9 @@ def main() -> None:
     """Print the speech segments of a recording, a timeline and the speed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wav", nargs="?", type=Path, help="a sound file (default: a sample conversation)")
-    path = parser.parse_args().wav or fetch("speech")
+    parser.add_argument("--device", default="cpu", help="where to run the model, such as cuda or wgpu")
+    arguments = parser.parse_args()
+    path = arguments.wav or fetch("speech")
     try:
         samples = read_audio(path)
     except soundfile.LibsndfileError as error:
@@ -99,7 +101,7 @@ def main() -> None:
     except ValueError as error:
         sys.exit(f"error: cannot use {path}: {error}")
 
-    probabilities, seconds = detect(frames(samples, RATE))
+    probabilities, seconds = detect(frames(samples, RATE), arguments.device)
 
     duration, steps = len(samples) / RATE, len(probabilities)
     speech = segments(probabilities, duration)
@@ -113,5 +115,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except AssetError as failure:
+    except (AssetError, hilt.errors.OpError) as failure:
         sys.exit(f"error: {failure}")

@@ -1,7 +1,8 @@
 """Ops that make, reshape and move data, and indexing, against TensorFlow."""
 
 import numpy as np
-from tf_oracle import EVERY, FLOATS, NUMBERS, Arg, Case, array, call, check, data, each, extremes, op
+from samples import EVERY, FLOATS, NUMBERS, array, data, extremes
+from tf_oracle import Arg, Case, call, check, each, op
 
 X = np.arange(24, dtype="float32").reshape(2, 3, 4)
 EMPTY = data((2, 0, 3))

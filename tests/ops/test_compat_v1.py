@@ -7,22 +7,8 @@ import textwrap
 import numpy as np
 import pytest
 import tensorflow
-from tf_oracle import (
-    STATIC,
-    Arg,
-    Case,
-    array,
-    build,
-    call,
-    check,
-    data,
-    dims,
-    each,
-    nonzero,
-    op,
-    run_hilt,
-    uniform,
-)
+from samples import array, data, nonzero, uniform
+from tf_oracle import STATIC, Arg, Case, build, call, check, dims, each, op, run_hilt
 
 import hilt
 from hilt.compat import v1

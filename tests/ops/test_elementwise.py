@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 import pytest
-from tf_oracle import (
+from samples import (
     EVERY,
     FLOATS,
     INF,
@@ -14,17 +14,13 @@ from tf_oracle import (
     NUMBERS,
     SIGNED,
     UNSIGNED,
-    Case,
     array,
-    call,
-    check,
     data,
-    each,
     extremes,
     nonzero,
-    op,
     uniform,
 )
+from tf_oracle import Case, call, check, each, op
 
 EXACT = {"signed_zeros": True}
 WIDE = ["float32", "float64"]

@@ -3,7 +3,8 @@
 import itertools
 
 import numpy as np
-from tf_oracle import FLOATS, INF, NAN, NUMBERS, Arg, Case, array, call, check, data, each, op, uniform
+from samples import FLOATS, INF, NAN, NUMBERS, array, data, uniform
+from tf_oracle import Arg, Case, call, check, each, op
 
 SOFTMAX = {"nn.softmax": {"ulps": 16}, "nn.log_softmax": {"ulps": 4, "atol": 8}}
 

@@ -7,7 +7,8 @@ import math
 
 import numpy as np
 import pytest
-from tf_oracle import FLOATS, HALVES, dims, np_dtype
+from samples import FLOATS, HALVES, np_dtype
+from tf_oracle import dims
 
 import hilt
 

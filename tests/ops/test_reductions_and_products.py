@@ -3,23 +3,8 @@
 import itertools
 
 import numpy as np
-from tf_oracle import (
-    FLOATS,
-    INF,
-    INTS,
-    NAN,
-    NUMBERS,
-    Arg,
-    Case,
-    array,
-    call,
-    check,
-    data,
-    each,
-    extremes,
-    op,
-    uniform,
-)
+from samples import FLOATS, INF, INTS, NAN, NUMBERS, array, data, extremes, uniform
+from tf_oracle import Arg, Case, call, check, each, op
 
 AXES = [None, Arg(0), Arg(-1), Arg([1]), Arg([0, 2]), Arg([-1, 1], "int64"), Arg([2, 0, 1]), Arg([])]
 REDUCTIONS = ["sum", "mean", "max", "min", "prod", "all", "any"]

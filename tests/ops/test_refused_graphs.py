@@ -2,7 +2,8 @@
 
 import pytest
 import tensorflow as tf
-from tf_oracle import STATIC, Arg, Case, array, build, call, check_invalid, data, each
+from samples import array, data
+from tf_oracle import STATIC, Arg, Case, build, call, check_invalid, each
 
 import hilt
 

@@ -55,6 +55,7 @@ class _Trace:
         constants = [pair for pair in captures if isinstance(pair[0], _native.EagerBase)]
         self.fed = [pair for pair in captures if not isinstance(pair[0], _native.EagerBase)]
         self.captures = self.fed + constants
+        self.gpu = next((source._gpu for source, _ in constants if source._gpu), None)
         self.callee = Callee(body, params + [own for _, own in self.fed], constants, results, targets)
         self.inlined = _native.Function(
             body, params + [own for _, own in self.captures], results, targets, False
@@ -71,6 +72,10 @@ class _Trace:
 
     def __call__(self, args: list[Tensor]) -> Any:
         graph = graph_for([source for source, _ in self.fed])
+        if graph is None and self.gpu and defaults.state.device is None:
+            # A call follows what it has captured, as an op follows its operands.
+            with defaults.setting("device", self.gpu):
+                return self(args)
         if graph is None:
             return nests.rebuild(self.outline, self.callee.call(args + pass_on(self.body, self.fed)))
         controls = self.body._outer_controls

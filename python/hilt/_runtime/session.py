@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import sys
 from dataclasses import dataclass
 from typing import Self
 
 from hilt import _native
 from hilt._graph import dtypes
 from hilt._graph.graph import Graph
+from hilt.errors import UnavailableError
+
+_native.set_package_roots([root for root in sys.path if isinstance(root, str) and root])
+
+
+@atexit.register
+def _finish_gpu_work() -> None:
+    """A driver may crash if the process ends while it works. One that is lost has nothing left to do."""
+    with contextlib.suppress(UnavailableError):
+        _native.finish_gpu_work()
 
 
 @dataclass(frozen=True, slots=True)

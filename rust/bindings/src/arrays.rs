@@ -180,17 +180,3 @@ pub(crate) fn array_protocol<'py>(
     options.set_item("copy", copy)?;
     Ok(py.import("numpy")?.call_method("array", (array, dtype), Some(&options))?)
 }
-
-/// The host's memory, in DLPack's numbering.
-pub(crate) const DLPACK_HOST: (i32, i32) = (1, 0);
-
-/// `__dlpack__`: a copy, unless `copy` is false.
-pub(crate) fn dlpack<'py>(
-    py: Python<'py>,
-    tensor: Tensor,
-    copy: Option<bool>,
-    options: Option<&Bound<'py, PyDict>>,
-) -> Outcome<Bound<'py, PyAny>> {
-    let exported = view(py, if copy == Some(false) { tensor } else { tensor.copy()? }, true)?;
-    Ok(exported.call_method("__dlpack__", (), options)?)
-}

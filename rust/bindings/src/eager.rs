@@ -3,18 +3,19 @@
 use std::path::PathBuf;
 use std::sync::{LazyLock, OnceLock};
 
-use hilt_core::{DType, Fact, Result, error};
+use dlpark::python::ExportRequest;
+use hilt_core::{DType, Fact, Result, Tensor, error};
 use hilt_graph::{Attrs, ops};
 use hilt_handle::ResourceType;
 use hilt_runtime::{Feed, Invocation, Operator, Value, tensor_file};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyList, PyTuple, PyType};
+use pyo3::types::{PyList, PyTuple, PyType};
 use smallvec::SmallVec;
 
 use crate::context::Scope;
 use crate::errors::{Outcome, guarded};
-use crate::{arrays, feeds, running};
+use crate::{arrays, dlpack, feeds, running};
 
 /// Filled right after Python has made the instance of its subclass.
 #[pyclass(frozen, subclass, module = "hilt._native")]
@@ -26,6 +27,11 @@ impl EagerBase {
         self.0
             .get()
             .ok_or_else(|| error!(InvalidArgument, "a tensor is made by an op, such as hilt.constant"))
+    }
+
+    fn download(&self, py: Python<'_>) -> Outcome<Tensor> {
+        let value = self.value()?;
+        running::fetch(py, value.tensor(), |watch| value.download(watch))
     }
 
     /// The values of `args`, which are eager tensors.
@@ -71,12 +77,10 @@ pub(crate) fn to_eager<'py>(value: &Bound<'py, PyAny>, code: Option<i32>) -> Out
         let feed = feeds::convert(value, dtype)?;
         let names_state =
             matches!(&feed, Feed::Resource(handle) if handle.hash_code != ResourceType::TENSOR.hash);
-        let made = Value::new(
-            scope.context()?,
-            feed,
-            scope.device,
-            dtype.map_or(names_state, |dtype| dtype == DType::Resource),
-        )?;
+        let (context, as_resource) =
+            (scope.context()?, dtype.map_or(names_state, |dtype| dtype == DType::Resource));
+        let made =
+            running::upload(value.py(), context, || Value::new(context, feed, scope.device, as_resource))?;
         dtype.map_or(Ok(()), |dtype| Fact::new(dtype, None).check(made.tensor()))?;
         Ok(wrap(value.py(), made)?)
     })
@@ -89,8 +93,8 @@ pub(crate) fn write_tensors(
     names: Vec<String>,
     tensors: Vec<Bound<'_, EagerBase>>,
 ) -> Outcome<()> {
-    let named: Vec<_> =
-        names.into_iter().zip(EagerBase::values(&tensors)?.into_iter().map(Value::download)).collect();
+    let values = tensors.iter().map(|tensor| tensor.get().download(py)).collect::<Outcome<Vec<_>>>()?;
+    let named: Vec<_> = names.into_iter().zip(values).collect();
     guarded(|| Ok(py.detach(|| tensor_file::write(&path, &named))?))
 }
 
@@ -153,7 +157,7 @@ impl Binary {
         let y = if let Ok(tensor) = other.cast::<EagerBase>() {
             tensor.get().value()?
         } else if let Some(plain) = feeds::plain(other, x.tensor().dtype()) {
-            number = Value::new(context, Feed::Host(plain), scope.device, false)?;
+            number = Value::new(context, Feed::Host(plain), scope.device.or(x.gpu()), false)?;
             &number
         } else {
             return in_python();
@@ -178,7 +182,7 @@ impl EagerBase {
 
     /// Returns a copy of the value.
     fn numpy<'py>(&self, py: Python<'py>) -> Answer<'py> {
-        arrays::to_value(py, self.value()?.download())
+        arrays::to_value(py, self.download(py)?)
     }
 
     /// The full name of the device that holds it.
@@ -197,6 +201,12 @@ impl EagerBase {
         Ok(PyTuple::new(py, self.value()?.tensor().shape())?)
     }
 
+    /// The GPU that holds it, or what it is the handle of.
+    #[getter]
+    fn _gpu(&self) -> Outcome<Option<String>> {
+        Ok(self.value()?.gpu().map(|device| device.to_string()))
+    }
+
     /// For a handle, a number that stands for its variable or queue.
     #[getter]
     fn _resource(&self) -> Outcome<Option<usize>> {
@@ -210,22 +220,25 @@ impl EagerBase {
         dtype: Option<&Bound<'py, PyAny>>,
         copy: Option<bool>,
     ) -> Answer<'py> {
-        arrays::array_protocol(py, self.value()?.download(), dtype, copy)
+        arrays::array_protocol(py, self.download(py)?, dtype, copy)
     }
 
     /// Exports a copy, or with `copy=False` the tensor's own memory, which the caller must not write to.
-    #[pyo3(signature = (*, copy=None, **options))]
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
     fn __dlpack__<'py>(
         &self,
         py: Python<'py>,
+        stream: Option<&Bound<'py, PyAny>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
-        options: Option<&Bound<'py, PyDict>>,
-    ) -> Answer<'py> {
-        arrays::dlpack(py, self.value()?.tensor().clone(), copy, options)
+    ) -> Outcome<Bound<'py, PyAny>> {
+        let request = ExportRequest::parse(stream, max_version, dl_device, copy)?;
+        dlpack::export(py, self.value()?.tensor().clone(), request, || self.download(py))
     }
 
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        arrays::DLPACK_HOST
+    fn __dlpack_device__(&self) -> Outcome<(u32, i32)> {
+        Ok(dlpack::device(self.value()?.tensor()))
     }
 
     fn __add__<'py>(slf: &Bound<'py, Self>, other: &Bound<'py, PyAny>) -> Answer<'py> {

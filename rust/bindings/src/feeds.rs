@@ -9,11 +9,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 
-use crate::arrays;
 use crate::eager::EagerBase;
 use crate::errors::{Failure, Outcome};
 use crate::graph::GraphBase;
 use crate::handle::PyHandle;
+use crate::{arrays, dlpack};
 
 pub(crate) type Feeds = SmallVec<[Feed; 4]>;
 
@@ -94,7 +94,9 @@ pub(crate) fn convert(value: &Bound<'_, PyAny>, dtype: Option<DType>) -> Outcome
     }
     match value.cast::<EagerBase>() {
         Ok(tensor) => Ok(Feed::Eager(tensor.get().value()?.clone())),
-        Err(_) => prepare(value, dtype),
+        Err(_) => {
+            dlpack::import(value)?.map_or_else(|| prepare(value, dtype), |tensor| Ok(Feed::Host(tensor)))
+        }
     }
 }
 

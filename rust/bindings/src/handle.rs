@@ -1,14 +1,15 @@
 //! `hilt.TensorHandle`, and the wire and string forms of handles.
 
-use hilt_core::Element;
+use dlpark::python::ExportRequest;
+use hilt_core::{Element, Tensor};
 use hilt_handle::{DTypeAndShape, HandleName, ResourceHandle};
 use hilt_runtime::TensorHandle;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyTuple};
+use pyo3::types::{PyBytes, PyTuple};
 
-use crate::arrays;
 use crate::errors::Outcome;
+use crate::{arrays, dlpack, running};
 
 /// A tensor that stays in its session. Feed it in place of a value, and nothing is copied.
 ///
@@ -29,6 +30,12 @@ pub(crate) fn from_element<'py>(py: Python<'py>, element: &Element) -> PyResult<
     match TensorHandle::from_element(element) {
         Some(handle) => Ok(Bound::new(py, PyHandle(handle))?.into_any()),
         None => python_resource(py, &element.bytes()),
+    }
+}
+
+impl PyHandle {
+    fn download(&self, py: Python<'_>) -> Outcome<Tensor> {
+        running::fetch(py, &self.0.tensor()?, |watch| self.0.download(watch))
     }
 }
 
@@ -59,7 +66,7 @@ impl PyHandle {
 
     /// Returns a copy of the value.
     fn numpy<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
-        arrays::to_value(py, self.0.download()?)
+        arrays::to_value(py, self.download(py)?)
     }
 
     /// The same as `numpy()`.
@@ -73,8 +80,8 @@ impl PyHandle {
     }
 
     /// Returns a new handle to the same value on `device`. This one stays valid.
-    fn to(&self, device: &str) -> Outcome<PyHandle> {
-        Ok(PyHandle(self.0.to(device.parse()?)?))
+    fn to(&self, py: Python<'_>, device: &str) -> Outcome<PyHandle> {
+        Ok(PyHandle(py.detach(|| self.0.to(device.parse()?))?))
     }
 
     /// The type of the elements.
@@ -108,22 +115,25 @@ impl PyHandle {
         dtype: Option<&Bound<'py, PyAny>>,
         copy: Option<bool>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        arrays::array_protocol(py, self.0.download()?, dtype, copy)
+        arrays::array_protocol(py, self.download(py)?, dtype, copy)
     }
 
     /// Exports a copy, or with `copy=False` the tensor's own memory, which the caller must not write to.
-    #[pyo3(signature = (*, copy=None, **options))]
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
     fn __dlpack__<'py>(
         &self,
         py: Python<'py>,
+        stream: Option<&Bound<'py, PyAny>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
-        options: Option<&Bound<'py, PyDict>>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        arrays::dlpack(py, self.0.tensor()?, copy, options)
+        let request = ExportRequest::parse(stream, max_version, dl_device, copy)?;
+        dlpack::export(py, self.0.tensor()?, request, || self.download(py))
     }
 
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        arrays::DLPACK_HOST
+    fn __dlpack_device__(&self) -> Outcome<(u32, i32)> {
+        Ok(dlpack::device(&self.0.tensor()?))
     }
 
     fn __bool__(&self) -> PyResult<bool> {

@@ -3,11 +3,13 @@
 
 mod arrays;
 mod context;
+mod dlpack;
 mod eager;
 mod errors;
 mod feeds;
 mod fetches;
 mod function;
+mod gpu;
 mod graph;
 mod handle;
 mod op;
@@ -29,6 +31,8 @@ mod _native {
     use super::fetches::{Keep, keep};
     #[pymodule_export]
     use super::function::PyFunction;
+    #[pymodule_export]
+    use super::gpu::{compile_cuda, finish_gpu_work, gpu_kernels, set_package_roots};
     #[pymodule_export]
     use super::graph::{GraphBase, NodeBase, TensorBase, device_name};
     #[pymodule_export]

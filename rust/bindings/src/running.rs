@@ -1,10 +1,13 @@
 //! Work without the GIL that Ctrl-C can stop.
 
+use std::ffi::CString;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use hilt_core::{Result, Watch, ensure, error};
+use hilt_core::{Result, Tensor, Watch, ensure, error};
 use hilt_runtime::Context;
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 
 use crate::errors::Outcome;
@@ -17,8 +20,21 @@ pub(crate) fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
     Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
 }
 
+/// Runs `work` with a check for Python's signals, and raises what a handler raised.
+#[inline]
+fn interruptible<T>(work: impl FnOnce(&(dyn Fn() -> Result<()> + Sync)) -> Result<T>) -> Outcome<T> {
+    let raised = OnceLock::new();
+    let poll = || {
+        Python::attach(|py| py.check_signals()).map_err(|signal| {
+            _ = raised.set(signal);
+            error!(Cancelled, "interrupted")
+        })
+    };
+    work(&poll).map_err(|error| raised.into_inner().map_or(error.into(), Into::into))
+}
+
 /// Work that is `quick` keeps the GIL unless it has to wait: with another thread busy, getting it back would
-/// take milliseconds.
+/// take milliseconds. Any call to a GPU may have to wait.
 #[inline]
 pub(crate) fn run<T: Send>(
     py: Python<'_>,
@@ -27,20 +43,49 @@ pub(crate) fn run<T: Send>(
     timeout: Option<Duration>,
     work: impl FnOnce(&Watch) -> Result<T> + Send,
 ) -> Outcome<T> {
-    let raised = OnceLock::new();
-    let poll = || {
-        Python::attach(|py| py.check_signals()).map_err(|signal| {
-            _ = raised.set(signal);
-            error!(Cancelled, "interrupted")
-        })
-    };
-    let result = match quick {
+    let result = interruptible(|poll| match quick && !context.has_gpu() {
         true => work(
             &context
-                .watch(timeout, Some(&poll))
+                .watch(timeout, Some(poll))
                 .parking(&|time| py.detach(|| std::thread::park_timeout(time))),
         ),
-        false => py.detach(|| work(&context.watch(timeout, Some(&poll)))),
-    };
-    result.map_err(|error| raised.into_inner().map_or(error.into(), Into::into))
+        false => py.detach(|| work(&context.watch(timeout, Some(poll)))),
+    })?;
+    if context.has_gpu() {
+        warn_of_fallbacks(py, context)?;
+    }
+    Ok(result)
+}
+
+fn warn_of_fallbacks(py: Python<'_>, context: &Context) -> PyResult<()> {
+    for cause in context.warnings() {
+        let message = CString::new(format!("{cause}, so that work runs on the CPU"))?;
+        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &message, 1)?;
+    }
+    Ok(())
+}
+
+/// Waits for a GPU outside any run.
+pub(crate) fn wait<T: Send>(py: Python<'_>, work: impl FnOnce(&Watch) -> Result<T> + Send) -> Outcome<T> {
+    interruptible(|poll| py.detach(|| work(&Watch::new(&AtomicBool::new(false), None, Some(poll)))))
+}
+
+/// Brings `tensor` to the host with `download`.
+#[inline]
+pub(crate) fn fetch(
+    py: Python<'_>,
+    tensor: &Tensor,
+    download: impl FnOnce(&Watch) -> Result<Tensor> + Send,
+) -> Outcome<Tensor> {
+    if tensor.is_readable() { Ok(download(&Watch::default())?) } else { wait(py, download) }
+}
+
+/// Work that may upload tensors.
+#[inline]
+pub(crate) fn upload<T: Send>(
+    py: Python<'_>,
+    context: &Context,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    if context.has_gpu() { py.detach(work) } else { work() }
 }

@@ -33,7 +33,8 @@ fn call<'py>(
     values: &[Bound<'py, PyAny>],
     timeout: Option<Duration>,
 ) -> Outcome<Bound<'py, PyAny>> {
-    let run = callable.start(feeds::convert_all(callable, values)?.into_iter())?;
+    let feeds = feeds::convert_all(callable, values)?;
+    let run = running::upload(py, session.context(), || callable.start(feeds.into_iter()))?;
     nesting.fill(py, running::run(py, session.context(), run.is_quick(), timeout, |watch| run.finish(watch))?)
 }
 
@@ -108,7 +109,10 @@ impl SessionBase {
     #[pyo3(signature = (value, device=None))]
     fn put(&self, value: &Bound<'_, PyAny>, device: Option<&str>) -> Outcome<PyHandle> {
         guarded(|| {
-            Ok(PyHandle(self.session.put(feeds::convert(value, None)?, device.map(str::parse).transpose()?)?))
+            let (feed, device) = (feeds::convert(value, None)?, device.map(str::parse).transpose()?);
+            Ok(PyHandle(running::upload(value.py(), self.session.context(), || {
+                self.session.put(feed, device)
+            })?))
         })
     }
 

@@ -102,7 +102,8 @@ impl PyStream {
         let given = FeedDict::new(graph, feed_dict)?;
         self.change(py, |stream| {
             let callable = stream.callable(&given.ids)?;
-            let step = stream.step(&callable, feeds::convert_all(&callable, &given.values)?.into_iter())?;
+            let feeds = feeds::convert_all(&callable, &given.values)?;
+            let step = running::upload(py, session.context(), || stream.step(&callable, feeds.into_iter()))?;
             nesting.fill(
                 py,
                 running::run(py, session.context(), step.is_quick(), None, |watch| step.finish(watch))?,

@@ -1,27 +1,54 @@
 //! What a device must do to run plans.
 
-use crate::schedule::Schedule;
-use crate::{Error, Prim, Result, Tensor, Tensors, Watch};
+use std::any::Any;
+use std::sync::Arc;
 
-/// Prepares and runs kernels on one kind of device.
+use crate::prim::Elementwise;
+use crate::schedule::Schedule;
+use crate::{Counter, Device, Error, Result, Tensor, Tensors, Traffic, Watch};
+
+/// Holds tensors and runs kernels on one device. Work may go on after a call returns, in the order of the
+/// calls.
 pub trait Backend: Send + Sync {
-    /// Rearranges `weights`, the constant second operand of `prim`, for this back end's kernel. The result
-    /// keeps the logical shape. `None` if the kernel wants them as they are.
-    fn pack(&self, prim: &Prim, weights: &Tensor) -> Result<Option<Tensor>>;
+    /// A dense host tensor, on this device.
+    fn upload(&self, tensor: Tensor, moved: &Counter) -> Result<Tensor>;
+
+    /// A plan's constant, of any layout, on this device. Equal ones may share their memory.
+    fn constant(&self, tensor: &Tensor, moved: &Counter) -> Result<Tensor>;
 
     /// Chooses a kernel for each launch, so that running them decides nothing more.
-    fn prepare(&self, schedule: &Schedule) -> Result<Box<dyn Executable>>;
+    fn prepare(&self, schedule: &Schedule, traffic: &Arc<Traffic>) -> Result<Box<dyn Executable>>;
+
+    /// Replaces `target` with `op(target, operand)`, in place if nothing else refers to its buffer. Both are
+    /// dense and on this device. `target` is never left half-changed.
+    fn update(
+        &self,
+        op: Elementwise,
+        target: &mut Tensor,
+        operand: &Tensor,
+        traffic: &Arc<Traffic>,
+    ) -> Result<()>;
 
     /// Gives cached memory back to the system.
     fn trim(&self);
+}
 
-    /// Gives cached memory back, and caches none from now on.
-    fn close(&self);
+/// A block of a GPU's memory.
+pub trait DeviceMemory: Any + Send + Sync {
+    /// Where it is.
+    fn device(&self) -> Device;
+
+    /// Fills `target` from `offset` on, once the work that writes it is done.
+    fn read(&self, offset: usize, target: &mut [u8], moved: &Counter, watch: &Watch) -> Result<()>;
+
+    /// A new dense tensor of `shape` here, with the elements of `parts`, which are here too and of one dtype.
+    fn join(&self, parts: &[Tensor], shape: &[usize]) -> Result<Tensor>;
 }
 
 /// A prepared [`Schedule`]. Many threads may run it at once.
 pub trait Executable: Send + Sync {
     /// Runs the launches on dense `inputs` of the scheduled dtypes and shapes, and returns the outputs.
+    /// Each input is on the host or on this device, and so is each output.
     fn run(&self, inputs: &[&Tensor], watch: &Watch) -> Result<Tensors, LaunchError>;
 }
 

@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::Result;
 use crate::pool::{Block, Pool};
+use crate::{DeviceMemory, Result};
 
 /// An element of a `string` or `resource` tensor.
 pub trait Object: Any + Send + Sync {
@@ -28,9 +28,10 @@ enum Owner {
     Pooled(Option<Block>, Arc<Pool>),
     Borrowed { _lender: Box<dyn Any + Send + Sync> },
     Objects(Vec<Element>),
+    Device { memory: Box<dyn DeviceMemory>, mirror: Option<Block> },
 }
 
-/// Host memory, or a list of objects. Once a tensor refers to a buffer, nothing writes to it.
+/// Host memory, a GPU's memory, or a list of objects. Once a tensor refers to a buffer, nothing writes to it.
 pub struct Buffer {
     ptr: NonNull<u8>,
     bytes: usize,
@@ -66,7 +67,32 @@ impl Buffer {
         Buffer { ptr: NonNull::dangling(), bytes: objects.len() * 8, owner: Owner::Objects(objects) }
     }
 
-    /// The first byte.
+    /// `bytes` bytes of a GPU's `memory`. A `mirror` is a copy of them, which the host keeps.
+    pub fn on_device(memory: Box<dyn DeviceMemory>, bytes: usize, mirror: Option<&[u8]>) -> Result<Buffer> {
+        let copy = |mirror: &[u8]| {
+            let block = Block::new(bytes)?;
+            // SAFETY: the block is new, and as large as the slice.
+            unsafe { mirror[..bytes].as_ptr().copy_to_nonoverlapping(block.ptr().as_ptr(), bytes) };
+            Ok::<_, crate::Error>(block)
+        };
+        let mirror = mirror.map(copy).transpose()?;
+        let ptr = mirror.as_ref().map_or(NonNull::dangling(), Block::ptr);
+        Ok(Buffer { ptr, bytes, owner: Owner::Device { memory, mirror } })
+    }
+
+    /// Its memory, if that is a GPU's.
+    #[inline]
+    pub fn memory(&self) -> Option<&dyn DeviceMemory> {
+        if let Owner::Device { memory, .. } = &self.owner { Some(&**memory) } else { None }
+    }
+
+    /// Whether the host can read it without asking a GPU.
+    #[inline]
+    pub fn is_readable(&self) -> bool {
+        !matches!(self.owner, Owner::Device { mirror: None, .. })
+    }
+
+    /// The first byte, if it [is readable](Buffer::is_readable).
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.ptr.as_ptr()

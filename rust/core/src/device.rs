@@ -38,6 +38,12 @@ impl Device {
     /// The first CPU device.
     pub const CPU: Device = Device { kind: DeviceKind::Cpu, index: 0 };
 
+    /// Whether it has memory apart from the host's.
+    #[inline]
+    pub fn is_gpu(self) -> bool {
+        self.kind != DeviceKind::Cpu
+    }
+
     /// The name without job, replica and task: `/device:CPU:0`.
     pub fn short_name(self) -> String {
         format!("/device:{}:{}", KINDS[self.kind as usize].1, self.index)
@@ -56,7 +62,7 @@ impl FromStr for Device {
     /// Reads `cpu`, `cpu:1`, `/cpu:1`, `/device:CPU:1` or the full name, in any letter case.
     fn from_str(name: &str) -> Result<Device> {
         let malformed =
-            || error!(InvalidArgument, "{name:?} is not a device name such as \"cpu\" or \"cpu:1\"");
+            || error!(InvalidArgument, "{name:?} is not a device name such as \"cpu\" or \"cuda:0\"");
         let number = |digits: &str| {
             let plain = digits.bytes().all(|byte| byte.is_ascii_digit());
             digits.parse::<u16>().ok().filter(|_| plain).ok_or_else(malformed)

@@ -1,5 +1,7 @@
 //! Where a tensor's elements sit in its buffer.
 
+use std::ops::Range;
+
 use smallvec::{SmallVec, smallvec};
 
 use crate::{Result, ensure, error};
@@ -94,15 +96,32 @@ impl Layout {
         order
     }
 
-    /// Whether every element lies within a buffer of `capacity` elements.
-    pub fn fits(&self, capacity: usize) -> bool {
+    /// The lowest and the highest position, if there are elements.
+    fn ends(&self) -> (i128, i128) {
         let (mut low, mut high) = (self.offset as i128, self.offset as i128);
         for (&size, &stride) in self.shape.iter().zip(&self.strides) {
             let reach = (size as i128 - 1) * stride as i128;
             *(if reach < 0 { &mut low } else { &mut high }) += reach;
         }
+        (low, high)
+    }
+
+    /// Whether every element lies within a buffer of `capacity` elements.
+    pub fn fits(&self, capacity: usize) -> bool {
+        let (low, high) = self.ends();
         self.shape.len() == self.strides.len()
             && if self.is_empty() { self.offset <= capacity } else { low >= 0 && high < capacity as i128 }
+    }
+
+    /// The positions from its lowest element to its highest, given that it fits some buffer.
+    pub fn span(&self) -> Range<usize> {
+        let (low, high) = self.ends();
+        if self.is_empty() { self.offset..self.offset } else { low as usize..high as usize + 1 }
+    }
+
+    /// The same view of a buffer that holds only its [span](Layout::span).
+    pub fn within_span(&self) -> Layout {
+        Layout { offset: self.offset - self.span().start, ..self.clone() }
     }
 
     /// The view with only `axes`, in that order. Any other axis stays at its first position.

@@ -1,4 +1,4 @@
-//! Host memory, and a cache of it that outlives a run.
+//! Host memory, and caches of memory that outlive a run.
 
 use std::alloc;
 use std::ptr::NonNull;
@@ -64,66 +64,98 @@ fn size_class(bytes: usize) -> (usize, usize) {
     (shift as usize * STEPS + steps - STEPS, steps << shift)
 }
 
-#[derive(Default)]
-struct Cache {
-    classes: Vec<Vec<Block>>,
+struct Cache<B> {
+    classes: Vec<Vec<(B, usize)>>,
     bytes: usize,
-    closed: bool,
+    limit: usize,
 }
 
-/// Keeps freed blocks by size class, so that a warm run neither calls the allocator nor faults pages in.
-#[derive(Default)]
-pub struct Pool(Mutex<Cache>);
+/// Keeps freed blocks of any kind of memory by size class.
+pub struct Recycler<B>(Mutex<Cache<B>>);
 
-impl Pool {
-    fn cache(&self) -> MutexGuard<'_, Cache> {
+impl<B> Recycler<B> {
+    /// One that keeps at most `limit` bytes.
+    pub fn new(limit: usize) -> Self {
+        Recycler(Mutex::new(Cache { classes: Vec::new(), bytes: 0, limit }))
+    }
+
+    fn cache(&self) -> MutexGuard<'_, Cache<B>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn take(&self, bytes: usize) -> Result<Block> {
-        if bytes > CACHE_LIMIT {
-            return Block::new(bytes);
+    /// A block of at least `bytes`: a kept one, or else one that `allocate` makes of the size that it is
+    /// given.
+    pub fn take(&self, bytes: usize, allocate: impl FnOnce(usize) -> Result<B>) -> Result<B> {
+        let mut cache = self.cache();
+        if bytes > cache.limit {
+            drop(cache);
+            return allocate(bytes);
         }
         let (class, size) = size_class(bytes);
-        let mut cache = self.cache();
-        if let Some(block) = cache.classes.get_mut(class).and_then(Vec::pop) {
+        if let Some((block, _)) = cache.classes.get_mut(class).and_then(Vec::pop) {
             cache.bytes -= size;
             return Ok(block);
         }
         // A tensor that grows would otherwise leave a block in every class that it has passed through.
         let outgrown = cache.classes.get_mut(class - 2).map(std::mem::take).unwrap_or_default();
-        cache.bytes -= outgrown.iter().map(|block| block.layout.size()).sum::<usize>();
+        cache.bytes -= outgrown.iter().map(|(_, size)| size).sum::<usize>();
         drop(cache);
-        Block::new(size)
+        drop(outgrown);
+        allocate(size)
+    }
+
+    /// Keeps or frees a block that was taken for `bytes`.
+    pub fn give_back(&self, block: B, bytes: usize) {
+        let ((class, size), mut cache) = (size_class(bytes), self.cache());
+        if size > cache.limit {
+            return;
+        }
+        if cache.bytes + size > cache.limit {
+            cache.classes.clear();
+            cache.bytes = 0;
+        }
+        if cache.classes.len() <= class {
+            cache.classes.resize_with(class + 1, Vec::new);
+        }
+        cache.classes[class].push((block, size));
+        cache.bytes += size;
+    }
+
+    /// Frees every kept block.
+    pub fn trim(&self) {
+        let mut cache = self.cache();
+        (cache.classes, cache.bytes) = (Vec::new(), 0);
+    }
+}
+
+/// Host memory that is kept, so that a warm run neither calls the allocator nor faults pages in.
+pub struct Pool(Recycler<Block>);
+
+impl Default for Pool {
+    fn default() -> Self {
+        Pool(Recycler::new(CACHE_LIMIT))
+    }
+}
+
+impl Pool {
+    pub(crate) fn take(&self, bytes: usize) -> Result<Block> {
+        self.0.take(bytes, Block::new)
     }
 
     pub(crate) fn give_back(&self, block: Block) {
         let size = block.layout.size();
-        let mut cache = self.cache();
-        if cache.closed || size > CACHE_LIMIT {
-            return;
-        }
-        if cache.bytes + size > CACHE_LIMIT {
-            cache.classes.clear();
-            cache.bytes = 0;
-        }
-        let (class, _) = size_class(size);
-        if cache.classes.len() <= class {
-            cache.classes.resize_with(class + 1, Vec::new);
-        }
-        cache.classes[class].push(block);
-        cache.bytes += size;
+        self.0.give_back(block, size);
     }
 
     /// Frees every cached block.
     pub fn trim(&self) {
-        let mut cache = self.cache();
-        *cache = Cache { closed: cache.closed, ..Cache::default() };
+        self.0.trim();
     }
 
     /// Frees every cached block, and caches none from now on.
     pub fn close(&self) {
-        *self.cache() = Cache { closed: true, ..Cache::default() };
+        self.0.cache().limit = 0;
+        self.trim();
     }
 }
 
@@ -147,7 +179,7 @@ mod tests {
         let block = pool.take(1000).unwrap();
         let address = block.ptr();
         pool.give_back(block);
-        assert_eq!(pool.cache().bytes, 1024);
+        assert_eq!(pool.0.cache().bytes, 1024);
         assert_eq!(pool.take(1020).unwrap().ptr(), address);
     }
 
@@ -157,6 +189,6 @@ mod tests {
         for rows in 1..=1024 {
             pool.give_back(pool.take(rows * 1024).unwrap());
         }
-        assert!(pool.cache().bytes <= 2 << 20);
+        assert!(pool.0.cache().bytes <= 2 << 20);
     }
 }

@@ -5,7 +5,9 @@ use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
 
-use crate::{Buffer, DType, Element, Layout, Result, Scalar, checked_len, ensure, error};
+use crate::{
+    Buffer, Counter, DType, Device, Element, Layout, Result, Scalar, Watch, checked_len, ensure, error,
+};
 
 /// A view of a shared [`Buffer`]. Cloning it copies no elements.
 #[derive(Clone)]
@@ -22,6 +24,9 @@ struct View {
 pub type Tensors = SmallVec<[Tensor; 4]>;
 
 impl Tensor {
+    /// The most elements in a list of sizes or paddings.
+    pub const SMALL: usize = 64;
+
     /// A tensor over `buffer`.
     ///
     /// # Safety
@@ -156,7 +161,49 @@ impl Tensor {
         &self.0.buffer
     }
 
-    /// The address of the first element.
+    /// The GPU that holds it; `None` for the host.
+    #[inline]
+    pub fn gpu(&self) -> Option<Device> {
+        self.0.buffer.memory().map(|memory| memory.device())
+    }
+
+    /// Whether the host can read it without asking a GPU.
+    #[inline]
+    pub fn is_readable(&self) -> bool {
+        self.0.buffer.is_readable()
+    }
+
+    /// Whether it could be a shape, an axis or a condition, which a plan may rest on. Floats are data.
+    pub fn may_decide(&self) -> bool {
+        (self.0.dtype.is_int() || self.0.dtype == DType::Bool) && self.0.layout.len() <= Tensor::SMALL
+    }
+
+    /// An error unless the host can read it.
+    #[inline]
+    pub fn check_readable(&self) -> Result<()> {
+        ensure!(self.is_readable(), Internal, "the host was to read {self:?}, which is on a GPU");
+        Ok(())
+    }
+
+    /// The same view of host memory. Its bytes are counted even if it is there already.
+    #[inline]
+    pub fn to_host(self, moved: &Counter, watch: &Watch) -> Result<Tensor> {
+        let Some(memory) = self.0.buffer.memory().filter(|_| !self.is_readable()) else {
+            moved.add(self.nbytes());
+            return if self.gpu().is_some() { self.copy_readable() } else { Ok(self) };
+        };
+        let (span, size) = (self.0.layout.span(), self.0.dtype.size());
+        let read = |bytes: &mut [u8]| memory.read(span.start * size, bytes, moved, watch);
+        Ok(Tensor::build(self.0.dtype, &[span.len()], read)?.view(self.0.layout.within_span()))
+    }
+
+    /// Itself if the host can read it, and otherwise a copy there.
+    #[inline]
+    pub fn readable(&self, moved: &Counter, watch: &Watch) -> Result<Tensor> {
+        if self.is_readable() { Ok(self.clone()) } else { self.clone().to_host(moved, watch) }
+    }
+
+    /// The address of the first element, if it [is readable](Tensor::is_readable).
     #[inline]
     pub fn as_ptr(&self) -> *const u8 {
         self.0.buffer.as_ptr().wrapping_add(self.0.layout.offset * self.0.dtype.size())
@@ -178,11 +225,11 @@ impl Tensor {
             .is_some_and(|buffer| !buffer.is_borrowed())
     }
 
-    /// The elements as bytes, if they are dense and not objects.
+    /// The elements as bytes, if they are dense, readable and not objects.
     #[inline]
     pub fn as_bytes(&self) -> Option<&[u8]> {
         // SAFETY: a dense layout that fits its buffer covers exactly these initialised bytes.
-        (self.0.layout.is_dense() && !self.0.dtype.is_object())
+        (self.0.layout.is_dense() && !self.0.dtype.is_object() && self.is_readable())
             .then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.nbytes()) })
     }
 
@@ -190,6 +237,7 @@ impl Tensor {
     pub fn to_vec<T: Scalar>(&self) -> Result<Vec<T>> {
         let stored = if self.0.dtype == DType::Bool { DType::U8 } else { self.0.dtype };
         ensure!(stored == T::DTYPE, InvalidType, "expected {}, but got {}", T::DTYPE, self.0.dtype);
+        self.check_readable()?;
         // SAFETY: the layout fits the buffer, which holds `T`s.
         let read = |index| unsafe { self.as_ptr().cast::<T>().offset(self.0.layout.position(index)).read() };
         Ok((0..self.0.layout.len()).map(read).collect())
@@ -223,8 +271,16 @@ impl Tensor {
         (0..len).map(move |index| &self.0.buffer.objects()[at(index)])
     }
 
-    /// A dense copy with a buffer of its own. Strided tensors are copied faster by a back end.
+    /// A dense copy with a buffer of its own, in the same place. Strided ones are copied faster by a back
+    /// end.
     pub fn copy(&self) -> Result<Tensor> {
+        match self.0.buffer.memory() {
+            Some(memory) => memory.join(std::slice::from_ref(self), self.shape()),
+            None => self.copy_readable(),
+        }
+    }
+
+    fn copy_readable(&self) -> Result<Tensor> {
         if self.0.dtype.is_object() {
             Tensor::check_object_shape(self.shape())?;
             return Tensor::from_objects(self.0.dtype, self.shape(), self.objects().cloned().collect());
@@ -254,7 +310,7 @@ impl Tensor {
         if pins || self.0.buffer.is_borrowed() || !self.0.layout.is_dense() { self.copy() } else { Ok(self) }
     }
 
-    /// Joins dense tensors of one dtype and shape along a new first axis.
+    /// Joins dense tensors of one dtype, shape and place along a new first axis.
     pub fn stack(rows: &[Tensor]) -> Result<Tensor> {
         let first = rows.first().ok_or_else(|| error!(InvalidArgument, "there is nothing to stack"))?;
         for row in rows {
@@ -264,6 +320,9 @@ impl Tensor {
             );
         }
         let shape = [&[rows.len()], first.shape()].concat();
+        if let Some(memory) = first.0.buffer.memory() {
+            return memory.join(rows, &shape);
+        }
         if first.0.dtype.is_object() {
             return Tensor::from_objects(
                 first.0.dtype,
@@ -284,6 +343,11 @@ impl Tensor {
 pub struct WeakTensor(DType, Layout, Weak<Buffer>);
 
 impl WeakTensor {
+    /// Whether something else still holds its buffer.
+    pub fn is_alive(&self) -> bool {
+        self.2.strong_count() > 0
+    }
+
     /// The tensor, if something else still holds its buffer.
     pub fn upgrade(&self) -> Option<Tensor> {
         Some(Tensor(Arc::new(View { dtype: self.0, layout: self.1.clone(), buffer: self.2.upgrade()? })))

@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, LazyLock};
 
+use hilt_core::prim::Elementwise;
 use hilt_core::schedule::{Operand, Schedule, Scheduler};
-use hilt_core::{Backend, Executable, Pool, Prim, Result, Tensor, Watch};
+use hilt_core::{Backend, Counter, Executable, Pool, Prim, Result, Tensor, Traffic, Watch};
 
 use crate::executable::Prepared;
-use crate::{Level, gemm, host, threads};
+use crate::{Level, gemm, host, threads, update};
 
 /// Runs kernels on the host. Clones share one pool of memory; all share the process's worker threads.
 #[derive(Clone)]
@@ -36,6 +37,7 @@ impl Cpu {
 
     /// Applies one primitive at once, to tensors of any dtype. A view stays a view.
     pub fn evaluate(&self, prim: &Prim, operands: &[Tensor], watch: &Watch) -> Result<Tensor> {
+        operands.iter().try_for_each(Tensor::check_readable)?;
         if let Some(result) = host::evaluate(self, prim, operands, watch)? {
             return Ok(result);
         }
@@ -55,6 +57,18 @@ impl Cpu {
         }
     }
 
+    /// Rearranges `weights`, the constant second operand of `prim`, for its kernel. The result keeps the
+    /// logical shape. `None` if the kernel wants them as they are.
+    pub fn pack(&self, prim: &Prim, weights: &Tensor) -> Result<Option<Tensor>> {
+        weights.check_readable()?;
+        gemm::prepack(self.level, prim, weights)
+    }
+
+    /// Gives cached memory back, and caches none from now on.
+    pub fn close(&self) {
+        self.pool.iter().for_each(|pool| pool.close());
+    }
+
     fn compute(&self, scheduler: Scheduler, result: &Operand, watch: &Watch) -> Result<Tensor> {
         let prepared = Prepared::new(self, &scheduler.finish([(result, 0)]))?;
         Ok(prepared.run(&[], watch).map_err(|failure| failure.error)?.swap_remove(0))
@@ -62,19 +76,25 @@ impl Cpu {
 }
 
 impl Backend for Cpu {
-    fn pack(&self, prim: &Prim, weights: &Tensor) -> Result<Option<Tensor>> {
-        gemm::prepack(self.level, prim, weights)
+    #[inline]
+    fn upload(&self, tensor: Tensor, moved: &Counter) -> Result<Tensor> {
+        moved.add(tensor.nbytes());
+        Ok(tensor)
     }
 
-    fn prepare(&self, schedule: &Schedule) -> Result<Box<dyn Executable>> {
+    fn constant(&self, tensor: &Tensor, _: &Counter) -> Result<Tensor> {
+        Ok(tensor.clone())
+    }
+
+    fn prepare(&self, schedule: &Schedule, _: &Arc<Traffic>) -> Result<Box<dyn Executable>> {
         Ok(Box::new(Prepared::new(self, schedule)?))
+    }
+
+    fn update(&self, op: Elementwise, target: &mut Tensor, operand: &Tensor, _: &Arc<Traffic>) -> Result<()> {
+        update::update(self, op, target, operand)
     }
 
     fn trim(&self) {
         self.pool.iter().for_each(|pool| pool.trim());
-    }
-
-    fn close(&self) {
-        self.pool.iter().for_each(|pool| pool.close());
     }
 }

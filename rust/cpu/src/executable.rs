@@ -72,6 +72,7 @@ impl Prepared {
         };
         let (mut steps, mut unchecked) = (Vec::new(), 0usize);
         for launch in &schedule.launches {
+            launch.inputs.iter().filter_map(Operand::value).try_for_each(|value| value.check_readable())?;
             unchecked = unchecked.saturating_add(launch.cost());
             let check_after = unchecked >= CHECK_EVERY;
             unchecked = if check_after { 0 } else { unchecked };
@@ -100,7 +101,10 @@ impl Prepared {
 impl Executable for Prepared {
     fn run(&self, inputs: &[&Tensor], watch: &Watch) -> Result<Tensors, LaunchError> {
         let suits = |(input, (dtype, shape)): (&&Tensor, &(DType, Shape))| {
-            input.dtype() == *dtype && input.shape().iter().eq(shape) && input.layout().is_dense()
+            input.dtype() == *dtype
+                && input.shape().iter().eq(shape)
+                && input.layout().is_dense()
+                && input.is_readable()
         };
         let suit = inputs.len() == self.inputs.len() && inputs.iter().zip(&self.inputs).all(suits);
         ensure!(suit, Internal, "kernels for {:?} were given {inputs:?}", self.inputs);

@@ -16,7 +16,7 @@ use crate::{Context, Session, TensorHandle, Value};
 /// A value for a tensor. A handle stands for its tensor, unless the target is itself a `resource`.
 #[derive(Clone)]
 pub enum Feed {
-    /// A tensor on the host, of exactly the right dtype.
+    /// A tensor from outside the session, of exactly the right dtype.
     Host(Tensor),
     /// A tensor that the session holds.
     Handle(TensorHandle),
@@ -184,7 +184,7 @@ impl Callable {
     }
 
     /// Answers each fetch from `tensors`, which has no entry for those that are nodes.
-    pub(crate) fn deliver(&self, tensors: Tensors) -> Result<Results> {
+    pub(crate) fn deliver(&self, tensors: Tensors, watch: &Watch) -> Result<Results> {
         let (state, mut tensors, mut results) = (&self.context.state, tensors.into_iter(), Results::new());
         for destination in &self.destinations {
             let tensor = if let Destination::Nowhere = destination { None } else { tensors.next() };
@@ -200,10 +200,7 @@ impl Callable {
                 }
                 (Some(tensor), _) => match handle_in(&tensor) {
                     Some(handle) => Fetched::Handle(handle),
-                    None => {
-                        state.download(&tensor);
-                        Fetched::Value(tensor)
-                    }
+                    None => Fetched::Value(state.devices.download(tensor, watch)?),
                 },
             });
         }
@@ -230,7 +227,7 @@ impl Run<'_> {
         let executor = Executor::new(&self.callable.context, watch);
         let tensors = executor.run(&self.callable.signature, &self.feeds, self.warm, Journaling::Off)?;
         executor.commit()?;
-        self.callable.deliver(tensors)
+        self.callable.deliver(tensors, watch)
     }
 }
 
@@ -252,11 +249,8 @@ impl Context {
     pub(crate) fn resolve(&self, feed: Feed, device: Device, as_resource: bool) -> Result<Tensor> {
         let state = &self.state;
         let handle = match feed {
-            Feed::Host(tensor) => {
-                state.upload(&tensor);
-                return self.cpu.dense(tensor);
-            }
-            Feed::Eager(value) => return Ok(value.moved_to(self, device)),
+            Feed::Host(tensor) => return state.devices.upload(state.devices.cpu.dense(tensor)?, device),
+            Feed::Eager(value) => return value.moved_to(self, device),
             Feed::Handle(handle) if as_resource => {
                 return state.read(&handle).and_then(|_| handle.to_scalar(DType::Resource));
             }
@@ -273,7 +267,7 @@ impl Context {
             Feed::Handle(handle) => handle,
             Feed::Resource(resource) => state.find(&HandleName::from_resource(&resource)?)?,
         };
-        Ok(state.transfer(state.read(&handle)?, handle.about().device, device))
+        state.devices.transfer(state.read(&handle)?, handle.about().device, device)
     }
 
     #[inline]

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hilt_core::{Backend, Device, Result, Watch, ensure};
+use hilt_core::{Device, Result, Watch, ensure};
 use hilt_cpu::{Cpu, Level};
 
+use crate::devices::Devices;
 use crate::resource::Manager;
 use crate::state::State;
 
@@ -29,7 +30,6 @@ impl Default for Options {
 pub struct Context {
     pub(crate) state: Arc<State>,
     pub(crate) resources: Manager,
-    pub(crate) cpu: Cpu,
     pub(crate) device: Device,
 }
 
@@ -37,9 +37,25 @@ impl Context {
     /// A context with no handles or resources.
     pub fn new(options: Options) -> Result<Arc<Context>> {
         ensure!(options.threads != Some(0), "threads must be at least 1");
-        let state = Arc::new(State::new());
-        let (device, cpu) = (state.devices.open(options.device)?, Cpu::new(options.level, options.threads));
-        Ok(Arc::new(Context { state, resources: Manager::new()?, cpu, device }))
+        let devices = Devices::new(Cpu::new(options.level, options.threads));
+        let device = devices.open(options.device)?;
+        Ok(Arc::new(Context { state: Arc::new(State::new(devices)), resources: Manager::new()?, device }))
+    }
+
+    #[inline]
+    pub(crate) fn devices(&self) -> &Devices {
+        &self.state.devices
+    }
+
+    /// Whether it has used a GPU, for which any call may have to wait.
+    #[inline]
+    pub fn has_gpu(&self) -> bool {
+        self.devices().has_gpu()
+    }
+
+    /// Why ops have run on the CPU rather than on their GPU. Each cause is returned once.
+    pub fn warnings(&self) -> Vec<String> {
+        self.devices().traffic.new_causes()
     }
 
     /// Stops a run when the context is closed, `timeout` has passed, or `poll` fails.
@@ -70,7 +86,7 @@ impl Context {
     }
 
     pub(crate) fn close(&self) {
-        self.cpu.close();
+        self.devices().cpu.close();
         self.state.close();
         self.resources.close();
     }
@@ -80,6 +96,6 @@ impl Drop for Context {
     /// Handles go on working after their session is dropped; only `close` ends them.
     fn drop(&mut self) {
         self.state.unpin_all();
-        self.cpu.close();
+        self.devices().cpu.close();
     }
 }

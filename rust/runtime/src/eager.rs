@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use hilt_core::{Device, Fact, Result, Tensor, Tensors, Watch, ensure};
+use hilt_core::{DType, Device, Fact, Result, Tensor, Tensors, Watch, ensure};
 use hilt_graph::{Function, Graph, NewNode, Op};
 use smallvec::SmallVec;
 
 use crate::execute::{Executor, Journaling, Warm};
 use crate::plan::{Memo, Region, Request, Signature};
-use crate::{Context, Feed, Journal, lock};
+use crate::{Context, Feed, Journal, lock, resource};
 
 /// A tensor of eager code: dense, and never borrowed. It outlives its context's `close`.
 #[derive(Clone)]
@@ -21,8 +21,8 @@ pub struct Value {
 }
 
 impl Value {
-    /// What `feed` stands for, on `device` or else the context's own. With `as_resource`, a handle stands for
-    /// itself.
+    /// What `feed` stands for, on `device`; without one, on the GPU that holds it or else the context's own
+    /// device. With `as_resource`, a handle stands for itself.
     pub fn new(
         context: &Arc<Context>,
         feed: Feed,
@@ -30,7 +30,13 @@ impl Value {
         as_resource: bool,
     ) -> Result<Value> {
         context.check_open()?;
-        let device = context.device_or_own(device)?;
+        let held_on = match &feed {
+            Feed::Host(tensor) => tensor.gpu(),
+            Feed::Eager(value) => value.gpu(),
+            Feed::Handle(handle) => Some(handle.about().device).filter(|own| own.is_gpu()),
+            Feed::Resource(_) => None,
+        };
+        let device = context.device_or_own(device.or(held_on))?;
         Ok(Value::on(context, context.resolve(feed, device, as_resource)?.into_owned()?, device))
     }
 
@@ -56,20 +62,31 @@ impl Value {
     }
 
     /// The tensor, on the host.
-    pub fn download(&self) -> Tensor {
-        self.context.state.download(&self.tensor);
-        self.tensor.clone()
+    pub fn download(&self, watch: &Watch) -> Result<Tensor> {
+        self.context.devices().download(self.tensor.clone(), watch)
+    }
+
+    /// The tensor, where the host can read it. Unlike a download, it counts only if it is copied.
+    pub fn inspect(&self) -> Result<Tensor> {
+        self.context.devices().inspect(&self.tensor, &Watch::default())
+    }
+
+    /// The GPU that holds it, or that holds the variable or queue that it is the handle of.
+    #[inline]
+    pub fn gpu(&self) -> Option<Device> {
+        let is_handle = self.tensor.dtype() == DType::Resource;
+        (if is_handle { resource::device(&self.tensor) } else { Some(self.device) })
+            .filter(|own| own.is_gpu())
     }
 
     #[inline]
-    pub(crate) fn moved_to(&self, context: &Context, device: Device) -> Tensor {
+    pub(crate) fn moved_to(&self, context: &Context, device: Device) -> Result<Tensor> {
         if self.tensor.dtype().is_object() {
-            self.tensor.clone()
-        } else if std::ptr::eq(&*self.context, context) {
-            context.state.transfer(self.tensor.clone(), self.device, device)
+            Ok(self.tensor.clone())
+        } else if std::ptr::eq(&*self.context, context) || self.device.is_gpu() {
+            context.devices().transfer(self.tensor.clone(), self.device, device)
         } else {
-            context.state.upload(&self.tensor);
-            self.download()
+            context.devices().upload(self.download(&Watch::default())?, device)
         }
     }
 }
@@ -130,7 +147,8 @@ impl Compiled {
         Ok(placed)
     }
 
-    /// Checks one argument for each parameter. Nodes run on `device` unless they name another.
+    /// Checks one argument for each parameter. Nodes run on `device` unless they name another. Without one
+    /// they run on the first GPU that holds an argument, or else on the context's own device.
     #[inline]
     pub fn start<'a>(
         &self,
@@ -139,7 +157,7 @@ impl Compiled {
         args: &[&Value],
     ) -> Result<Invocation<'a>> {
         context.check_open()?;
-        let device = context.device_or_own(device)?;
+        let device = context.device_or_own(device.or_else(|| args.iter().find_map(|arg| arg.gpu())))?;
         let placed = self.place(context, device)?;
         let inputs = &placed.signature.request.feeds;
         ensure!(args.len() == inputs.len(), "expected {} arguments, but got {}", inputs.len(), args.len());
@@ -149,7 +167,7 @@ impl Compiled {
                 .fact
                 .check(&arg.tensor)
                 .map_err(|error| error.about(self.function.graph.name(input.id).escape_debug()))?;
-            feeds.push(arg.moved_to(context, device));
+            feeds.push(arg.moved_to(context, device)?);
         }
         Ok(Invocation { context, warm: Warm::find(&placed.signature, &feeds), placed, feeds })
     }
@@ -184,11 +202,11 @@ impl Invocation<'_> {
         let executor = Executor::new(self.context, watch);
         let results = executor.run(&self.placed.signature, &self.feeds, self.warm, journal)?;
         executor.commit()?;
-        Ok(results
-            .into_iter()
-            .zip(&self.placed.devices)
-            .map(|(tensor, &device)| Value::on(self.context, tensor, device))
-            .collect())
+        let mut values = SmallVec::new();
+        for (tensor, &device) in results.into_iter().zip(&self.placed.devices) {
+            values.push(Value::on(self.context, self.context.devices().settle(tensor, device)?, device));
+        }
+        Ok(values)
     }
 }
 

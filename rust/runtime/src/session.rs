@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use hilt_core::{Backend, Device, Result, Tensor};
+use hilt_core::{Device, Result, Tensor};
 use hilt_graph::{Graph, TensorId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -121,7 +121,7 @@ impl Session {
 
     /// Gives cached memory back to the system.
     pub fn trim(&self) {
-        self.context.cpu.trim();
+        self.context.devices().trim();
     }
 
     /// Cancels every run, and frees every handle, resource and plan.
@@ -129,5 +129,6 @@ impl Session {
         self.context.close();
         let cache = std::mem::take(&mut *lock(&self.cache));
         cache.callables.values().for_each(|(callable, _)| callable.signature.clear());
+        self.trim();
     }
 }

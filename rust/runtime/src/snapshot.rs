@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, Weak};
 
-use hilt_core::{DType, Element, Result, Shape, Tensor, ensure, error};
+use hilt_core::{DType, Element, Result, Shape, Tensor, Watch, ensure, error};
 use prost::Message;
 
 use crate::state::State;
@@ -56,7 +56,9 @@ impl Snapshot {
                 InvalidType,
                 "state {name:?} is a resource, which means nothing outside its session"
             );
-            self.origin.upgrade().inspect(|state| state.download(tensor));
+            let traffic =
+                self.origin.upgrade().map(|state| state.devices.traffic.clone()).unwrap_or_default();
+            let tensor = tensor.clone().to_host(&traffic.to_host, &Watch::default())?;
             let strings = || tensor.objects().map(|string| string.bytes().into_owned()).collect();
             let data = tensor.as_bytes().map_or_else(strings, |bytes| vec![bytes.to_vec()]);
             let shape = tensor.shape().iter().map(|&size| size as u64).collect();

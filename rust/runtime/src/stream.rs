@@ -157,6 +157,13 @@ impl Stream {
             }
             columns.iter_mut().zip(results).for_each(|(column, result)| column.push(result));
         }
+        // One step's result may be a constant on the host, and another's computed on a GPU.
+        for column in &mut columns {
+            if let Some(gpu) = column.iter().find_map(Tensor::gpu) {
+                *column =
+                    column.drain(..).map(|row| context.devices().settle(row, gpu)).collect::<Result<_>>()?;
+            }
+        }
 
         let stack = |(column, &id): (&Vec<Tensor>, &TensorId)| {
             let fact = graph.fact(id);
@@ -171,7 +178,7 @@ impl Stream {
         let mut tensors: Tensors = columns.iter().zip(&request.fetches).map(stack).collect::<Result<_>>()?;
         tensors.extend(current.drain(sequences.len()..).take(shared.states));
         executor.commit()?;
-        let results = callable.deliver(tensors)?;
+        let results = callable.deliver(tensors, watch)?;
         self.advance(results)
     }
 
@@ -244,10 +251,10 @@ impl Stream {
                 .filter(|_| snapshot.values.len() == *states);
             let (tensor, input): (&Tensor, &Input) = (&found.ok_or_else(mismatch)?.1, &inputs[index]);
             input.fact.check(tensor).map_err(|error| self.shared.blame_state(index, error))?;
-            if !std::ptr::eq(snapshot.origin.as_ptr(), &*context.state) {
-                context.state.upload(tensor);
+            match std::ptr::eq(snapshot.origin.as_ptr(), &*context.state) {
+                true => session.hold(input, tensor.clone()),
+                false => session.hold(input, context.devices().upload(tensor.clone(), input.device)?),
             }
-            session.hold(input, tensor.clone())
         };
         self.state = ours.iter().enumerate().map(restore).collect::<Result<_>>()?;
         Ok(())

@@ -8,7 +8,7 @@ use crate::Shape;
 /// What the planner has folded into a `float32` product. A bias, one per output channel, is an extra operand.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Product {
-    /// The second operand is in the form that [`Backend::pack`](crate::Backend::pack) returned.
+    /// The second operand is in the layout that the CPU packs weights in.
     pub packed: bool,
     /// A `float32` program of one operand, applied after the bias while the result is in cache.
     pub epilogue: Option<Arc<Program>>,

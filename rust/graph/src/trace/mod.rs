@@ -7,9 +7,10 @@ mod tape;
 mod val;
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program, Reduction};
-use hilt_core::{DType, Device, Error, Fact, Prim, Result, Shape, Tensor, Watch, ensure, error};
+use hilt_core::{DType, Device, Error, Fact, Prim, Result, Shape, Tensor, Traffic, Watch, ensure, error};
 use hilt_cpu::Cpu;
 pub use outline::{Outline, is_small};
 use rustc_hash::FxHashMap;
@@ -264,15 +265,20 @@ impl Trace {
         }
     }
 
-    /// Lets [`Val::demand`] take values from a run with these `feeds`, or with `None` stops it doing so.
-    pub fn guess_from(&self, feeds: Option<&[Tensor]>) {
-        self.state.borrow_mut().guesses.feeds = feeds.map(<[Tensor]>::to_vec);
+    /// Lets [`Val::demand`] take values from a run with these `feeds`. Reading one from a GPU counts in
+    /// `traffic`.
+    pub fn guess_from(&self, feeds: &[Tensor], traffic: &Arc<Traffic>) {
+        self.state.borrow_mut().guesses.feeds = Some((feeds.to_vec(), traffic.clone()));
     }
 
     fn demand(&self, id: ValueId) -> Result<Tensor> {
         let State { entries, guesses, failure, .. } = &mut *self.state.borrow_mut();
         failure.clone().map_or(Ok(()), Err)?;
-        let value = entries[id].fact.value.clone().or_else(|| guesses.guess(entries, id));
+        let value = entries[id]
+            .fact
+            .value
+            .clone()
+            .map_or_else(|| guesses.guess(entries, id), |value| Ok(Some(value)))?;
         value.ok_or_else(|| error!(NotStatic, "a rank, size or axis depends on data"))
     }
 

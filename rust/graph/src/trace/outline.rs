@@ -4,7 +4,9 @@
 //! from the feeds' shapes and small integers, the trace guesses the value that it has in this run. Replaying
 //! checks those guesses before a later run, and finds the shapes to report when one fails.
 
-use hilt_core::{DType, Error, Fact, Prim, Result, Tensor, Watch};
+use std::sync::Arc;
+
+use hilt_core::{Error, Fact, Prim, Result, Tensor, Traffic, Watch};
 use hilt_cpu::Cpu;
 use smallvec::SmallVec;
 
@@ -12,14 +14,15 @@ use super::{Def, Entry, ValueId, partial};
 
 /// Whether a tensor is known to be no larger than a list of sizes or paddings.
 pub fn is_small(fact: &Fact) -> bool {
-    fact.count().is_some_and(|count| count <= 64) && !fact.dtype.is_object()
+    fact.count().is_some_and(|count| count <= Tensor::SMALL) && !fact.dtype.is_object()
 }
 
-/// What a replay knows of a tensor. Floats are data, and nothing is guessed from data.
+/// What a replay knows of a tensor.
 fn observe(tensor: &Tensor) -> Fact {
-    let fact = Fact::shaped(tensor.dtype(), tensor.shape());
-    let decides = tensor.dtype().is_int() || tensor.dtype() == DType::Bool;
-    if decides && is_small(&fact) { Fact::constant(tensor.clone()) } else { fact }
+    match tensor.may_decide() && tensor.is_readable() {
+        true => Fact::constant(tensor.clone()),
+        false => Fact::shaped(tensor.dtype(), tensor.shape()),
+    }
 }
 
 fn replay(entry: &Entry, earlier: &[Fact], feeds: &[Tensor]) -> Result<Fact> {
@@ -51,21 +54,33 @@ fn lighten(fact: &Fact) -> Fact {
 
 #[derive(Default)]
 pub(super) struct Guesses {
-    pub feeds: Option<Vec<Tensor>>,
+    /// With the counters for those that must be read from a GPU.
+    pub feeds: Option<(Vec<Tensor>, Arc<Traffic>)>,
     replayed: Vec<Fact>,
     made: Vec<(ValueId, Vec<i64>)>,
 }
 
 impl Guesses {
-    pub fn guess(&mut self, entries: &[Entry], id: ValueId) -> Option<Tensor> {
-        let feeds = self.feeds.as_ref()?;
+    pub fn guess(&mut self, entries: &[Entry], id: ValueId) -> Result<Option<Tensor>> {
+        let Some((feeds, traffic)) = &mut self.feeds else { return Ok(None) };
+        let is_hidden = |feed: &Tensor| feed.may_decide() && !feed.is_readable();
+        if feeds.iter().any(is_hidden) {
+            for index in deciding(entries, &needs(&entries[..=id], [id])) {
+                if is_hidden(&feeds[index]) {
+                    feeds[index] = feeds[index].readable(&traffic.to_host, &Watch::default())?;
+                    self.replayed.clear();
+                }
+            }
+        }
         for entry in entries.iter().take(id + 1).skip(self.replayed.len()) {
             let fact = replay(entry, &self.replayed, feeds).unwrap_or_else(|_| entry.fact.without_value());
             self.replayed.push(fact);
         }
-        let value = self.replayed[id].value.clone()?;
-        self.made.push((id, value.to_ints().ok()?));
-        Some(value)
+        let guessed = self.replayed[id].value.clone().and_then(|value| Some((value.to_ints().ok()?, value)));
+        Ok(guessed.map(|(ints, value)| {
+            self.made.push((id, ints));
+            value
+        }))
     }
 }
 
@@ -77,6 +92,36 @@ enum Need {
     Value,
 }
 
+fn needs(entries: &[Entry], guessed: impl IntoIterator<Item = ValueId>) -> Vec<Need> {
+    let mut needs = vec![Need::Nothing; entries.len()];
+    guessed.into_iter().for_each(|id| needs[id] = Need::Value);
+    for (id, entry) in entries.iter().enumerate().rev() {
+        if needs[id] == Need::Shape && entry.fact.shape().is_some() {
+            needs[id] = Need::Nothing;
+        }
+        let need = needs[id];
+        for (index, &operand) in entry.operands.iter().enumerate().filter(|_| need != Need::Nothing) {
+            let passed = match &entry.def {
+                Def::Prim(Prim::Shape) => Need::Shape,
+                Def::Prim(prim) if prim.host_operands().contains(&index) => Need::Value,
+                Def::Prim(_) | Def::Transfer => need,
+                _ => Need::Nothing,
+            };
+            needs[operand] = needs[operand].max(passed);
+        }
+    }
+    needs
+}
+
+/// The feeds whose values are needed.
+fn deciding(entries: &[Entry], needs: &[Need]) -> Vec<usize> {
+    let deciding = |(entry, need): (&Entry, &Need)| match (&entry.def, need) {
+        (Def::Feed(index), Need::Value) => Some(*index),
+        _ => None,
+    };
+    entries.iter().zip(needs).filter_map(deciding).collect()
+}
+
 /// A finished trace, less its weights.
 pub struct Outline {
     entries: Vec<Entry>,
@@ -86,23 +131,8 @@ pub struct Outline {
 
 impl Outline {
     pub(super) fn new(entries: &[Entry], guesses: Guesses) -> Outline {
-        let mut needs = vec![Need::Nothing; guesses.replayed.len()];
-        guesses.made.iter().for_each(|(id, _)| needs[*id] = Need::Value);
-        for (id, entry) in entries[..needs.len()].iter().enumerate().rev() {
-            if needs[id] == Need::Shape && entry.fact.shape().is_some() {
-                needs[id] = Need::Nothing;
-            }
-            let need = needs[id];
-            for (index, &operand) in entry.operands.iter().enumerate().filter(|_| need != Need::Nothing) {
-                let passed = match &entry.def {
-                    Def::Prim(Prim::Shape) => Need::Shape,
-                    Def::Prim(prim) if prim.host_operands().contains(&index) => Need::Value,
-                    Def::Prim(_) | Def::Transfer => need,
-                    _ => Need::Nothing,
-                };
-                needs[operand] = needs[operand].max(passed);
-            }
-        }
+        let end = guesses.made.iter().map(|(id, _)| id + 1).max().unwrap_or(0);
+        let needs = needs(&entries[..end], guesses.made.iter().map(|(id, _)| *id));
         let entries =
             entries.iter().map(|entry| Entry { fact: lighten(&entry.fact), ..entry.clone() }).collect();
         Outline { entries, guesses: guesses.made, needs }
@@ -115,11 +145,7 @@ impl Outline {
 
     /// The feeds on whose values, and not only shapes, the guesses depend.
     pub fn deciding_feeds(&self) -> Vec<usize> {
-        let deciding = |(entry, need): (&Entry, &Need)| match (&entry.def, need) {
-            (Def::Feed(index), Need::Value) => Some(*index),
-            _ => None,
-        };
-        self.entries.iter().zip(&self.needs).filter_map(deciding).collect()
+        deciding(&self.entries, &self.needs)
     }
 
     /// Whether every guess is right for `feeds`.

@@ -35,11 +35,6 @@ impl History {
     }
 }
 
-fn holds(predicate: &Tensor) -> Result<bool> {
-    Graph::check_predicate(&Fact::shaped(predicate.dtype(), predicate.shape()))?;
-    Ok(predicate.as_bytes().is_some_and(|byte| byte != [0]))
-}
-
 /// Gives the next values of what a loop carries to the first of its `feeds`.
 fn carry(body: &Signature, feeds: &mut Tensors, next: Tensors) -> Result<()> {
     for (index, (next, input)) in next.into_iter().zip(&body.request.feeds).enumerate() {
@@ -50,6 +45,11 @@ fn carry(body: &Signature, feeds: &mut Tensors, next: Tensors) -> Result<()> {
 }
 
 impl<'a> Executor<'a> {
+    fn holds(&self, predicate: &Tensor) -> Result<bool> {
+        Graph::check_predicate(&Fact::shaped(predicate.dtype(), predicate.shape()))?;
+        Ok(self.context.devices().inspect(predicate, self.watch)?.as_bytes().is_some_and(|byte| byte != [0]))
+    }
+
     async fn nested(
         &self,
         signature: &Signature,
@@ -73,8 +73,12 @@ impl<'a> Executor<'a> {
         let results = match &call.callee {
             Callee::Node(body) => self.nested(body, &inputs, journal).await?,
             Callee::Choice(branches) => {
-                self.nested(&branches[usize::from(holds(&inputs[0]).map_err(blame)?)], &inputs[1..], journal)
-                    .await?
+                self.nested(
+                    &branches[usize::from(self.holds(&inputs[0]).map_err(blame)?)],
+                    &inputs[1..],
+                    journal,
+                )
+                .await?
             }
             Callee::Loop { condition, body, is_stateful } => {
                 let (carried, mut history) = (body.request.fetches.len(), History(Vec::new()));
@@ -82,7 +86,10 @@ impl<'a> Executor<'a> {
                 carry(body, &mut inputs, first).map_err(blame)?;
                 if let Some(condition) = condition {
                     let records = wants_all || (*is_stateful && matches!(journal, Journaling::Write(_)));
-                    while holds(&self.nested(condition, &inputs, Journaling::Off).await?[0]).map_err(blame)? {
+                    while self
+                        .holds(&self.nested(condition, &inputs, Journaling::Off).await?[0])
+                        .map_err(blame)?
+                    {
                         self.watch.check()?;
                         let written = RefCell::default();
                         let next = self

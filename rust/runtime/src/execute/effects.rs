@@ -69,9 +69,9 @@ impl<'a> Executor<'a> {
     }
 
     fn variable(&self, op: VariableOp, mut inputs: Tensors, device: Device) -> Result<Option<Tensor>> {
-        let Context { state, resources, cpu, .. } = self.context;
+        let (devices, resources) = (self.context.devices(), &self.context.resources);
         let variable = resources.find::<Variable>(&inputs[0])?;
-        let mut operand = || state.transfer(inputs.swap_remove(1), device, variable.device());
+        let mut operand = || devices.transfer(inputs.swap_remove(1), device, variable.device());
         let fed =
             self.overrides.borrow().iter().find(|(own, _)| own.is(&variable)).map(|(_, value)| value.clone());
         let value = match op {
@@ -85,22 +85,22 @@ impl<'a> Executor<'a> {
             }
             VariableOp::IsInitialized => return Ok(Some(Tensor::boolean(variable.is_initialized()))),
             VariableOp::Initialize | VariableOp::Assign => {
-                variable.assign(operand(), op == VariableOp::Assign)?
+                variable.assign(operand()?, op == VariableOp::Assign)?
             }
             VariableOp::Add | VariableOp::Subtract => {
                 let (op, operand) =
-                    (if op == VariableOp::Add { Elementwise::Add } else { Elementwise::Sub }, operand());
+                    (if op == VariableOp::Add { Elementwise::Add } else { Elementwise::Sub }, operand()?);
                 self.spend(2 * operand.layout().len());
-                variable.update(cpu, op, &operand)?
+                variable.update(devices, op, &operand)?
             }
             VariableOp::Override => {
-                let (value, mut overrides) = (operand(), self.overrides.borrow_mut());
+                let (value, mut overrides) = (operand()?, self.overrides.borrow_mut());
                 overrides.retain(|(own, _)| !own.is(&variable));
                 overrides.push((variable, value));
                 return Ok(None);
             }
         };
-        Ok(Some(state.transfer(value, variable.device(), device)))
+        devices.transfer(value, variable.device(), device).map(Some)
     }
 
     fn queue(
@@ -111,8 +111,8 @@ impl<'a> Executor<'a> {
         inputs: Tensors,
         device: Device,
     ) -> Result<Started<'a>> {
-        let Context { state, resources, .. } = self.context;
-        let queue = resources.find::<Queue>(&inputs[0])?;
+        let devices = self.context.devices();
+        let queue = self.context.resources.find::<Queue>(&inputs[0])?;
         let (home, done) = (queue.device(), |results| Ok(Started::Done(results)));
         let mut turn = match op {
             QueueOp::Size => {
@@ -124,8 +124,8 @@ impl<'a> Executor<'a> {
             }
             QueueOp::Enqueue | QueueOp::EnqueueMany => {
                 let components =
-                    inputs.into_iter().skip(1).map(|component| state.transfer(component, device, home));
-                queue.enqueue(components.collect(), op == QueueOp::EnqueueMany)?
+                    inputs.into_iter().skip(1).map(|component| devices.transfer(component, device, home));
+                queue.enqueue(components.collect::<Result<_>>()?, op == QueueOp::EnqueueMany)?
             }
             QueueOp::Dequeue => queue.dequeue(op, 1)?,
             QueueOp::DequeueMany | QueueOp::DequeueUpTo => {
@@ -134,14 +134,17 @@ impl<'a> Executor<'a> {
                     "the number of elements must be a scalar, not {:?}",
                     inputs[1]
                 );
-                queue.dequeue(op, inputs[1].to_ints()?[0])?
+                queue.dequeue(op, devices.inspect(&inputs[1], self.watch)?.to_ints()?[0])?
             }
         };
         let finish = move |effect: &Effect, taken: Result<Tensors>| {
             self.unchecked.set(0);
             checked(
                 effect,
-                taken?.into_iter().map(|component| state.transfer(component, home, device)).collect(),
+                taken?
+                    .into_iter()
+                    .map(|component| devices.transfer(component, home, device))
+                    .collect::<Result<_>>()?,
             )
         };
         // Most turns end at once, and need no allocation.

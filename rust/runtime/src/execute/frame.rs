@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
-use hilt_core::{Error, ErrorKind, LaunchError, Result, Tensor, Tensors, Watch};
+use hilt_core::{Error, ErrorKind, LaunchError, Prim, Result, Tensor, Tensors, Watch};
 use hilt_graph::effect::{Action, QueueOp, VariableOp};
 use hilt_graph::trace::ValueId;
 use rustc_hash::FxHashMap;
@@ -165,7 +165,7 @@ impl<'a> Frame<'a> {
         }
         let mut results = Tensors::new();
         for source in &plan.results {
-            results.push(executor.context.cpu.dense(read(source, feeds, registers).clone())?);
+            results.push(executor.context.devices().cpu.dense(read(source, feeds, registers).clone())?);
         }
         Poll::Ready(Ok(results))
     }
@@ -181,7 +181,8 @@ impl<'a> Executor<'a> {
         binding: Option<Arc<Binding>>,
         journal: Journaling<'a>,
     ) -> Result<Started<'a>, LaunchError> {
-        let (cpu, watch): (_, &Watch) = (&self.context.cpu, self.watch);
+        let (devices, watch): (_, &Watch) = (self.context.devices(), self.watch);
+        let cpu = &devices.cpu;
         let blame = |error| LaunchError { tag: Some(stage.value), error };
         // A constant may be a strided view.
         let dense = || {
@@ -190,9 +191,19 @@ impl<'a> Executor<'a> {
         self.spend(STAGE);
         let result = match &stage.work {
             Work::Kernels(segment) => {
+                // A call's results are wherever its body has left them.
+                let is_elsewhere = |input: &Tensor| input.gpu().is_some_and(|own| own != segment.device);
+                if inputs.iter().copied().any(is_elsewhere) {
+                    let bring = |&input: &&Tensor| match is_elsewhere(input) {
+                        true => devices.settle(input.clone(), segment.device),
+                        false => Ok(input.clone()),
+                    };
+                    let moved = inputs.iter().map(bring).collect::<Result<Tensors>>()?;
+                    return self.start(plan, stage, &moved.iter().collect::<Operands>(), binding, journal);
+                }
                 let binding = binding
                     .or_else(|| segment.cached(inputs))
-                    .map_or_else(|| segment.bind(cpu, inputs, watch), Ok)?;
+                    .map_or_else(|| segment.bind(devices, inputs, watch), Ok)?;
                 self.spend(binding.cost);
                 return binding.executable.run(inputs, watch).map(Started::Done);
             }
@@ -210,12 +221,17 @@ impl<'a> Executor<'a> {
             }
             Work::Host(prim) => {
                 inputs.iter().for_each(|input| self.spend(16 * input.layout().len()));
-                let operands: Tensors = inputs.iter().copied().cloned().collect();
+                if let (Prim::NonZero, Some(gpu)) = (prim, inputs[0].gpu()) {
+                    let name = gpu.short_name();
+                    devices.traffic.fall_back(&format!("{name} cannot list the true elements of a mask"));
+                }
+                let operands = inputs.iter().map(|input| input.readable(&devices.traffic.between, watch));
+                let operands: Tensors = operands.collect::<Result<_>>()?;
                 cpu.evaluate(prim, &operands, watch).and_then(|result| cpu.dense(result)).map_err(blame)?
             }
-            Work::Transfer { from } => {
-                self.context.state.transfer(inputs[0].clone(), *from, plan.outline.entry(stage.value).device)
-            }
+            Work::Transfer { from } => devices
+                .transfer(inputs[0].clone(), *from, plan.outline.entry(stage.value).device)
+                .map_err(blame)?,
         };
         Ok(Started::Done(smallvec![result]))
     }

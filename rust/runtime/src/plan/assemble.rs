@@ -53,7 +53,7 @@ pub(super) fn assemble(
     let live = stages::liveness(&entries, &roots);
     let (mut kept, mut placements) = (live.clone(), stages::place(&entries, &forced));
     Fuser { entries: &mut entries, live: &mut kept, placements: &mut placements, roots: &roots }
-        .run(&context.cpu, watch)?;
+        .run(&context.devices().cpu, watch)?;
 
     let computed = |&id: &ValueId| {
         kept[id] && !matches!(entries[id].def, Def::Feed(_) | Def::Constant | Def::Returned(_))
@@ -81,7 +81,7 @@ pub(super) fn assemble(
             _ if placements[value].is_kernel() => {
                 outputs = ids.iter().copied().filter(|&id| escapes[id]).collect();
                 let segment;
-                (segment, inputs) = Segment::new(&entries, ids, &outputs);
+                (segment, inputs) = Segment::new(context.devices(), &entries, ids, &outputs, watch)?;
                 Work::Kernels(segment)
             }
             Def::Prim(prim) => Work::Host(prim.clone()),

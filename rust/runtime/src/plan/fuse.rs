@@ -1,12 +1,13 @@
 //! Fewer, larger kernels: biases and activations go into products, elementwise steps into programs, and
-//! constant weights into the back end's own layout. A value that is fetched, or read by another stage, is
+//! constant weights into the CPU's own layout. A value that is fetched, or read by another stage, is
 //! never fused away.
 
 use std::collections::hash_map;
 use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program};
-use hilt_core::{Backend, DType, Fact, Prim, Result, Watch};
+use hilt_core::{DType, Fact, Prim, Result, Watch};
+use hilt_cpu::Cpu;
 use hilt_graph::trace::{Def, Entry, ValueId};
 use rustc_hash::FxHashMap;
 
@@ -23,11 +24,11 @@ pub(super) struct Fuser<'a> {
 }
 
 impl Fuser<'_> {
-    pub fn run(mut self, backend: &dyn Backend, watch: &Watch) -> Result<()> {
+    pub fn run(mut self, cpu: &Cpu, watch: &Watch) -> Result<()> {
         self.biases();
         self.programs();
         self.epilogues();
-        self.pack(backend, watch)
+        self.pack(cpu, watch)
     }
 
     fn ids(&self) -> Vec<ValueId> {
@@ -186,7 +187,7 @@ impl Fuser<'_> {
 
     /// Each original is dropped as soon as nothing reads it, so that a model's weights are never all held
     /// twice.
-    fn pack(&mut self, backend: &dyn Backend, watch: &Watch) -> Result<()> {
+    fn pack(&mut self, cpu: &Cpu, watch: &Watch) -> Result<()> {
         let mut readers = self.readers();
         for (entry, _) in self.entries.iter_mut().zip(&readers).filter(|(_, readers)| **readers == 0) {
             entry.fact = entry.fact.without_value();
@@ -194,7 +195,10 @@ impl Fuser<'_> {
         let mut packed = FxHashMap::<(ValueId, Option<usize>), Option<ValueId>>::default();
         for id in self.ids() {
             let Def::Prim(mut prim) = self.entries[id].def.clone() else { continue };
-            let Some(weights) = prim.product().map(|_| self.entries[id].operands[1]) else { continue };
+            if prim.product().is_none() || self.entries[id].device.is_gpu() {
+                continue;
+            }
+            let weights = self.entries[id].operands[1];
             let key = (weights, if let Prim::Conv(conv, _) = &prim { Some(conv.groups) } else { None });
             if let hash_map::Entry::Vacant(unpacked) = packed.entry(key) {
                 watch.check()?;
@@ -202,7 +206,7 @@ impl Fuser<'_> {
                     .fact
                     .value
                     .as_ref()
-                    .map(|value| backend.pack(&prim, value))
+                    .map(|value| cpu.pack(&prim, value))
                     .transpose()?;
                 let constant = value.flatten().map(|value| {
                     self.entries.push(Entry { fact: Fact::constant(value), ..self.entries[weights].clone() });

@@ -61,8 +61,10 @@ pub(super) fn lower(
     watch: &Watch,
 ) -> Result<Lowered> {
     let survey = Survey::new(request);
-    let trace = Trace::new(context.cpu.unpooled());
-    trace.guess_from(guess.then_some(feeds));
+    let trace = Trace::new(context.devices().cpu.unpooled());
+    if guess {
+        trace.guess_from(feeds, &context.devices().traffic);
+    }
     let mut values = FxHashMap::default();
     for (index, (input, feed)) in request.feeds.iter().zip(feeds).enumerate() {
         let dims = input.fact.dims.clone().unwrap_or_else(|| feed.shape().iter().map(|_| UNKNOWN).collect());

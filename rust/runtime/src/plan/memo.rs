@@ -21,19 +21,20 @@ impl<T: Clone, const CAPACITY: usize> Memo<T, CAPACITY> {
         Memo { by_value, entries: Mutex::default() }
     }
 
-    /// The tensors are dense.
+    /// The tensors are dense. `None` if one whose value counts is on a GPU.
     #[inline]
-    pub fn key<'a>(&self, tensors: impl Iterator<Item = &'a Tensor>) -> Key {
+    pub fn key<'a>(&self, tensors: impl Iterator<Item = &'a Tensor>) -> Option<Key> {
         let mut key = Key::new();
         for (index, tensor) in tensors.enumerate() {
             key.push(tensor.shape().len() as u64);
             tensor.shape().iter().for_each(|&size| key.push(size as u64));
             if self.by_value.contains(&index) {
                 let word = |bytes: &[u8]| bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
-                key.extend(tensor.as_bytes().unwrap_or_default().chunks(8).map(word));
+                let bytes = tensor.is_readable().then(|| tensor.as_bytes().unwrap_or_default())?;
+                key.extend(bytes.chunks(8).map(word));
             }
         }
-        key
+        Some(key)
     }
 
     #[inline]

@@ -186,6 +186,8 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// Whether it is known to be right for `feeds`. That is unknown while a feed that it rests on is on a
+    /// GPU.
     fn suits(&self, feeds: &[Tensor]) -> bool {
         if !feeds.iter().map(|feed| feed.shape().len()).eq(self.ranks.iter().copied()) {
             return false;
@@ -193,7 +195,7 @@ impl Plan {
         if !self.outline.has_guesses() {
             return true;
         }
-        let key = self.guesses_hold.key(feeds.iter());
+        let Some(key) = self.guesses_hold.key(feeds.iter()) else { return false };
         self.guesses_hold
             .get(&key)
             .unwrap_or_else(|| self.guesses_hold.insert(key, self.outline.holds(feeds)))

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use hilt_core::schedule::{Operand, Scheduler};
-use hilt_core::{Backend, Executable, LaunchError, Prim, Tensor, Watch};
-use hilt_cpu::Cpu;
+use hilt_core::{Device, Executable, LaunchError, Prim, Result, Tensor, Watch, error};
 use hilt_graph::trace::{Def, Entry, ValueId, is_small};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Memo;
+use crate::devices::Devices;
 
 enum Slot {
     Input(usize),
@@ -29,6 +29,7 @@ pub(crate) struct Binding {
 }
 
 pub(crate) struct Segment {
+    pub device: Device,
     slots: Vec<(Slot, ValueId)>,
     outputs: Vec<usize>,
     bindings: Memo<Arc<Binding>>,
@@ -36,7 +37,13 @@ pub(crate) struct Segment {
 
 impl Segment {
     /// The segment that computes the entries `ids`, and the values that it takes as inputs.
-    pub(super) fn new(entries: &[Entry], ids: &[ValueId], outputs: &[ValueId]) -> (Segment, Vec<ValueId>) {
+    pub(super) fn new(
+        devices: &Devices,
+        entries: &[Entry],
+        ids: &[ValueId],
+        outputs: &[ValueId],
+        watch: &Watch,
+    ) -> Result<(Segment, Vec<ValueId>)> {
         let (mut slots, mut inputs, mut slot_of) = (Vec::new(), Vec::new(), FxHashMap::default());
         for &id in ids {
             let Entry { def: Def::Prim(prim), operands, fact, .. } = &entries[id] else { continue };
@@ -69,22 +76,45 @@ impl Segment {
                 _ => {}
             }
         }
+        // Weights go to the device now, so that the host need not keep them.
+        let device = entries[ids[0]].device;
+        for ((slot, _), decides) in slots.iter_mut().zip(decides) {
+            if let (Slot::Constant(value), false) = (slot, decides)
+                && device.is_gpu()
+                && value.layout().span().len() > Tensor::SMALL
+            {
+                watch.check()?;
+                *value = devices.backend(device)?.constant(value, &devices.traffic.to_device)?;
+            }
+        }
         let outputs = outputs.iter().map(|id| slot_of[id]).collect();
-        (Segment { slots, outputs, bindings: Memo::new(by_value) }, inputs)
+        Ok((Segment { device, slots, outputs, bindings: Memo::new(by_value) }, inputs))
     }
 
     #[inline]
     pub fn cached(&self, inputs: &[&Tensor]) -> Option<Arc<Binding>> {
-        self.bindings.get(&self.bindings.key(inputs.iter().copied()))
+        self.bindings.get(&self.bindings.key(inputs.iter().copied())?)
     }
 
     /// Works out sizes, views, memory and kernels for `inputs`. An error's tag is the entry to blame.
-    pub fn bind(&self, cpu: &Cpu, inputs: &[&Tensor], watch: &Watch) -> Result<Arc<Binding>, LaunchError> {
+    pub fn bind(
+        &self,
+        devices: &Devices,
+        inputs: &[&Tensor],
+        watch: &Watch,
+    ) -> Result<Arc<Binding>, LaunchError> {
         // A borrowed input may change meanwhile, so the binding and its key are both made from one copy.
-        let fix = |(index, &input): (usize, &&Tensor)| {
-            if self.bindings.by_value.contains(&index) { input.copy() } else { Ok(input.clone()) }
+        let fix = |(index, &input): (usize, &&Tensor)| match self.bindings.by_value.contains(&index) {
+            true if input.gpu().is_some() => devices.inspect(input, watch),
+            true => input.copy(),
+            false => Ok(input.clone()),
         };
-        let inputs: Vec<Tensor> = inputs.iter().enumerate().map(fix).collect::<Result<_, _>>()?;
+        let inputs: Vec<Tensor> = inputs.iter().enumerate().map(fix).collect::<Result<_>>()?;
+        let key =
+            self.bindings.key(inputs.iter()).ok_or_else(|| error!(Internal, "a size is not on the host"))?;
+        if let Some(binding) = self.bindings.get(&key) {
+            return Ok(binding);
+        }
         let mut scheduler = Scheduler::default();
         let declared: Vec<Operand> =
             inputs.iter().map(|input| scheduler.input(input.dtype(), input.shape())).collect();
@@ -99,11 +129,9 @@ impl Segment {
                 Slot::Computed { prim, operands, small } => {
                     let operands: SmallVec<[&Operand; 3]> =
                         operands.iter().map(|&operand| &values[operand]).collect();
-                    match small
-                        .then(|| operands.iter().map(|operand| operand.value()).collect::<Option<Vec<_>>>())
-                        .flatten()
-                    {
-                        Some(known) => cpu.evaluate(prim, &known, watch).map(Operand::constant),
+                    let known = |operand: &&Operand| operand.value().filter(Tensor::is_readable);
+                    match small.then(|| operands.iter().map(known).collect::<Option<Vec<_>>>()).flatten() {
+                        Some(known) => devices.cpu.evaluate(prim, &known, watch).map(Operand::constant),
                         None => scheduler.apply(prim, &operands, *id),
                     }
                 }
@@ -111,7 +139,7 @@ impl Segment {
             values.push(value.map_err(|error| LaunchError { tag: Some(*id), error })?);
         }
         let schedule = scheduler.finish(self.outputs.iter().map(|&slot| (&values[slot], self.slots[slot].1)));
-        let binding = Binding { executable: cpu.prepare(&schedule)?, cost: schedule.cost() };
-        Ok(self.bindings.insert(self.bindings.key(inputs.iter()), Arc::new(binding)))
+        let executable = devices.backend(self.device)?.prepare(&schedule, &devices.traffic)?;
+        Ok(self.bindings.insert(key, Arc::new(Binding { executable, cost: schedule.cost() })))
     }
 }

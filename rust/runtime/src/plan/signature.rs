@@ -1,5 +1,6 @@
 //! The plans of one request: one for each set of ranks and guesses that it has met.
 
+use std::borrow::Cow;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -47,9 +48,24 @@ impl Signature {
         Some(plans[0].clone())
     }
 
+    /// As [`Signature::cached`], once the feeds that plans rest on have been read from their GPUs.
+    fn find(&self, context: &Context, feeds: &mut Cow<[Tensor]>, watch: &Watch) -> Result<Option<Arc<Plan>>> {
+        if context.has_gpu() {
+            let deciding: Vec<usize> =
+                lock(&self.plans).iter().flat_map(|plan| plan.guesses_hold.by_value.clone()).collect();
+            for index in deciding {
+                if feeds[index].may_decide() && !feeds[index].is_readable() {
+                    feeds.to_mut()[index] = context.devices().inspect(&feeds[index], watch)?;
+                }
+            }
+        }
+        Ok(self.cached(feeds))
+    }
+
     pub fn plan(&self, context: &Context, feeds: &[Tensor], watch: &Watch) -> Result<Arc<Plan>> {
+        let mut feeds = Cow::Borrowed(feeds);
         let _planning = loop {
-            if let Some(plan) = self.cached(feeds) {
+            if let Some(plan) = self.find(context, &mut feeds, watch)? {
                 return Ok(plan);
             }
             let ours = process::generation() + 1;
@@ -59,13 +75,13 @@ impl Signature {
             watch.check()?;
             std::thread::sleep(Duration::from_micros(200));
         };
-        if let Some(plan) = self.cached(feeds) {
+        if let Some(plan) = self.find(context, &mut feeds, watch)? {
             return Ok(plan);
         }
         let guess = matches!(self.request.region, Region::Node(_))
             || self.guessing_plans.load(Relaxed) < MAX_GUESSING_PLANS;
-        let lowered = lower::lower(context, &self.request, feeds, guess, watch)?;
-        let plan = Arc::new(assemble::assemble(context, &self.request.graph, lowered, feeds, watch)?);
+        let lowered = lower::lower(context, &self.request, &feeds, guess, watch)?;
+        let plan = Arc::new(assemble::assemble(context, &self.request.graph, lowered, &feeds, watch)?);
         self.guessing_plans.fetch_add(usize::from(plan.outline.has_guesses()), Relaxed);
         context.state.plans_built.fetch_add(1, Relaxed);
         let mut plans = lock(&self.plans);

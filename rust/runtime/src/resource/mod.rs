@@ -108,6 +108,11 @@ pub fn identity(scalar: &Tensor) -> Option<usize> {
     held_in(scalar).map(|held| Arc::as_ptr(&held).addr())
 }
 
+/// Where the variable or queue that `scalar` owns keeps its tensors.
+pub(crate) fn device(scalar: &Tensor) -> Option<Device> {
+    held_in(scalar).map(|held| held.device)
+}
+
 /// A container, a name and a type's hash.
 type Key = (String, String, u64);
 

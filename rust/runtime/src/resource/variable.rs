@@ -4,10 +4,10 @@ use std::sync::Mutex;
 
 use hilt_core::prim::Elementwise;
 use hilt_core::{Error, Fact, Result, Shape, Tensor, ensure, error};
-use hilt_cpu::Cpu;
 use hilt_handle::ResourceType;
 
 use super::{Ref, Resource};
+use crate::devices::Devices;
 use crate::lock;
 
 enum Contents {
@@ -91,7 +91,7 @@ impl Ref<Variable> {
     }
 
     /// Sets it to `op(value, operand)` in one atomic step, and returns that.
-    pub fn update(&self, cpu: &Cpu, op: Elementwise, operand: &Tensor) -> Result<Tensor> {
+    pub fn update(&self, devices: &Devices, op: Elementwise, operand: &Tensor) -> Result<Tensor> {
         self.check(operand)?;
         match &mut *lock(&self.contents) {
             Contents::Value(value) => {
@@ -100,7 +100,10 @@ impl Ref<Variable> {
                     "{}: expected {value:?}, but got {operand:?}",
                     self.label()
                 );
-                cpu.update(op, value, operand).map(|()| value.clone())
+                if !value.layout().is_empty() {
+                    devices.backend(self.device())?.update(op, value, operand, &devices.traffic)?;
+                }
+                Ok(value.clone())
             }
             other => Err(self.lacks_value(other)),
         }

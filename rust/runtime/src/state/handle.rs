@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use hilt_core::{DType, Device, Element, Object, Result, Shape, Tensor, ensure, error};
+use hilt_core::{DType, Device, Element, Object, Result, Shape, Tensor, Watch, ensure, error};
 use hilt_handle::{DTypeAndShape, HandleName, ResourceHandle};
 
 use super::State;
@@ -97,14 +97,15 @@ impl TensorHandle {
     }
 
     /// The tensor, on the host.
-    pub fn download(&self) -> Result<Tensor> {
-        self.tensor().inspect(|tensor| self.0.state.download(tensor))
+    pub fn download(&self, watch: &Watch) -> Result<Tensor> {
+        self.0.state.devices.download(self.tensor()?, watch)
     }
 
     /// A new handle to the same value on `device`.
     pub fn to(&self, device: Device) -> Result<TensorHandle> {
         let (state, about) = (&self.0.state, self.about());
-        let tensor = state.transfer(self.tensor()?, about.device, state.devices.open(device)?);
+        let device = state.devices.open(device)?;
+        let tensor = state.devices.transfer(self.tensor()?, about.device, device)?;
         state.store(tensor, about.op.clone(), device)
     }
 
@@ -179,7 +180,7 @@ impl State {
         op: Arc<str>,
         device: Device,
     ) -> Result<TensorHandle> {
-        let tensor = tensor.into_owned()?;
+        let tensor = self.devices.settle(tensor, device)?.into_owned()?;
         let handle = self.issue(&tensor, op, device, false)?;
         self.commit(&handle, tensor).and(Ok(handle))
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub use handle::{Description, TensorHandle};
-use hilt_core::{Device, Result, Tensor, ensure, error};
+use hilt_core::{Result, ensure, error};
 use hilt_graph::effect::Sequence;
 pub(crate) use run_store::RunStore;
 use rustc_hash::FxHashMap;
@@ -41,9 +41,6 @@ pub(crate) struct State {
     pub closed: AtomicBool,
     pub devices: Devices,
     pub plans_built: AtomicU64,
-    to_device: AtomicU64,
-    to_host: AtomicU64,
-    between: AtomicU64,
     table: Mutex<Table>,
     draws: Mutex<FxHashMap<Sequence, u64>>,
 }
@@ -60,14 +57,11 @@ fn scramble(mut x: u64) -> u64 {
 }
 
 impl State {
-    pub fn new() -> State {
+    pub fn new(devices: Devices) -> State {
         State {
             closed: false.into(),
-            devices: Devices::new(),
+            devices,
             plans_built: 0.into(),
-            to_device: 0.into(),
-            to_host: 0.into(),
-            between: 0.into(),
             table: Mutex::default(),
             draws: Mutex::default(),
         }
@@ -85,23 +79,6 @@ impl State {
         drop(held);
     }
 
-    pub fn upload(&self, tensor: &Tensor) {
-        self.to_device.fetch_add(tensor.nbytes() as u64, Relaxed);
-    }
-
-    pub fn download(&self, tensor: &Tensor) {
-        self.to_host.fetch_add(tensor.nbytes() as u64, Relaxed);
-    }
-
-    /// `tensor` on device `to`. Logical CPU devices share their memory, so it is only counted.
-    #[inline]
-    pub fn transfer(&self, tensor: Tensor, from: Device, to: Device) -> Tensor {
-        if from != to {
-            self.between.fetch_add(tensor.nbytes() as u64, Relaxed);
-        }
-        tensor
-    }
-
     /// The next key of `sequence`, or without one an unrepeatable key.
     pub fn random_key(&self, sequence: Option<Sequence>) -> Result<u64> {
         let Some(sequence) = sequence else { return entropy() };
@@ -117,13 +94,14 @@ impl State {
 
     pub fn stats(&self) -> Stats {
         let (live_handles, live_handle_bytes) = lock(&self.table).totals();
+        let traffic = &self.devices.traffic;
         Stats {
             live_handles,
             live_handle_bytes,
-            bytes_to_device: self.to_device.load(Relaxed),
-            bytes_to_host: self.to_host.load(Relaxed),
-            bytes_between_devices: self.between.load(Relaxed),
-            host_fallbacks: 0,
+            bytes_to_device: traffic.to_device.get(),
+            bytes_to_host: traffic.to_host.get(),
+            bytes_between_devices: traffic.between.get(),
+            host_fallbacks: traffic.fallbacks(),
             plans_built: self.plans_built.load(Relaxed),
         }
     }

@@ -30,7 +30,7 @@ impl<'a> RunStore<'a> {
     }
 
     pub fn store(&self, tensor: Tensor, op: Arc<str>, device: Device) -> Result<TensorHandle> {
-        let tensor = tensor.into_owned()?;
+        let tensor = self.state.devices.settle(tensor, device)?.into_owned()?;
         Ok(self.add((self.state.issue(&tensor, op, device, false)?, tensor)))
     }
 
@@ -56,7 +56,7 @@ impl<'a> RunStore<'a> {
             || self.state.read(&handle),
             |index| handle.about().value(self.pending.borrow()[index].1.clone()),
         )?;
-        Ok(self.state.transfer(tensor, handle.about().device, device))
+        self.state.devices.transfer(tensor, handle.about().device, device)
     }
 
     pub fn delete(&self, scalar: &Tensor) -> Result<()> {

@@ -1,0 +1,144 @@
+//! A GPU as a [`Backend`], over any [`Driver`].
+
+mod executable;
+mod memory;
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use hilt_core::prim::Elementwise;
+use hilt_core::schedule::{Schedule, Scheduler};
+use hilt_core::{
+    Backend, Counter, DType, Device, Executable, Layout, Prim, Recycler, Result, Shape, Tensor, Traffic,
+    Watch, WeakTensor, ensure,
+};
+use rustc_hash::FxHashMap;
+
+use crate::driver::{Driver, Limits};
+use crate::kernel::Kernel;
+use crate::{check_process, lock};
+use executable::{Counted, Prepared};
+pub(crate) use memory::Memory;
+
+/// The most memory that is kept for reuse.
+const POOLED: usize = 4 << 30;
+/// The most updates of variables that stay prepared.
+const UPDATES: usize = 1 << 10;
+
+type Pipeline<D> = Arc<OnceLock<<D as Driver>::Pipeline>>;
+
+/// What all the sessions of a process share of one device.
+pub(crate) struct Shared<D: Driver> {
+    pub device: Device,
+    pub driver: D,
+    limits: Limits,
+    pool: Recycler<D::Block>,
+    pipelines: Mutex<FxHashMap<Kernel, Pipeline<D>>>,
+    /// By the hash of their bytes, so that plans and sessions hold a model's weights once.
+    constants: Mutex<FxHashMap<(u128, DType), WeakTensor>>,
+    #[allow(clippy::type_complexity, reason = "an op with its operands' type")]
+    updates: Mutex<FxHashMap<(Elementwise, DType, Shape), Arc<Prepared<D>>>>,
+}
+
+/// A device stays open until the process ends.
+pub(crate) struct Gpu<D: Driver>(pub &'static Shared<D>);
+
+impl<D: Driver> Gpu<D> {
+    pub fn new(device: Device, driver: D) -> Self {
+        Gpu(Box::leak(Box::new(Shared {
+            device,
+            limits: driver.limits(),
+            driver,
+            pool: Recycler::new(POOLED),
+            pipelines: Mutex::default(),
+            constants: Mutex::default(),
+            updates: Mutex::default(),
+        })))
+    }
+}
+
+impl<D: Driver> Shared<D> {
+    /// The kernels that it has been asked for.
+    pub fn kernels(&self) -> Vec<Kernel> {
+        lock(&self.pipelines).keys().cloned().collect()
+    }
+
+    /// It is compiled when it is first launched, where that can be interrupted.
+    fn pipeline(&self, kernel: &Kernel) -> Pipeline<D> {
+        let mut pipelines = lock(&self.pipelines);
+        let known = pipelines.get(kernel).cloned();
+        known.unwrap_or_else(|| pipelines.entry(kernel.clone()).or_default().clone())
+    }
+
+    fn constant(&'static self, tensor: &Tensor, moved: &Counter) -> Result<Tensor> {
+        check_process()?;
+        if tensor.gpu() == Some(self.device) {
+            return Ok(tensor.clone());
+        }
+        let span = tensor.layout().span();
+        let spanned = tensor.view(Layout { offset: span.start, ..Layout::dense(&[span.len()]) });
+        let key = (xxhash_rust::xxh3::xxh3_128(memory::bytes_of(&spanned)?), tensor.dtype());
+        let known = lock(&self.constants).get(&key).and_then(WeakTensor::upgrade);
+        let uploaded = known.map_or_else(|| self.upload(&spanned, false, moved), Ok)?;
+        let mut constants = lock(&self.constants);
+        if constants.len() == constants.capacity() {
+            constants.retain(|_, constant| constant.is_alive());
+        }
+        constants.insert(key, uploaded.downgrade());
+        Ok(uploaded.view(tensor.layout().within_span()))
+    }
+}
+
+impl<D: Driver> Backend for Gpu<D> {
+    fn upload(&self, tensor: Tensor, moved: &Counter) -> Result<Tensor> {
+        // The host keeps what could be a size or a condition, so that it need not wait to read that back.
+        self.0.upload(&tensor, tensor.may_decide(), moved)
+    }
+
+    fn constant(&self, tensor: &Tensor, moved: &Counter) -> Result<Tensor> {
+        self.0.constant(tensor, moved)
+    }
+
+    fn prepare(&self, schedule: &Schedule, traffic: &Arc<Traffic>) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Counted(Prepared::new(self.0, schedule, &traffic.to_device)?, traffic.clone())))
+    }
+
+    /// The result goes to another block of the pool, which moves no more bytes than writing in place.
+    fn update(
+        &self,
+        op: Elementwise,
+        target: &mut Tensor,
+        operand: &Tensor,
+        traffic: &Arc<Traffic>,
+    ) -> Result<()> {
+        check_process()?;
+        let dtype = target.dtype();
+        ensure!(dtype.is_number(), InvalidType, "cannot update a tensor of {dtype}");
+        let key = (op, dtype, target.shape().into());
+        let known = lock(&self.0.updates).get(&key).cloned();
+        let prepared = known.map_or_else(
+            || {
+                let mut scheduler = Scheduler::default();
+                let [x, y] = [(); 2].map(|()| scheduler.input(dtype, target.shape()));
+                let result = scheduler.apply(&Prim::elementwise(op), &[&x, &y], 0)?;
+                let prepared =
+                    Arc::new(Prepared::new(self.0, &scheduler.finish([(&result, 0)]), &traffic.to_device)?);
+                let mut updates = lock(&self.0.updates);
+                if updates.len() == UPDATES {
+                    updates.clear();
+                }
+                updates.insert(key, prepared.clone());
+                Ok::<_, hilt_core::Error>(prepared)
+            },
+            Ok,
+        )?;
+        let results = prepared.run(&[target, operand], traffic, &Watch::default());
+        *target = results.map_err(|failure| failure.error)?.swap_remove(0);
+        Ok(())
+    }
+
+    fn trim(&self) {
+        if check_process().is_ok() {
+            self.0.pool.trim();
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The little that differs between GPU APIs.
+
+use std::ops::Range;
+
+use hilt_core::{Result, Watch, error};
+
+use crate::kernel::Kernel;
+use crate::script::Gemm;
+
+/// What a device can do.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// The most bytes in one block.
+    pub block: usize,
+    /// The most bytes of a block that one kernel can reach.
+    pub binding: usize,
+    /// What a binding's start must be a multiple of: a power of two, and at least 8.
+    pub alignment: usize,
+    /// The most bindings of one kernel, and at least 8.
+    pub bindings: usize,
+    pub int64: bool,
+    pub float64: bool,
+    /// Whether it has [`Driver::gemm`].
+    pub blas: bool,
+}
+
+/// One device, with one queue: work is done in the order of the calls, so a block that is freed can be used
+/// again at once. Sizes and ranges of blocks are multiples of 8.
+pub(crate) trait Driver: Send + Sync + 'static {
+    type Block: Send + Sync;
+    type Pipeline: Send + Sync;
+
+    fn limits(&self) -> Limits;
+
+    fn allocate(&self, bytes: usize) -> Result<Self::Block>;
+
+    /// Fills the start of `block`. `bytes` may change once it returns.
+    fn write(&self, block: &Self::Block, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for the work so far, and fills `target` from `start` on.
+    fn read(&self, block: &Self::Block, start: usize, target: &mut [u8], watch: &Watch) -> Result<()>;
+
+    fn compile(&self, kernel: &Kernel) -> Result<Self::Pipeline>;
+
+    fn launch(&self, launch: Launch<Self>, watch: &Watch) -> Result<()>;
+
+    fn gemm(&self, _: Gemm<&Self::Block>) -> Result<()> {
+        Err(error!(Internal, "this device has no library of products"))
+    }
+
+    /// Waits for the work so far.
+    fn finish(&self, watch: &Watch) -> Result<()>;
+}
+
+pub(crate) struct Launch<'a, D: Driver + ?Sized> {
+    pub pipeline: &'a D::Pipeline,
+    pub bindings: &'a [(&'a D::Block, Range<usize>)],
+    pub parameters: &'a [i32],
+    pub grid: [u32; 2],
+    /// A rough count of its operations, by which a driver may batch.
+    pub work: usize,
+}

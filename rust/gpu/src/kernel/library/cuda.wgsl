@@ -1,0 +1,27 @@
+// CUDA's own functions follow IEEE 754, and its compiler keeps the order of operations.
+
+fn opaque_T(x: T) -> T { return x; }
+
+fn divide_T(x: T, y: T) -> T { return x / y; }
+
+fn remainder_T(x: T, y: T) -> T { return fmod(x, y); }
+
+fn round_T(x: T) -> T { return rint(x); }
+
+fn pow_T(x: T, y: T) -> T { return pow(x, y); }
+
+fn sqrt_T(x: T) -> T { return sqrt(x); }
+
+fn exp_T(x: T) -> T { return exp(x); }
+
+fn log_T(x: T) -> T { return log(x); }
+
+fn log1p_T(x: T) -> T { return log1p(x); }
+
+fn sin_T(x: T) -> T { return sin(x); }
+
+fn cos_T(x: T) -> T { return cos(x); }
+
+fn tanh_T(x: T) -> T { return tanh(x); }
+
+fn erf_T(x: T) -> T { return erf(x); }

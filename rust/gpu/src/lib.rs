@@ -1,0 +1,25 @@
+//! Hilt's GPU back ends.
+//!
+//! `lower` turns a schedule into a `script` of dispatches, `kernel` writes their code, and `device` runs them
+//! and owns the memory. All of that is shared: a `driver`, `wgpu` or `cuda`, only allocates, copies, compiles
+//! and launches.
+
+pub mod cuda;
+mod device;
+mod driver;
+mod kernel;
+mod lower;
+mod registry;
+mod script;
+#[cfg(test)]
+mod tests;
+mod wgpu;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use registry::check_process;
+pub use registry::{finish, kernels, list, open};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

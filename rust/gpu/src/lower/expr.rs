@@ -1,0 +1,190 @@
+//! A tensor that has not been computed yet: a formula over views, which one kernel can evaluate.
+
+use hilt_core::prim::{Axes, Elementwise, Reduction};
+use hilt_core::{DType, Layout, Shape, Strides};
+
+use super::view::{Source, View, other_axes, sizes};
+use crate::kernel::Node;
+use crate::script::Fault;
+
+/// The least rows and columns at which tiles beat a fold.
+const TILED: usize = 16;
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Input {
+    pub view: View,
+    /// Its strides along [`Row::folded`]; none if it has only zeros.
+    pub folded: Strides,
+}
+
+/// What all the folds of an expression share.
+#[derive(Clone, PartialEq)]
+pub(super) struct Row {
+    /// The sizes of the axes that they run over, which are not among the expression's own.
+    pub folded: Shape,
+    /// The expression's axes along which their results repeat.
+    pub spread: Axes,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Expr {
+    pub shape: Shape,
+    pub inputs: Vec<Input>,
+    /// No two are equal, and the last, which is the result, needs all the others.
+    pub nodes: Vec<(Node, DType)>,
+    pub row: Option<Row>,
+    pub fault: Option<Fault>,
+    /// It holds a product, which must not be computed twice.
+    pub costly: bool,
+}
+
+fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
+}
+
+impl From<View> for Expr {
+    fn from(view: View) -> Expr {
+        let input = Input { view: view.with(view.layout.clone()), folded: Strides::new() };
+        Expr { inputs: vec![input], nodes: vec![(Node::Operand(0), view.dtype)], ..Expr::over(view.shape()) }
+    }
+}
+
+impl Expr {
+    /// One with no nodes yet.
+    pub fn over(shape: &[usize]) -> Expr {
+        Expr {
+            shape: shape.into(),
+            inputs: Vec::new(),
+            nodes: Vec::new(),
+            row: None,
+            fault: None,
+            costly: false,
+        }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.nodes[self.nodes.len() - 1].1
+    }
+
+    /// The view that it is, if it computes nothing.
+    pub fn as_view(&self) -> Option<&View> {
+        (self.nodes.len() == 1).then(|| &self.inputs[0].view)
+    }
+
+    /// A scalar of its dtype and shape.
+    pub fn filled(&self, bits: u64) -> Expr {
+        View::scalar(self.dtype(), bits, &self.shape).into()
+    }
+
+    pub fn push(&mut self, node: Node, dtype: DType) -> usize {
+        intern(&mut self.nodes, (node, dtype))
+    }
+
+    /// Adds the nodes of `other`, with its inputs changed, and returns the number of its result.
+    pub fn adopt(&mut self, other: &Expr, change: impl Fn(&Input) -> Input) -> usize {
+        let mut numbers = Vec::with_capacity(other.nodes.len());
+        for (node, dtype) in &other.nodes {
+            let mut node = match node {
+                Node::Operand(input) => {
+                    Node::Operand(intern(&mut self.inputs, change(&other.inputs[*input])))
+                }
+                node => node.clone(),
+            };
+            node.args_mut().iter_mut().for_each(|arg| *arg = numbers[*arg]);
+            numbers.push(self.push(node, *dtype));
+        }
+        (self.fault, self.costly) = (self.fault.or(other.fault), self.costly | other.costly);
+        numbers[numbers.len() - 1]
+    }
+
+    /// With each input's layout changed to one of `shape`. It must have no folds.
+    pub fn restrided(&self, shape: &[usize], change: impl Fn(&Layout) -> Layout) -> Expr {
+        let mut result = Expr::over(shape);
+        result.adopt(self, |input| Input {
+            view: input.view.with(change(&input.view.layout)),
+            ..input.clone()
+        });
+        result
+    }
+
+    /// As [`View::arranged`]. Any axis that is left out stays at its first position.
+    pub fn arranged(&self, shape: &[usize], axes: &[Option<usize>]) -> Expr {
+        let mut result = Expr::over(shape);
+        result.adopt(self, |input| Input {
+            view: input.view.arranged(shape, axes.iter().copied()),
+            ..input.clone()
+        });
+        result.row = self.row.as_ref().map(|row| {
+            let repeats =
+                |&axis: &usize| shape[axis] > 1 && axes[axis].is_none_or(|own| row.spread.contains(&own));
+            Row { folded: row.folded.clone(), spread: (0..shape.len()).filter(repeats).collect() }
+        });
+        result
+    }
+
+    /// With only `axes`.
+    pub fn select(&self, axes: &[usize]) -> Expr {
+        self.arranged(&sizes(&self.shape, axes), &axes.iter().copied().map(Some).collect::<Vec<_>>())
+    }
+
+    /// Folded over `axes`. If it has folds already, these are the axes that they are spread over.
+    pub fn folded(&self, kind: Reduction, axes: &[usize], start: u64) -> Expr {
+        let kept = other_axes(self.shape.len(), axes);
+        let mut result = Expr::over(&sizes(&self.shape, &kept));
+        let value = result.adopt(self, |Input { view, folded }| {
+            let own = view.layout.select(axes.iter().copied()).strides;
+            let folded = if own.iter().all(|&stride| stride == 0) { folded.clone() } else { own };
+            Input { view: view.with(view.layout.select(kept.iter().copied())), folded }
+        });
+        let start = result.adopt(&View::scalar(self.dtype(), start, &result.shape).into(), Input::clone);
+        result.push(Node::Fold(kind, [value, start]), self.dtype());
+        Expr { row: Some(Row { folded: sizes(&self.shape, axes), spread: Axes::new() }), ..result }
+    }
+
+    pub fn buffers(&self) -> usize {
+        self.inputs.iter().filter(|input| matches!(input.view.source, Source::Slot(_))).count()
+    }
+
+    pub fn folds(&self) -> usize {
+        self.nodes.iter().filter(|(node, _)| matches!(node, Node::Fold(..))).count()
+    }
+
+    /// How many of its steps may run a loop of their own, of up to some hundred turns.
+    pub fn loops(&self) -> usize {
+        use Elementwise::*;
+        let loops = |(node, dtype): &&(Node, DType)| match node {
+            Node::Apply(Sin | Cos | Pow, _) | Node::Random(_) => true,
+            Node::Apply(FloorMod, _) => dtype.is_float(),
+            Node::Apply(Erf, _) => *dtype == DType::F64,
+            _ => false,
+        };
+        self.nodes.iter().filter(loops).count()
+    }
+
+    /// The batch, rows and columns, if its only fold is a product of matrices that is worth tiles.
+    pub fn tiled(&self) -> Option<[Axes; 3]> {
+        self.row.as_ref().filter(|row| row.spread.is_empty() && self.folds() == 1)?;
+        let summed = self.nodes.iter().find_map(|(node, _)| match node {
+            Node::Fold(Reduction::Sum, [value, _]) => Some(&self.nodes[*value].0),
+            _ => None,
+        });
+        let Node::Apply(Elementwise::Mul, factors) = summed? else { return None };
+        let [Node::Operand(a), Node::Operand(b)] = [0, 1].map(|side| &self.nodes[factors[side]].0) else {
+            return None;
+        };
+        let mut groups: [Axes; 3] = Default::default();
+        for axis in 0..self.shape.len() {
+            let group = match [a, b].map(|&factor| self.inputs[factor].view.layout.strides[axis] != 0) {
+                [true, false] => 1,
+                [false, true] => 2,
+                _ => 0,
+            };
+            groups[group].push(axis);
+        }
+        let wide = |axes: &Axes| sizes(&self.shape, axes).iter().product::<usize>() >= TILED;
+        (wide(&groups[1]) && wide(&groups[2])).then_some(groups)
+    }
+}

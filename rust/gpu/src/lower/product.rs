@@ -1,0 +1,172 @@
+//! Matrix products, convolutions and LSTMs. Each is a sum of products of strided views, which becomes tiles
+//! if it is wide enough.
+
+use hilt_core::prim::{Conv, Elementwise, Lstm, Product, Reduction};
+use hilt_core::{DType, Layout, Result, Shape};
+
+use super::build::Builder;
+use super::expr::Expr;
+use super::view::View;
+use crate::script::{Fault, Gemm, Matrix, Step};
+
+/// The multiply-adds below which a fused kernel beats a call to a library.
+const BLAS_WORK: usize = 1 << 22;
+
+impl Builder {
+    /// The sum of `a * b` over all but the first `rank` axes.
+    fn contract(&self, a: View, b: View, rank: usize) -> Result<Expr> {
+        let depth: Shape = (rank..a.layout.rank()).collect();
+        let sum =
+            self.fold(Reduction::Sum, &self.apply(Elementwise::Mul, &[&a.into(), &b.into()])?, &depth)?;
+        Ok(Expr { costly: true, ..sum })
+    }
+
+    /// Adds `bias`, which is dense and runs along the last `axes` of `x`, and applies the epilogue.
+    pub fn conclude(&self, mut x: Expr, bias: Option<&View>, axes: usize, product: &Product) -> Result<Expr> {
+        if let Some(bias) = bias {
+            let bias = bias.reshaped(&x.shape[x.shape.len() - axes..]).broadcast(&x.shape);
+            x = self.apply(Elementwise::Add, &[&x, &bias.into()])?;
+        }
+        match &product.epilogue {
+            Some(program) => self.run(program, vec![x]),
+            None => Ok(x),
+        }
+    }
+
+    pub fn matmul(&self, a: &View, b: &View, shape: &[usize]) -> Result<Expr> {
+        let (rank, depth) = (shape.len(), a.shape()[a.layout.rank() - 1]);
+        let (batch, [rows, columns]) = (&shape[..rank - 2], [rank - 2, rank - 1]);
+        let a = a.broadcast(&[batch, &[shape[rows], depth]].concat());
+        let b = b.broadcast(&[batch, &[depth, shape[columns]]].concat());
+        if let Some(result) = self.blas(&a, &b, shape)? {
+            return Ok(result.into());
+        }
+        let whole = [shape, &[depth]].concat();
+        let arranged = |x: &View, last: [_; 3]| x.arranged(&whole, (0..rows).map(Some).chain(last));
+        self.contract(
+            arranged(&a, [Some(rows), None, Some(columns)]),
+            arranged(&b, [None, Some(columns), Some(rows)]),
+            rank,
+        )
+    }
+
+    /// The product, if the device's library takes these layouts.
+    fn blas(&self, a: &View, b: &View, shape: &[usize]) -> Result<Option<View>> {
+        let (rank, depth) = (shape.len(), a.shape()[shape.len() - 1]);
+        let large = shape.iter().product::<usize>().saturating_mul(depth) >= BLAS_WORK;
+        if !self.limits.blas || !large || !matches!(a.dtype, DType::F32 | DType::F64) {
+            return Ok(None);
+        }
+        let matrices = |x: &View| {
+            let (batch, own) = (x.layout.select(0..rank - 2).merged(), x.layout.select(rank - 2..rank));
+            let (shape, strides) = ([batch.shape, own.shape].concat(), [batch.strides, own.strides].concat());
+            (shape.len() == 3).then(|| x.strided(&shape, strides))
+        };
+        let (Some(mut a), Some(mut b)) = (matrices(a), matrices(b)) else { return Ok(None) };
+        // A batch that shares its weights is one taller matrix, if its rows are evenly spaced.
+        if let Some(taller) =
+            a.layout.reshape(&[1, a.layout.len() / depth, depth]).filter(|_| b.layout.strides[0] == 0)
+        {
+            (a, b) = (a.with(taller), b.slice(0, 0, 1));
+        }
+        let sizes = [a.shape()[0], a.shape()[1], b.shape()[2], depth];
+        let (Some(left), Some(right), true) =
+            (matrix(&a), matrix(&b), sizes.iter().all(|&size| size <= i32::MAX as usize))
+        else {
+            return Ok(None);
+        };
+        let result = self.dense_temporary(a.dtype, &sizes[..3])?;
+        let Some(output) = matrix(&result) else { return Ok(None) };
+        self.step(Step::Gemm(Gemm {
+            dtype: a.dtype,
+            sizes: sizes.map(|size| size as i32),
+            matrices: [left, right, output],
+        }));
+        Ok(Some(result.reshaped(shape)))
+    }
+
+    /// The result is dense, with its channels last.
+    pub fn conv(&self, conv: &Conv, product: &Product, operands: &[View], output: &Layout) -> Result<View> {
+        let (order, weights) = (conv.axes(), &operands[1]);
+        let (spatial, kernel) = (order.len() - 2, &weights.shape()[2..]);
+        let x = operands[0].with(operands[0].layout.select(order.iter().copied()));
+        let widths = (0..spatial).map(|axis| conv.pads(axis, x.shape()[axis + 1], kernel[axis]));
+        let x =
+            self.padded(&x, &[(0, 0)].into_iter().chain(widths).chain([(0, 0)]).collect::<Vec<_>>(), 0)?;
+
+        // The axes are the batch, positions, group and filter; and then, summed, the channel and taps.
+        let (filters, channels) = (weights.shape()[0] / conv.groups, weights.shape()[1]);
+        let positions = output.select(order[..=spatial].iter().copied()).shape;
+        let whole = [&positions[..], &[conv.groups, filters, channels], kernel].concat();
+        let (strides, own) = (&x.layout.strides, &weights.layout.strides);
+        let spaced = |steps: &Shape| {
+            (0..spatial).map(|axis| strides[axis + 1].wrapping_mul(steps[axis] as isize)).collect()
+        };
+        let (steps, taps, channel): (Vec<_>, Vec<_>, _) =
+            (spaced(&conv.strides), spaced(&conv.dilations), strides[spatial + 1]);
+        let windows = [&strides[..1], &steps, &[channel * channels as isize, 0, channel], &taps].concat();
+        let filter = [&vec![0; spatial + 1][..], &[own[0] * filters as isize], own].concat();
+        let sums = self.contract(x.strided(&whole, windows), weights.strided(&whole, filter), spatial + 3)?;
+        Ok(self.dense(&self.conclude(sums, operands.get(2), 2, product)?)?.with(output.clone()))
+    }
+
+    /// With `whole`, every sequence is known to take all the steps.
+    pub fn lstm(&self, lstm: &Lstm, operands: &[View], whole: bool) -> Result<View> {
+        use Elementwise::*;
+        let (steps, state) = (operands[0].shape()[0], operands[2].shape());
+        let (batch, units) = (state[0], state[1]);
+        let lengths = (!whole).then(|| {
+            let given = Expr::from(operands[4].clone());
+            let valid = self.apply(InRange, &[&given, &given.filled(steps as u64 + 1)])?;
+            let stored = self.store(&Expr { fault: Some(Fault::SequenceLength), ..valid })?;
+            Ok::<_, hilt_core::Error>(Expr::from(stored.arranged(state, [Some(0), None])))
+        });
+        let (lengths, result) =
+            (lengths.transpose()?, self.dense_temporary(DType::F32, &[steps + 2, batch, units])?);
+        let (mut hidden, mut cell) = (operands[2].clone(), operands[3].clone());
+        for time in (0..steps).map(|step| if lstm.reverse { steps - 1 - step } else { step }) {
+            let running = lengths
+                .as_ref()
+                .map(|lengths| self.apply(Less, &[&lengths.filled(time as u64), lengths]))
+                .transpose()?;
+            let or = |next: Expr, otherwise: Expr| match &running {
+                Some(running) => self.apply(Select, &[running, &next, &otherwise]),
+                None => Ok(next),
+            };
+            let recurrent = self.matmul(&hidden, &operands[1], &[batch, 4 * units])?;
+            let gates = self.store(&self.apply(Add, &[&recurrent, &operands[0].row(time).into()])?)?;
+            let inputs = |cell: &View| {
+                let gates = (0..4).map(|gate| gates.slice(1, gate * units, units));
+                let peepholes = (0..3).map(|gate| operands[5].row(gate).broadcast(state));
+                gates.chain([cell.clone()]).chain(peepholes).map(Expr::from).collect()
+            };
+            cell = self.store(&or(self.run(&lstm.cell, inputs(&cell))?, cell.into())?)?;
+            hidden = self.store(&or(self.run(&lstm.hidden, inputs(&cell))?, hidden.into())?)?;
+            self.write(
+                &or(hidden.clone().into(), View::scalar(DType::F32, 0, state).into())?,
+                &result.row(time),
+            )?;
+        }
+        self.write(&hidden.into(), &result.row(steps))?;
+        self.write(&cell.into(), &result.row(steps + 1)).and(Ok(result))
+    }
+}
+
+/// A view of three axes, if either its rows or its columns are dense.
+fn matrix(x: &View) -> Option<Matrix<usize>> {
+    let Layout { shape, strides, offset } = &x.layout;
+    let leading = |outer: usize, inner: usize| {
+        let leading = if shape[outer] == 1 { shape[inner] as isize } else { strides[outer] };
+        let dense = (shape[inner] == 1 || strides[inner] == 1) && leading >= shape[inner] as isize;
+        i32::try_from(leading).ok().filter(|_| dense && strides[0] >= 0)
+    };
+    let (leading, transposed) =
+        leading(1, 2).map(|own| (own, false)).or(leading(2, 1).map(|own| (own, true)))?;
+    Some(Matrix {
+        memory: x.slot()?,
+        start: offset * x.dtype.size(),
+        transposed,
+        leading,
+        batch_stride: strides[0] as i64,
+    })
+}
