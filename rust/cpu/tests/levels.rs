@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use hilt_core::prim::{Conv, Elementwise, Padding, Product, Program, Reduction};
-use hilt_core::{Backend, DType, Prim, Tensor, Watch};
+use hilt_core::{DType, Prim, Tensor, Watch};
 use hilt_cpu::{Cpu, Level};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -18,11 +18,14 @@ pub fn list_devices() -> Vec<Device> {
     [Device::CPU].into_iter().chain(hilt_gpu::list()).collect()
 }
 
+/// A device, and its back end if it is a GPU.
+type Opened = (Device, Option<&'static dyn Backend>);
+
 pub(crate) struct Devices {
     pub cpu: Cpu,
     pub traffic: Arc<Traffic>,
     /// By the names that they were asked for, which may be `gpu`.
-    opened: Mutex<BTreeMap<Device, (Device, Option<&'static dyn Backend>)>>,
+    opened: Mutex<BTreeMap<Device, Opened>>,
     has_gpu: AtomicBool,
 }
 
@@ -31,7 +34,7 @@ impl Devices {
         Devices { cpu, traffic: Arc::default(), opened: Mutex::default(), has_gpu: false.into() }
     }
 
-    fn find(&self, name: Device) -> Result<(Device, Option<&'static dyn Backend>)> {
+    fn find(&self, name: Device) -> Result<Opened> {
         if let Some(&found) = lock(&self.opened).get(&name) {
             return Ok(found);
         }
