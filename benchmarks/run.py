@@ -16,6 +16,7 @@ import package
 import silero
 import stateful
 import stateless
+import stepping
 from assets import AssetError
 from processes import BenchmarkError, prepare_environment
 from race import Workload, race
@@ -42,6 +43,7 @@ COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "slow-stream": footprint.slow_stream,
     "load-silero": loading.load_silero,
     "load-large": loading.load_large,
+    "stepper": stepping.stepper,
     "import": package.import_time,
     "wheel": package.wheel_size,
 }

@@ -1,7 +1,9 @@
-"""The manual's Python examples run, and print what their comments say."""
+"""The manual's Python examples print what their comments say, and its commands what it shows."""
 
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,9 @@ from assets import fetch
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+CONSOLE = re.compile(r"^```console\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# The last digits of a figure depend on the CPU.
+FIGURE = re.compile(r"(?<= )-?[0-9][0-9.e+-]*")
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,3 +32,9 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     exec(compile(source, page.name, "exec"), {})
     assert capsys.readouterr().out.splitlines() == promised
+    for example in "".join(CONSOLE.findall(page.read_text("utf-8"))).split("$ ")[1:]:
+        line, _, shown = example.partition("\n")
+        done = subprocess.run(
+            [sys.executable, "-m", *line.split()], capture_output=True, text=True, check=False
+        )
+        assert FIGURE.sub("#", done.stdout) == FIGURE.sub("#", shown)

@@ -1,5 +1,8 @@
 """A small, fast dataflow runtime in which a tensor stays where it was computed."""
 
+import importlib as _importlib
+import typing as _typing
+
 from hilt import errors, math, nn, random
 from hilt._eager.context import Context
 from hilt._eager.function import function
@@ -282,3 +285,13 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+# These are imported when they are first used, so that `import hilt` stays quick.
+if _typing.TYPE_CHECKING:
+    from hilt import debug as debug
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "debug":
+            return _importlib.import_module(f"hilt.{name}")
+        raise AttributeError(f"module 'hilt' has no attribute {name!r}")

@@ -51,7 +51,7 @@ class OutOfRangeError(OpError):
 
 
 class DataLossError(OpError):
-    """A damaged file of variables."""
+    """A damaged file of tensors."""
 
 
 class UnimplementedError(OpError):

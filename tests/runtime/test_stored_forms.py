@@ -43,6 +43,13 @@ def test_a_snapshot_of_a_later_format_is_refused():
         hilt.Snapshot(whole[:-1] + b"\2")
 
 
+def test_a_dump_of_format_1():
+    loaded = hilt.debug.load_dump(FIXTURES / "dump_v1.safetensors")
+    assert (list(loaded), loaded["queue:0"]) == ([f"{name}:0" for name in [*STATES, "queue"]], None)
+    for name, expected in STATES.items():
+        np.testing.assert_array_equal(loaded[f"{name}:0"], expected, strict=True)
+
+
 def test_a_pickled_resource_handle():
     handle = pickle.loads((FIXTURES / "resource_handle_v1.pickle").read_bytes())
     assert handle == hilt.ResourceHandle(name="v", hash_code=7, dtypes_and_shapes=[(1, (2, -1))])

@@ -57,6 +57,8 @@ class Graph(_native.GraphBase):
 
     # Whether it is a traced function's or a loop's, and whether it is, or is within, a function's.
     _is_body = _in_function = False
+    # What it was loaded from.
+    _source: str | bytes | None = None
 
     def __new__(cls) -> Self:
         return super().__new__(cls)

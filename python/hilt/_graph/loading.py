@@ -20,6 +20,7 @@ def load(path_or_bytes: str | os.PathLike[str] | bytes, *, signature: str | None
     source = bytes(path_or_bytes) if isinstance(path_or_bytes, bytearray | memoryview) else path_or_bytes
     loaded, inputs, outputs = _native.GraphBase._load(source)
     graph = Graph._around(loaded)
+    graph._source = source if isinstance(source, bytes) else os.path.abspath(source)
     graph.inputs = {tensor.name: tensor for tensor in map(graph._tensor, inputs)}
     graph.outputs = {tensor.name: tensor for tensor in map(graph._tensor, outputs)}
     return graph

@@ -68,7 +68,7 @@ def save_variables(
     """
     named = _by_name(variables)
     with _context(named.values(), session):
-        _native.write_tensors(path, list(named), [variable.read_value() for variable in named.values()])
+        _native.write_tensors(path, list(named), [variable.read_value() for variable in named.values()], {})
 
 
 def load_variables(

@@ -131,7 +131,7 @@ fn view(py: Python<'_>, tensor: Tensor, writable: bool) -> Outcome<Bound<'_, PyA
 
 /// A writable array that aliases nothing. A buffer with no other owner is handed over.
 #[inline]
-fn to_array(py: Python<'_>, mut tensor: Tensor) -> Outcome<Bound<'_, PyAny>> {
+pub(crate) fn to_array(py: Python<'_>, mut tensor: Tensor) -> Outcome<Bound<'_, PyAny>> {
     if tensor.nbytes() > COPIED && !tensor.dtype().is_object() && tensor.is_sole_owner() {
         return view(py, tensor, true);
     }

@@ -1,13 +1,12 @@
 //! The native half of eager tensors.
 
-use std::path::PathBuf;
 use std::sync::{LazyLock, OnceLock};
 
 use dlpark::python::ExportRequest;
 use hilt_core::{DType, Fact, Result, Tensor, error};
 use hilt_graph::{Attrs, ops};
 use hilt_handle::ResourceType;
-use hilt_runtime::{Feed, Invocation, Operator, Value, tensor_file};
+use hilt_runtime::{Feed, Invocation, Operator, Value};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyTuple, PyType};
@@ -29,7 +28,7 @@ impl EagerBase {
             .ok_or_else(|| error!(InvalidArgument, "a tensor is made by an op, such as hilt.constant"))
     }
 
-    fn download(&self, py: Python<'_>) -> Outcome<Tensor> {
+    pub fn download(&self, py: Python<'_>) -> Outcome<Tensor> {
         let value = self.value()?;
         running::fetch(py, value.tensor(), |watch| value.download(watch))
     }
@@ -83,32 +82,6 @@ pub(crate) fn to_eager<'py>(value: &Bound<'py, PyAny>, code: Option<i32>) -> Out
             running::upload(value.py(), context, || Value::new(context, feed, scope.device, as_resource))?;
         dtype.map_or(Ok(()), |dtype| Fact::new(dtype, None).check(made.tensor()))?;
         Ok(wrap(value.py(), made)?)
-    })
-}
-
-#[pyfunction]
-pub(crate) fn write_tensors(
-    py: Python<'_>,
-    path: PathBuf,
-    names: Vec<String>,
-    tensors: Vec<Bound<'_, EagerBase>>,
-) -> Outcome<()> {
-    let values = tensors.iter().map(|tensor| tensor.get().download(py)).collect::<Outcome<Vec<_>>>()?;
-    let named: Vec<_> = names.into_iter().zip(values).collect();
-    guarded(|| Ok(py.detach(|| tensor_file::write(&path, &named))?))
-}
-
-#[pyfunction]
-pub(crate) fn read_tensors(
-    py: Python<'_>,
-    path: PathBuf,
-    names: Vec<String>,
-) -> Outcome<(Bound<'_, PyList>, Vec<String>)> {
-    guarded(|| {
-        let scope = Scope::current();
-        let upload = |tensor| Value::new(scope.context()?, Feed::Host(tensor), scope.device, false);
-        let (tensors, present) = py.detach(|| tensor_file::read(&path, &names))?;
-        Ok((wrap_all(py, tensors.into_iter().map(upload).collect::<Result<Vec<_>>>()?)?, present))
     })
 }
 

@@ -22,7 +22,7 @@ type Side = (u32, bool);
 pub(crate) struct GraphBase(pub Arc<Graph>);
 
 #[pyclass(frozen, subclass, module = "hilt._native")]
-pub(crate) struct NodeBase(Arc<Graph>, NodeId);
+pub(crate) struct NodeBase(Arc<Graph>, pub NodeId);
 
 #[pyclass(frozen, subclass, module = "hilt._native")]
 pub(crate) struct TensorBase(Arc<Graph>, TensorId);
@@ -98,7 +98,8 @@ impl GraphBase {
 
     pub fn site(&self, PySite(name, controls, device, within, source): PySite<'_>) -> Outcome<Site> {
         let device = device.map(|name| name.parse()).transpose()?;
-        Ok(Site { name, controls: self.node_ids(&controls)?, device, branch: self.branch(within)?, source })
+        let (controls, branch) = (self.node_ids(&controls)?, self.branch(within)?);
+        Ok(Site { name, controls, device, branch, source, ..Site::default() })
     }
 
     fn add(&self, new: NewNode, declared: Option<Vec<Declared>>, site: PySite<'_>) -> Outcome<u32> {
@@ -226,6 +227,12 @@ impl NodeBase {
     #[getter]
     fn _branch(&self) -> Option<Side> {
         self.0.node(self.1).branch.map(side)
+    }
+
+    /// Where its model's file has it.
+    #[getter]
+    fn _origin(&self) -> Vec<u32> {
+        self.0.node(self.1).origin.to_vec()
     }
 
     /// For an `If`, its choice and each branch's results, indexed by the predicate.

@@ -3,11 +3,13 @@
 
 mod arrays;
 mod context;
+mod debug;
 mod dlpack;
 mod eager;
 mod errors;
 mod feeds;
 mod fetches;
+mod files;
 mod function;
 mod gpu;
 mod graph;
@@ -26,9 +28,13 @@ mod _native {
     #[pymodule_export]
     use super::context::{PyContext, build_graphs_by_default, set_scope};
     #[pymodule_export]
-    use super::eager::{EagerBase, read_tensors, to_eager, write_tensors};
+    use super::debug::PyStepper;
+    #[pymodule_export]
+    use super::eager::{EagerBase, to_eager};
     #[pymodule_export]
     use super::fetches::{Keep, keep};
+    #[pymodule_export]
+    use super::files::{read_arrays, read_tensors, replace_file, write_tensors};
     #[pymodule_export]
     use super::function::PyFunction;
     #[pymodule_export]
@@ -42,7 +48,7 @@ mod _native {
     #[pymodule_export]
     use super::partial::PyPartialRun;
     #[pymodule_export]
-    use super::session::{PyCallable, SessionBase, list_devices};
+    use super::session::{PyCallable, SessionBase, describe_devices, list_devices};
     #[pymodule_export]
     use super::stream::{PySnapshot, PyStream};
 }

@@ -183,6 +183,13 @@ pub(crate) fn list_devices() -> Vec<String> {
     hilt_runtime::list_devices().iter().map(Device::to_string).collect()
 }
 
+/// Each device's short name, and what it is.
+#[pyfunction]
+pub(crate) fn describe_devices() -> Outcome<Vec<(String, String)>> {
+    let describe = |device: Device| Ok((device.short_name(), hilt_runtime::describe_device(device)?));
+    hilt_runtime::list_devices().into_iter().map(describe).collect()
+}
+
 /// Runs fixed fetches, given one argument for each feed.
 #[pyclass(frozen, name = "Callable", module = "hilt._native")]
 pub(crate) struct PyCallable {

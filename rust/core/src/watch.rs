@@ -1,4 +1,4 @@
-//! Stopping a run from outside.
+//! Stopping a run from outside, and timing its kernels.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,6 +18,7 @@ pub struct Watch<'a> {
     poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
     next_poll: Cell<Option<Instant>>,
     park: Option<&'a dyn Fn(Duration)>,
+    lap: Option<&'a dyn Fn(usize, usize)>,
 }
 
 impl<'a> Watch<'a> {
@@ -28,12 +29,23 @@ impl<'a> Watch<'a> {
         poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
     ) -> Self {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Watch { closed: Some(closed), deadline, poll, next_poll: Cell::new(None), park: None }
+        Watch { closed: Some(closed), deadline, poll, ..Watch::default() }
     }
 
     /// Makes [`Watch::wait`] park the thread through `park`, for a caller that must give up a lock meanwhile.
     pub fn parking(self, park: &'a dyn Fn(Duration)) -> Self {
         Watch { park: Some(park), ..self }
+    }
+
+    /// This watch, with a [`Watch::lap`].
+    pub fn timing<'b>(&'b self, lap: &'b dyn Fn(usize, usize)) -> Watch<'b> {
+        Watch { lap: Some(lap), next_poll: self.next_poll.clone(), ..*self }
+    }
+
+    /// What a back end must call as each kernel ends, with its tag and the bytes that it has written.
+    #[inline]
+    pub fn lap(&self) -> Option<&dyn Fn(usize, usize)> {
+        self.lap
     }
 
     /// An error if the run must stop; otherwise sleeps until the thread is unparked or the next check is due.

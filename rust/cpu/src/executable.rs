@@ -30,6 +30,7 @@ struct Step {
     inputs: Vec<Address>,
     output: Address,
     tag: usize,
+    bytes: usize,
     check_after: bool,
 }
 
@@ -83,6 +84,7 @@ impl Prepared {
                 inputs,
                 output: address(&launch.output),
                 tag: launch.tag,
+                bytes: launch.output.layout.len() * launch.output.dtype.size(),
                 check_after,
             });
         }
@@ -133,6 +135,9 @@ impl Executable for Prepared {
             operands.extend(step.inputs.iter().map(|input| resolve(input).cast_const()));
             let call = Call { inputs: &operands, output: resolve(&step.output), cpu: &self.cpu, watch };
             (step.kernel)(&call).map_err(|error| LaunchError { tag: Some(step.tag), error })?;
+            if let Some(lap) = watch.lap() {
+                lap(step.tag, step.bytes);
+            }
             if step.check_after {
                 watch.check()?;
             }

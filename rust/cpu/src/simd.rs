@@ -18,6 +18,12 @@ enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Level(Kind);
 
+impl std::fmt::Display for Level {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}", format!("{:?}", self.0).to_uppercase())
+    }
+}
+
 /// A function that is compiled once for each instruction set.
 pub(crate) trait SimdFn {
     type Args;

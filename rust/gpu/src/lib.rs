@@ -18,7 +18,7 @@ mod wgpu;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use registry::check_process;
-pub use registry::{finish, kernels, list, open};
+pub use registry::{describe, finish, kernels, list, open};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -44,6 +44,18 @@ pub fn list() -> Vec<Device> {
         .collect()
 }
 
+/// The maker's name for one of the [listed](list) devices.
+pub fn describe(device: Device) -> Result<String> {
+    let index = usize::from(device.index);
+    if device.kind == DeviceKind::Cuda {
+        return cuda::name(index);
+    }
+    let adapter =
+        wgpu::adapters().get(index).ok_or_else(|| error!(Unavailable, "there is no such adapter"))?;
+    let (info, kind) = (adapter.get_info(), if wgpu::is_hardware(adapter) { "" } else { ", in software" });
+    Ok(format!("{}, on {:?}{kind}", info.name, info.backend))
+}
+
 /// What `gpu` stands for: CUDA if there is any, and otherwise an adapter that is not software.
 fn resolve(name: Device) -> Result<Device> {
     let is_hardware = || wgpu::adapters().get(usize::from(name.index)).is_some_and(wgpu::is_hardware);

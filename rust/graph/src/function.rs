@@ -99,6 +99,7 @@ impl Function {
                     device: node.device.or(site.device),
                     branch,
                     source: node.source.as_deref().map(Into::into),
+                    origin: node.origin.clone(),
                 },
                 ..NewNode::new(&node.op_type, op, &[])
             })?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use hilt_core::{DType, Device, Fact, Result, ensure, error};
+use hilt_core::{DType, Device, Error, Fact, Result, ensure, error};
 
 use crate::names::Names;
 use crate::{Branch, Cond, CondId, Node, NodeId, Op, Output, Target, TensorId};
@@ -20,6 +20,7 @@ pub struct Site {
     pub device: Option<Device>,
     pub branch: Option<Branch>,
     pub source: Option<String>,
+    pub origin: Box<[u32]>,
 }
 
 /// A [`Node`] to be added.
@@ -78,7 +79,7 @@ impl Graph {
     /// Adds a node, or fails if its inputs cannot suit it.
     pub fn add(&self, new: NewNode) -> Result<NodeId> {
         let NewNode { op_type, op, inputs, facts, output_names, site } = new;
-        let Site { name, controls, device, branch, source } = site;
+        let Site { name, controls, device, branch, source, origin } = site;
         let (op_type, source) = (op_type.into(), source.map(Into::into));
         let mut node = Node {
             name: name.into(),
@@ -90,6 +91,7 @@ impl Graph {
             device,
             branch,
             source,
+            origin,
         };
         let given: Vec<Option<Fact>> =
             node.inputs.iter().map(|input| input.map(|id| self.fact(id))).collect();
@@ -182,14 +184,19 @@ impl Graph {
             if is_given(target) || !nodes.insert(target.node()) {
                 continue;
             }
-            let node = self.node(target.node());
-            let results = if let Op::If(_, branches) = &node.op { &branches[..] } else { &[] };
-            let predicate = node.branch.map(|branch| self.cond(branch.cond).predicate);
-            let tensors =
-                node.inputs.iter().flatten().chain(results.iter().flatten()).copied().chain(predicate);
-            stack.extend(tensors.map(Target::Tensor).chain(node.controls.iter().copied().map(Target::Node)));
+            stack.extend(self.needs(&self.node(target.node())));
         }
         nodes
+    }
+
+    /// What `node` may need, in the order of a run: its branch's predicate, its controls, its inputs, and for an
+    /// `If` the results of both branches.
+    pub fn needs(&self, node: &Node) -> Vec<Target> {
+        let predicate = node.branch.map(|branch| Target::Tensor(self.cond(branch.cond).predicate));
+        let results = if let Op::If(_, branches) = &node.op { &branches[..] } else { &[] };
+        let tensors = node.inputs.iter().flatten().chain(results.iter().rev().flatten()).copied();
+        let controls = node.controls.iter().copied().map(Target::Node);
+        predicate.into_iter().chain(controls).chain(tensors.map(Target::Tensor)).collect()
     }
 
     /// The number of choices.
@@ -217,6 +224,14 @@ impl Graph {
         self.node(id.node).outputs[id.index as usize].name.clone()
     }
 
+    /// The name of a tensor or a node.
+    pub fn name_of(&self, target: Target) -> Arc<str> {
+        match target {
+            Target::Tensor(id) => self.name(id),
+            Target::Node(id) => self.node(id).name.clone(),
+        }
+    }
+
     /// The tensor, or failing that the node, called `name`.
     pub fn find(&self, name: &str) -> Result<Target> {
         let names = &self.read().names;
@@ -241,5 +256,14 @@ impl Graph {
             _ => None,
         };
         nodes.into_iter().filter_map(describe).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// The error of a run of `nodes` that has come to one that Hilt lacks.
+    pub fn missing_error(&self, nodes: impl IntoIterator<Item = NodeId>) -> Error {
+        error!(
+            Unimplemented,
+            "this run needs what Hilt does not support: {}",
+            self.missing_ops(nodes).join("; ")
+        )
     }
 }

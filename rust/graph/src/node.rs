@@ -140,6 +140,8 @@ pub struct Node {
     pub branch: Option<Branch>,
     /// The line of the user's code that made it.
     pub source: Option<Box<str>>,
+    /// Where its model's file has it, in numbers that the file's importer defines. Empty for any other.
+    pub origin: Box<[u32]>,
 }
 
 impl Node {

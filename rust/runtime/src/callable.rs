@@ -198,10 +198,7 @@ impl Callable {
                 {
                     Fetched::Handle(state.store(tensor, op.clone(), *device)?)
                 }
-                (Some(tensor), _) => match handle_in(&tensor) {
-                    Some(handle) => Fetched::Handle(handle),
-                    None => Fetched::Value(state.devices.download(tensor, watch)?),
-                },
+                (Some(tensor), _) => self.context.hand_over(tensor, watch)?,
             });
         }
         Ok(results)
@@ -244,6 +241,15 @@ pub(crate) fn blame_feed(graph: &Graph, id: TensorId, error: Error) -> Error {
 }
 
 impl Context {
+    /// `tensor` on the host, or the handle that it holds.
+    #[inline]
+    pub(crate) fn hand_over(&self, tensor: Tensor, watch: &Watch) -> Result<Fetched> {
+        Ok(match handle_in(&tensor) {
+            Some(handle) => Fetched::Handle(handle),
+            None => Fetched::Value(self.devices().download(tensor, watch)?),
+        })
+    }
+
     /// The dense tensor on `device` that `feed` stands for. With `as_resource`, a handle stands for itself.
     #[inline]
     pub(crate) fn resolve(&self, feed: Feed, device: Device, as_resource: bool) -> Result<Tensor> {

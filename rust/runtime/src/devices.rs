@@ -18,6 +18,15 @@ pub fn list_devices() -> Vec<Device> {
     [Device::CPU].into_iter().chain(hilt_gpu::list()).collect()
 }
 
+/// What one of those is, for people to read.
+pub fn describe_device(device: Device) -> Result<String> {
+    if device.is_gpu() {
+        return hilt_gpu::describe(device);
+    }
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    Ok(format!("{cores} cores, with {} kernels", hilt_cpu::Level::best()))
+}
+
 /// A device, and its back end if it is a GPU.
 type Opened = (Device, Option<&'static dyn Backend>);
 

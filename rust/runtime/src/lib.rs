@@ -28,6 +28,7 @@
 
 mod callable;
 mod context;
+mod debug;
 mod devices;
 mod eager;
 mod execute;
@@ -44,7 +45,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use callable::{Callable, Feed, Fetch, Fetched, Results, Run};
 pub use context::{Context, Options};
-pub use devices::list_devices;
+pub use debug::{FeedKind, Kernel, Profile, Stepper};
+pub use devices::{describe_device, list_devices};
 pub use eager::{Compiled, Invocation, Operator, Value};
 pub use execute::Journal;
 pub use partial::PartialRun;

@@ -20,13 +20,6 @@ pub struct PartialRun {
     ran: BTreeSet<NodeId>,
 }
 
-fn describe(graph: &Graph, target: Target) -> String {
-    match target {
-        Target::Tensor(id) => format!("{:?}", graph.name(id)),
-        Target::Node(id) => format!("{:?}", graph.node(id).name),
-    }
-}
-
 impl PartialRun {
     /// Each of `feeds` may be fed once, and each of `fetches` taken once.
     pub fn new(session: &Session, fetches: &[Fetch], feeds: &[TensorId]) -> Result<PartialRun> {
@@ -47,10 +40,10 @@ impl PartialRun {
         session.context.check_open()?;
         ensure!(!self.fetches.is_empty(), "the partial run has ended: set up another");
         for fetch in fetches {
-            let name = describe(&graph, fetch.target());
+            let name = graph.name_of(fetch.target());
             ensure!(
                 self.fetches.contains(&fetch.target()),
-                "{name} was not set up as a fetch, or has been fetched"
+                "{name:?} was not set up as a fetch, or has been fetched"
             );
         }
         let ids: Vec<TensorId> = feeds.iter().map(|(id, _)| *id).collect();
@@ -135,8 +128,8 @@ impl PartialRun {
         let unfed = unfed.or(awaited.copied().map(Target::Tensor));
         ensure!(
             unfed.is_none(),
-            "these fetches need {}, which has not been fed",
-            unfed.map_or_else(String::new, |id| describe(graph, id))
+            "these fetches need {:?}, which has not been fed",
+            unfed.map(|id| graph.name_of(id)).unwrap_or_default()
         );
         for &id in &now {
             let node = graph.node(id);

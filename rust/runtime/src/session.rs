@@ -76,6 +76,11 @@ impl Session {
         Ok(callable)
     }
 
+    /// A callable that runs nothing, for checking values of `feeds`. It takes no place in the cache.
+    pub fn feeder(&self, feeds: &[TensorId]) -> Result<Callable> {
+        Callable::new(self, &[], &feeds.iter().copied().map(Fetch::Value).collect::<Vec<_>>())
+    }
+
     /// Runs what `fetches` need, given `feeds`.
     pub fn run(&self, fetches: &[Fetch], feeds: &[(TensorId, Feed)]) -> Result<Results> {
         let callable =

@@ -1,5 +1,6 @@
 //! Named tensors in a safetensors file. Its metadata holds a CRC-32C of each, under `crc32c:<name>`.
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::path::Path;
 
@@ -24,11 +25,14 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
 ];
 
+/// Further entries of the metadata.
+pub type Notes = HashMap<String, String>;
+
 fn checksum(name: &str, bytes: &[u8]) -> (String, String) {
     (format!("crc32c:{name}"), format!("{:08x}", crc32c::crc32c(bytes)))
 }
 
-fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
+fn encode(tensors: &[(String, Tensor)], notes: Notes) -> Result<Vec<u8>> {
     let mut views = Vec::new();
     for (name, tensor) in tensors {
         ensure!(name != "__metadata__", "safetensors reserves the name {name:?}");
@@ -37,27 +41,44 @@ fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
         let (dtype, bytes) = dtype.zip(tensor.as_bytes()).ok_or_else(unstorable)?;
         views.push((name, TensorView::new(dtype, tensor.shape().into(), bytes).map_err(|_| unstorable())?));
     }
-    let checksums = views.iter().map(|(name, view)| checksum(name, view.data())).collect();
+    let metadata = views.iter().map(|(name, view)| checksum(name, view.data())).chain(notes).collect();
     // The library writes a malformed header for metadata without tensors.
-    safetensors::serialize(views, (!tensors.is_empty()).then_some(checksums))
+    safetensors::serialize(views, (!tensors.is_empty()).then_some(metadata))
         .map_err(|cause| error!(InvalidArgument, "{cause}"))
 }
 
-/// Replaces the file at `path` in one step, or leaves it as it was. The tensors are dense.
-pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
+/// Replaces the file at `path` in one step, or leaves it as it was.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let replace = || {
         ensure!(path.is_file() || !path.exists(), "it is not a regular file");
-        let bytes = encode(tensors)?;
         // Through a symbolic link, it is the target that is replaced.
         let mut file = AtomicWriteFile::open(path.canonicalize().as_deref().unwrap_or(path))?;
-        file.write_all(&bytes)?;
+        file.write_all(bytes)?;
         Ok(file.commit()?)
     };
     replace().map_err(|error: Error| error.about(format_args!("cannot write {path:?}")))
 }
 
-/// The tensors called `names` in these bytes of a file, and the names of all that it has.
-pub fn decode(bytes: &[u8], names: &[String]) -> Result<(Vec<Tensor>, Vec<String>)> {
+/// [Replaces](replace) the file at `path` with these dense tensors.
+pub fn write(path: &Path, tensors: &[(String, Tensor)], notes: Notes) -> Result<()> {
+    replace(
+        path,
+        &encode(tensors, notes).map_err(|error| error.about(format_args!("cannot write {path:?}")))?,
+    )
+}
+
+/// What was read from a file.
+pub struct Contents {
+    /// The tensors that were asked for.
+    pub tensors: Vec<Tensor>,
+    /// The names of all that it has, in order.
+    pub present: Vec<String>,
+    /// Its metadata.
+    pub notes: Notes,
+}
+
+/// The tensors called `names` in these bytes of a file, or without names all of them.
+pub fn decode(bytes: &[u8], names: Option<&[String]>) -> Result<Contents> {
     let damaged = |cause| {
         error!(DataLoss, "it is damaged, or is not a safetensors file: {}", format!("{cause}").escape_debug())
     };
@@ -87,11 +108,12 @@ pub fn decode(bytes: &[u8], names: &[String]) -> Result<(Vec<Tensor>, Vec<String
             dtype.ok_or_else(|| error!(Unimplemented, "{name:?} is of dtype {}", view.dtype()))?;
         Tensor::from_bytes(*dtype, view.shape(), view.data())
     };
-    Ok((names.iter().map(tensor).collect::<Result<_>>()?, present))
+    let tensors = names.unwrap_or(&present).iter().map(tensor).collect::<Result<_>>()?;
+    Ok(Contents { tensors, present, notes: header.metadata().clone().unwrap_or_default() })
 }
 
 /// [Decodes](decode) the file at `path`.
-pub fn read(path: &Path, names: &[String]) -> Result<(Vec<Tensor>, Vec<String>)> {
+pub fn read(path: &Path, names: Option<&[String]>) -> Result<Contents> {
     let read = || {
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
         decode(&std::fs::read(path)?, names)

@@ -142,6 +142,7 @@ int cuInit(unsigned) { return SUCCESS; }
 int cuDriverGetVersion(int* version) { return *version = setting("EMULATED_DRIVER", 13000), SUCCESS; }
 int cuDeviceGetCount(int* count) { return *count = 1, SUCCESS; }
 int cuDeviceGet(int* device, int index) { return *device = index, SUCCESS; }
+int cuDeviceGetName(char* name, int size, int) { return snprintf(name, size, "A stand-in"), SUCCESS; }
 int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, SUCCESS; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = MEMORY, SUCCESS; }
 int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &streams, SUCCESS; }

@@ -34,6 +34,11 @@ pub(crate) fn count() -> Result<usize> {
     Ok(result::device::get_count().map_err(failure)? as usize)
 }
 
+pub(crate) fn name(index: usize) -> Result<String> {
+    libraries::driver()?;
+    result::device::get(index as i32).and_then(result::device::get_name).map_err(failure)
+}
+
 pub(crate) struct Cuda {
     context: Context,
     architecture: u32,

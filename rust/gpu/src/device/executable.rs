@@ -92,6 +92,12 @@ impl<D: Driver> Prepared<D> {
                 run.check_status()?;
             }
             run.step(step, around).map_err(|error| LaunchError { tag: Some(*tag), error })?;
+            if let Some(lap) = watch.lap() {
+                gpu.driver.finish(watch)?;
+                let bytes =
+                    |&slot: &usize| if let Slot::Temporary(bytes) = script.slots[slot] { bytes } else { 0 };
+                lap(*tag, around.takes.iter().map(bytes).sum());
+            }
         }
         run.check_status()?;
         Ok(script.outputs.iter().map(|output| run.tensor(output)).collect::<Result<_>>()?)

@@ -1,6 +1,9 @@
 //! ONNX models. Subgraphs become branches of the one graph, so their tensors keep their names too.
+//!
+//! A node's origin is its position in its graph, after those of each enclosing node and attribute.
 
 mod ops;
+mod order;
 mod proto;
 mod values;
 
@@ -34,6 +37,7 @@ pub(crate) fn load(source: &Source) -> Result<Model> {
         scopes: Vec::new(),
         reserved,
         unsure: HashSet::new(),
+        path: Vec::new(),
     };
     let (inputs, outputs) = importer.subgraph(top, None)?;
     Ok(Model { graph: importer.graph, inputs, outputs })
@@ -55,6 +59,8 @@ struct Importer<'a> {
     reserved: HashSet<&'a str>,
     /// Tensors whose dtypes are guesses, as they come from a node that cannot run.
     unsure: HashSet<TensorId>,
+    /// The origin of what is being read.
+    path: Vec<u32>,
 }
 
 /// An op, with what is known of its outputs if that is not to be inferred.
@@ -111,10 +117,17 @@ impl<'a> Importer<'a> {
             self.add(&input.name, "Placeholder", op, Vec::new(), std::slice::from_ref(&input.name))?;
             inputs.push(self.find(&input.name)?);
         }
-        for node in &proto.node {
-            self.node(node, branch)?;
+        for position in order::sorted(&proto.node) {
+            self.within(position as u32, |importer| importer.node(&proto.node[position], branch))?;
         }
         Ok((inputs, proto.output.iter().map(|output| self.find(&output.name)).collect::<Result<_>>()?))
+    }
+
+    fn within<T>(&mut self, position: u32, read: impl FnOnce(&mut Self) -> T) -> T {
+        self.path.push(position);
+        let result = read(self);
+        self.path.pop();
+        result
     }
 
     fn find(&self, name: &str) -> Result<TensorId> {
@@ -160,13 +173,12 @@ impl<'a> Importer<'a> {
         let mut results = [Vec::new(), Vec::new()];
         for when in [true, false] {
             let name = BRANCHES[usize::from(when)];
-            let body = node
-                .attribute
-                .iter()
-                .find(|attribute| attribute.name == name)
-                .and_then(|attribute| attribute.g.as_ref());
-            let body = body.ok_or_else(|| error!(InvalidArgument, "attribute {name:?} is missing"))?;
-            results[usize::from(when)] = self.subgraph(body, Some(Branch { cond, when }))?.1;
+            let found = (0..).zip(&node.attribute).find(|(_, attribute)| attribute.name == name);
+            let body = found.and_then(|(position, attribute)| Some((position, attribute.g.as_ref()?)));
+            let (position, body) =
+                body.ok_or_else(|| error!(InvalidArgument, "attribute {name:?} is missing"))?;
+            results[usize::from(when)] =
+                self.within(position, |importer| importer.subgraph(body, Some(Branch { cond, when })))?.1;
         }
         // A result that cannot be computed says nothing of what the other branch gives.
         let sure = |side: usize| {
@@ -257,11 +269,12 @@ impl<'a> Importer<'a> {
             .iter()
             .map(|name| if yields(name) { format!("{name}_in_branch") } else { name.clone() })
             .collect();
+        let origin = if self.path.len() % 2 == 1 { self.path[..].into() } else { Box::default() };
         let new = NewNode {
             inputs,
             facts: Some(facts),
             output_names,
-            site: Site { name: name.into(), branch, ..Site::default() },
+            site: Site { name: name.into(), branch, origin, ..Site::default() },
             ..NewNode::new(op_type, op, &[])
         };
         let id = self.graph.add(new)?;

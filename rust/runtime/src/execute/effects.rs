@@ -71,6 +71,9 @@ impl<'a> Executor<'a> {
     fn variable(&self, op: VariableOp, mut inputs: Tensors, device: Device) -> Result<Option<Tensor>> {
         let (devices, resources) = (self.context.devices(), &self.context.resources);
         let variable = resources.find::<Variable>(&inputs[0])?;
+        if let Some(observer) = self.observer {
+            observer.before(op, &variable);
+        }
         let mut operand = || devices.transfer(inputs.swap_remove(1), device, variable.device());
         let fed =
             self.overrides.borrow().iter().find(|(own, _)| own.is(&variable)).map(|(_, value)| value.clone());

@@ -145,6 +145,9 @@ impl<'a> Frame<'a> {
                 Err(failure) => Err(failure),
             };
             if let Some(outputs) = outputs.map_err(|failure| explain(plan, failure, feeds, registers))? {
+                if let Some(laps) = executor.observer.and_then(|observer| observer.laps.as_ref()) {
+                    laps.end_stage(plan, stage, &outputs);
+                }
                 if let (Journaling::Write(journal), true) = (*journal, stage.work.is_stateful()) {
                     journal.borrow_mut().0.insert(plan.outline.entry(stage.value).node, outputs.clone());
                 }
@@ -208,7 +211,12 @@ impl<'a> Executor<'a> {
                 return binding.executable.run(inputs, watch).map(Started::Done);
             }
             Work::Effect(effect) => {
-                return self.effect(plan, stage.value, effect, dense()?, journal).map_err(blame);
+                let inputs = dense()?;
+                let start = || self.effect(plan, stage.value, effect, inputs, journal).map_err(blame);
+                return match self.observer {
+                    Some(observer) => observer.once(plan, stage.value, effect, start),
+                    None => start(),
+                };
             }
             Work::Call { call, wants_all } => {
                 return Ok(Started::Waiting(Box::pin(self.call(

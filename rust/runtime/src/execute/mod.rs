@@ -7,6 +7,7 @@
 mod calls;
 mod effects;
 mod frame;
+mod observer;
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use frame::Frame;
 pub(crate) use frame::Warm;
 use hilt_core::{Result, Tensor, Tensors, Watch};
 use hilt_graph::NodeId;
+pub(crate) use observer::{Access, Lap, Laps, Observer, Spent};
 use rustc_hash::FxHashMap;
 
 use crate::Context;
@@ -56,13 +58,25 @@ pub(crate) struct Executor<'a> {
     overrides: RefCell<Vec<(Ref<Variable>, Tensor)>>,
     /// The cost since the last check, or the last move through a queue: a run that fails then would lose it.
     unchecked: Cell<usize>,
+    observer: Option<&'a Observer>,
 }
 
 impl<'a> Executor<'a> {
     #[inline]
     pub fn new(context: &'a Context, watch: &'a Watch<'a>) -> Self {
         let store = RunStore::new(&context.state);
-        Executor { context, watch, store, overrides: RefCell::default(), unchecked: Cell::new(0) }
+        Executor {
+            context,
+            watch,
+            store,
+            overrides: RefCell::default(),
+            unchecked: Cell::new(0),
+            observer: None,
+        }
+    }
+
+    pub fn observed(self, observer: &'a Observer) -> Self {
+        Executor { observer: Some(observer), ..self }
     }
 
     /// The feeds are dense and satisfy the request. So are the results.

@@ -156,11 +156,7 @@ impl Lowerer<'_> {
                 Decision::Taken(when) if when == branch.when => {}
                 Decision::Called if self.is_done(target) => return Ok(Vec::new()),
                 _ => {
-                    let name = if let Target::Tensor(id) = target {
-                        self.graph().name(id)
-                    } else {
-                        node.name.clone()
-                    };
+                    let name = self.graph().name_of(target);
                     return Err(self.blame(
                         &node,
                         error!(InvalidArgument, "{name:?} is in a branch that was not taken"),
@@ -208,14 +204,7 @@ impl Lowerer<'_> {
         let inherited = self.request.failures.iter().find(|(failed, _)| *failed == target);
         match node.op {
             _ if inherited.is_some() => inherited.map(|(_, error)| error.clone()),
-            Op::Missing(_) => {
-                let missing = self.graph().missing_ops(self.survey.nodes.keys().copied());
-                Some(error!(
-                    Unimplemented,
-                    "this run needs what Hilt does not support: {}",
-                    missing.join("; ")
-                ))
-            }
+            Op::Missing(_) => Some(self.graph().missing_error(self.survey.nodes.keys().copied())),
             Op::Placeholder => {
                 let Output { name, fact } = &node.outputs[0];
                 Some(self.blame(

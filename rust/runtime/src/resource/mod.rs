@@ -57,6 +57,12 @@ impl Object for Held {
 /// A resource whose type has been checked.
 pub(crate) struct Ref<T>(Arc<Held>, PhantomData<T>);
 
+impl<T> Clone for Ref<T> {
+    fn clone(&self) -> Self {
+        Ref(self.0.clone(), PhantomData)
+    }
+}
+
 impl<T: Resource> Deref for Ref<T> {
     type Target = T;
 
@@ -79,6 +85,11 @@ impl<T: Resource> Ref<T> {
     /// Its type and name, for messages.
     pub fn label(&self) -> &str {
         &self.0.label
+    }
+
+    /// Its name alone.
+    pub fn name(&self) -> &str {
+        &self.0.handle.name
     }
 
     /// Where its tensors are.

@@ -90,6 +90,16 @@ impl Ref<Variable> {
         Ok(value)
     }
 
+    /// Gives it a value that it once had, or takes its value away.
+    pub fn restore(&self, value: Option<Tensor>) {
+        let mut contents = lock(&self.contents);
+        if !matches!(*contents, Contents::Closed) {
+            let _freed_outside_the_lock =
+                std::mem::replace(&mut *contents, value.map_or(Contents::Unset, Contents::Value));
+            drop(contents);
+        }
+    }
+
     /// Sets it to `op(value, operand)` in one atomic step, and returns that.
     pub fn update(&self, devices: &Devices, op: Elementwise, operand: &Tensor) -> Result<Tensor> {
         self.check(operand)?;

@@ -88,6 +88,11 @@ impl State {
         Ok(scramble(scramble(sequence.seed).wrapping_add(*count)))
     }
 
+    /// Takes back one draw from `sequence`.
+    pub fn undraw(&self, sequence: Sequence) {
+        lock(&self.draws).entry(sequence).and_modify(|count| *count = count.saturating_sub(1));
+    }
+
     pub fn restart_random(&self) {
         lock(&self.draws).clear();
     }

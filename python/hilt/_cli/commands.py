@@ -1,0 +1,261 @@
+"""The subcommands. Each returns its exit code."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import click
+import numpy as np
+
+import hilt
+from hilt import debug
+from hilt._cli import inputs, screen
+from hilt._cli.prompt import Prompt
+from hilt.debug import _dump, _text
+from hilt.debug._report import Report, Statistics
+from hilt.debug._walk import is_constant, value_of
+from hilt.errors import _invalid
+
+_FINDING = 1
+_VALUES = """\b
+A VALUE is one of:
+  frame.npy, all.npz, all.npz:KEY   an array in a file
+  16000, '[[1, 2.5]]', '"text"'     JSON
+  random, zeros, ones               in the input's own shape
+  random:1x576, zeros:2x1x128       in a given one
+Random floats are standard normal; random integers are 0 or 1."""
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="hilt", message="hilt %(version)s")
+def hilt_command() -> None:
+    """Run a model, and see inside it.
+
+    It exits with 0 if all is well, 1 for a finding (a NaN, a divergence, a missing op), and 2 for a failure.
+    """
+
+
+@dataclasses.dataclass
+class Run:
+    """A session, with what to fetch and to feed."""
+
+    sess: hilt.Session
+    fetches: dict[str, hilt.Tensor]
+    feeds: dict[hilt.Tensor, Any]
+
+
+def _load(model: str) -> hilt.Graph:
+    with screen.working("loading"):
+        return hilt.load(model)
+
+
+def _running(command: Callable[..., int]) -> click.Command:
+    """Makes a subcommand of a function that takes a `Run`."""
+
+    @hilt_command.command(epilog=_VALUES)
+    @click.argument("model")
+    @click.option("-i", "--input", "given", multiple=True, metavar="NAME=VALUE", help="Feed any tensor.")
+    @click.option("--inputs", "files", multiple=True, metavar="FILE.npz", help="Feed each array by its name.")
+    @click.option(
+        "-o", "--output", "outputs", multiple=True, metavar="NAME", help="Fetch this, not the outputs."
+    )
+    @click.option("-d", "--device", default="cpu", show_default=True, metavar="NAME", help="Where to run.")
+    @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For random inputs.")
+    @functools.wraps(command)
+    def start(
+        model: str,
+        given: list[str],
+        files: list[str],
+        outputs: list[str],
+        device: str,
+        seed: int,
+        **rest: Any,
+    ) -> int:
+        graph = _load(model)
+        fetches = {own.name: own for own in (inputs.find(graph, name) for name in outputs)} or graph.outputs
+        feeds = inputs.feeds(graph, files, given, seed)
+        with hilt.Session(graph, device=device) as sess:
+            with debug.Stepper(sess, fetches, feeds) as stepper:
+                needed = set(stepper.sorted_nodes())
+            missing = [own for own in graph.inputs.values() if own not in feeds and own.op.name in needed]
+            if missing:
+                listed = "".join(
+                    f"\n  {_text.printable(own.name)}: {screen.declared(own)}" for own in missing
+                )
+                raise _invalid(f"give these inputs with -i NAME=VALUE (see --help):{listed}")
+            return command(Run(sess, fetches, feeds), **rest)
+
+    return start
+
+
+@hilt_command.command()
+@_json
+def devices(as_json: bool) -> int:
+    """List this machine's devices."""
+    described = {_text.device(name): text for name, text in hilt._native.describe_devices()}
+    if as_json:
+        screen.as_json([{"name": name, "description": text} for name, text in described.items()])
+    else:
+        screen.table([("device", "description"), *described.items()])
+    return 0
+
+
+@hilt_command.command()
+@click.argument("model")
+@_json
+def inspect(model: str, as_json: bool) -> int:
+    """Show a model's inputs, outputs, size and ops."""
+    graph = _load(model)
+    ops, missing = graph.get_operations(), graph.unsupported_ops()
+    counts = Counter(op.type for op in ops if not is_constant(op) and op.type != "Placeholder")
+    weights = [op.outputs[0] for op in ops if is_constant(op)]
+    sizes = [(own.shape.num_elements() or 0, own.dtype.size) for own in weights]
+    size = {
+        "file_bytes": os.path.getsize(model),
+        "constant_elements": sum(count for count, _ in sizes),
+        "constant_bytes": sum(count * width for count, width in sizes),
+    }
+    ends = {"input": graph.inputs, "output": graph.outputs}
+    if as_json:
+        described = {
+            f"{kind}s": [
+                {"name": name, "dtype": own.dtype.name, "shape": own.shape._dims}
+                for name, own in tensors.items()
+            ]
+            for kind, tensors in ends.items()
+        }
+        screen.as_json({**described, **size, "ops": dict(counts.most_common()), "missing_ops": missing})
+    else:
+        rows = [
+            (kind, name, screen.declared(own)) for kind, all_ in ends.items() for name, own in all_.items()
+        ]
+        screen.table(rows or [("no inputs or outputs",)], header=False)
+        screen.say()
+        stored = (
+            f"{size['constant_elements']:,} constant elements ({_text.byte_count(size['constant_bytes'])})"
+        )
+        screen.say(f"{_text.byte_count(size['file_bytes'])} on disk, {stored}, {counts.total():,} ops")
+        screen.say()
+        screen.table(
+            [("count", "op"), *((f"{count:,}", name) for name, count in counts.most_common())], right=1
+        )
+        screen.say()
+        screen.say(
+            "Hilt lacks:" if missing else "Hilt has all these ops.", "bold red" if missing else "green"
+        )
+        for op in missing:
+            screen.say(f"  {op}")
+    return _FINDING if missing else 0
+
+
+@_running
+@click.option("--save", metavar="FILE", help="Write the results, as safetensors.")
+@click.option("--dump", metavar="FILE", help="Write every tensor of the run.")
+@_json
+def run(job: Run, save: str | None, dump: str | None, as_json: bool) -> int:
+    """Run a model and show its results."""
+    with screen.working("running"):
+        if dump is not None:
+            debug.dump(job.sess, job.fetches, job.feeds, dump)
+        handles = job.sess.run({name: hilt.keep(own) for name, own in job.fetches.items()}, job.feeds)
+        if save is not None:
+            _dump.write(save, handles)
+    arrays = {name: value_of(handles[name]) for name in job.fetches}
+    if as_json:
+        screen.as_json(
+            {
+                name: None if array is None else {**dataclasses.asdict(Statistics.of(array)), "values": array}
+                for name, array in arrays.items()
+            }
+        )
+    else:
+        for name, array in arrays.items():
+            screen.value(name, array)
+    return 0
+
+
+def _conclude(report: Report | None, otherwise: str, as_json: bool) -> int:
+    if as_json:
+        screen.as_json({"finding": report and dataclasses.asdict(report)})
+    elif report:
+        screen.report(report)
+    else:
+        screen.say(otherwise, "green")
+    return _FINDING if report else 0
+
+
+@_running
+@_json
+def check(job: Run, as_json: bool) -> int:
+    """Find where a NaN or an infinity in the results arose."""
+    with screen.working("checking"):
+        report = debug.first_nonfinite(job.sess, job.fetches, job.feeds)
+    return _conclude(report, "The results are finite.", as_json)
+
+
+def _reference(against: str, graph: hilt.Graph) -> Any:
+    if against == "onnxruntime":
+        return against
+    if against.lower().endswith(".npz"):
+        return inputs.read_named(against)
+    if against.lower().endswith(".safetensors"):
+        return debug.load_dump(against)
+    if os.path.exists(against) or "." in against:
+        return hilt.Session(_load(against))
+    try:
+        hilt._native.device_name(against)
+    except ValueError:
+        raise _invalid(f'{against!r} is not "onnxruntime", a device or a file') from None
+    return hilt.Session(graph, device=against)
+
+
+@_running
+@click.option(
+    "--against",
+    required=True,
+    metavar="WHAT",
+    help="onnxruntime, a device, another model, or arrays in a .npz or .safetensors file.",
+)
+@click.option("--rtol", type=float, help="The relative error allowed for one op.")
+@click.option("--atol", type=float, help="The absolute error allowed for one op.")
+@_json
+def diff(job: Run, against: str, rtol: float | None, atol: float | None, as_json: bool) -> int:
+    """Find the first op whose result differs from a reference's."""
+    reference = _reference(against, job.sess.graph)
+    with screen.working("comparing"):
+        report = debug.first_divergence(job.sess, job.fetches, job.feeds, reference, rtol=rtol, atol=atol)
+    return _conclude(report, f"Nothing differs from {against} by more than the tolerance.", as_json)
+
+
+@_running
+@click.option("--top", type=click.IntRange(1), default=15, metavar="N", help="List N kernels, by default 15.")
+@click.option("--trace", metavar="FILE.json", help="Write a Chrome trace.")
+@_json
+def profile(job: Run, top: int, trace: str | None, as_json: bool) -> int:
+    """Show the time and the memory of each kernel."""
+    with screen.working("timing"):
+        timed = debug.profile(job.sess, job.fetches, job.feeds)
+    if trace is not None:
+        timed.save_trace(trace)
+    if as_json:
+        screen.as_json({"seconds": timed.seconds, "kernels": list(map(dataclasses.asdict, timed.rows))})
+    else:
+        screen.table(timed._cells()[: top + 1], right=3)
+        shown = f"; the slowest {top} are shown" * (len(timed.rows) > top)
+        screen.say(f"{_text.duration(timed.seconds)} in {len(timed.rows)} kernels{shown}", "bold")
+    return 0
+
+
+@_running
+def step(job: Run) -> int:
+    """Step through a model at a prompt."""
+    with debug.Stepper(job.sess, job.fetches, job.feeds) as stepper:
+        Prompt(stepper, job.sess.graph, list(job.fetches.values()), np.random.default_rng(0)).run()
+    return 0

@@ -1,0 +1,123 @@
+"""Values that are typed on the command line, or named there."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hilt._cli import screen
+from hilt._graph import dtypes
+from hilt._graph.graph import Graph
+from hilt._graph.tensor import Tensor
+from hilt._graph.values import Array
+from hilt.errors import InvalidArgumentError, _invalid
+
+_MADE_UP = re.compile(r"(random|zeros|ones)(?::(.*))?", re.DOTALL)
+_FILE = re.compile(r"(.*\.np[yz])(?::(.*))?", re.DOTALL | re.IGNORECASE)
+
+
+def find(graph: Graph, name: str) -> Tensor:
+    """Returns the tensor called `name`, or raises an error with the nearest names."""
+    return graph._tensor(graph._find_tensor(name.encode(errors="replace").decode()))
+
+
+@contextlib.contextmanager
+def _numpy_file(path: str) -> Iterator[Any]:
+    """Gives an array, or a mapping of arrays that are read when they are asked for."""
+    try:
+        with open(path, "rb") as file:
+            yield np.load(file, allow_pickle=False)
+        return
+    except (OSError, InvalidArgumentError, MemoryError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+    except Exception as error:  # numpy passes on the errors of zipfile, zlib and Python's tokenizer.
+        cause = f"it is damaged ({error})"
+        if "pickle" in str(error):
+            cause = "it is not a numpy file, or it holds pickled objects, which are never loaded"
+    raise _invalid(f"cannot read {path!r}: {cause}")
+
+
+def read_named(path: str) -> dict[str, Array]:
+    """Returns all the arrays of a `.npz` file."""
+    with _numpy_file(path) as loaded:
+        if isinstance(loaded, np.ndarray):
+            raise _invalid("it is one array without a name; expected a .npz file")
+        return {key: np.asarray(loaded[key]) for key in loaded.files}
+
+
+def _read_one(path: str, key: str | None, name: str) -> Array:
+    """Without a `key`, a `.npz` file gives its only array, or the one called `name`."""
+    with _numpy_file(path) as loaded:
+        keys = [] if isinstance(loaded, np.ndarray) else loaded.files
+        if key is None and isinstance(loaded, np.ndarray):
+            return loaded
+        wanted = key if key is not None else keys[0] if len(keys) == 1 else name
+        if wanted not in keys:
+            raise _invalid(f"it has no array {wanted!r}; its names are {keys[:8]}")
+        return np.asarray(loaded[wanted])
+
+
+def _made_up(tensor: Tensor, kind: str, sizes: str | None, random: np.random.Generator) -> Array:
+    if sizes is None and not tensor.shape.is_fully_defined():
+        example = "x".join(
+            str(size or 1) for size in (tensor.shape.as_list() if tensor.shape.rank else [2, 3])
+        )
+        raise _invalid(
+            f"{tensor.name!r} is {screen.declared(tensor)}, so give a shape, as in {kind}:{example}"
+        )
+    if sizes and not re.fullmatch(r"[0-9]{1,18}([x,][0-9]{1,18})*", sizes):
+        raise _invalid(f"{sizes!r} is not a shape such as 1x576")
+    if tensor.dtype in (dtypes.string, dtypes.resource):
+        raise _invalid(f"{tensor.name!r} is of dtype {tensor.dtype.name}, so it cannot be {kind}")
+    shape: Any = (
+        tensor.shape.as_list() if sizes is None else [int(size) for size in re.findall("[0-9]+", sizes)]
+    )
+    try:
+        if kind != "random":
+            return np.full(shape, kind == "ones", tensor.dtype.as_numpy_dtype)
+        drawn = random.standard_normal(shape) if tensor.dtype.is_floating else random.integers(2, size=shape)
+        return np.asarray(drawn).astype(tensor.dtype.as_numpy_dtype)
+    except (ValueError, MemoryError) as error:
+        raise _invalid(f"cannot make {tensor.name!r} of shape {shape}: {error}") from None
+
+
+def _value(tensor: Tensor, text: str, random: np.random.Generator) -> Any:
+    if match := _MADE_UP.fullmatch(text):
+        return _made_up(tensor, match[1], match[2], random)
+    if match := _FILE.fullmatch(text):
+        return _read_one(match[1], match[2], tensor.name)
+    try:
+        return json.loads({"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}.get(text, text))
+    except (ValueError, RecursionError):
+        raise _invalid(
+            f"{text!r} is no value for {tensor.name!r}: expected a .npy or .npz file, JSON such as [1, 2.5], "
+            "or random, zeros or ones"
+        ) from None
+
+
+def assignment(graph: Graph, text: str, random: np.random.Generator) -> tuple[Tensor, Any]:
+    """Returns the two sides of `NAME=VALUE`, either of which may hold further equals signs."""
+    splits = [match.start() for match in re.finditer("=", text)]
+    if not splits:
+        raise _invalid(f"expected NAME=VALUE, but got {text!r}")
+    errors = []
+    for split in splits:
+        try:
+            tensor = find(graph, text[:split])
+        except ValueError as error:
+            errors.append(error)
+        else:
+            return tensor, _value(tensor, text[split + 1 :], random)
+    raise errors[0]
+
+
+def feeds(graph: Graph, files: Iterable[str], assignments: Iterable[str], seed: int) -> dict[Tensor, Any]:
+    """Returns the arrays of the `.npz` `files`, and over those the `assignments`."""
+    random = np.random.default_rng(seed)
+    stored = {find(graph, name): array for path in files for name, array in read_named(path).items()}
+    return stored | dict(assignment(graph, text, random) for text in assignments)

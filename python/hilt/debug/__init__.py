@@ -1,0 +1,13 @@
+"""See inside a model: step through a run, find its first NaN or divergence, dump it and time it.
+
+The functions here put back the variables and seeded random ops that their run changes. What it takes from a
+queue, or adds to one, stays so, as after one plain run.
+"""
+
+from hilt.debug._divergence import first_divergence
+from hilt.debug._dump import dump, load_dump
+from hilt.debug._nonfinite import first_nonfinite
+from hilt.debug._profile import profile
+from hilt.debug._stepper import Stepper
+
+__all__ = ["Stepper", "dump", "first_divergence", "first_nonfinite", "load_dump", "profile"]

@@ -1,0 +1,102 @@
+"""onnxruntime as a reference. It runs one node of the model's file at a time, on Hilt's inputs."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+
+from hilt._graph.graph import Graph, Operation
+from hilt._graph.values import Array
+from hilt.debug._text import printable
+from hilt.debug._walk import Walk, is_constant
+from hilt.errors import FailedPreconditionError, UnavailableError, _invalid
+
+
+class OnnxRuntime:
+    """A context that warns at its end of the ops that could not be compared."""
+
+    def __init__(self, graph: Graph, walk: Walk) -> None:
+        if graph._source is None:
+            raise _invalid("onnxruntime can only be compared with a graph that was loaded from an ONNX model")
+        try:
+            import onnx
+            import onnxruntime
+        except ImportError as error:
+            message = f"this comparison needs {error.name}: pip install onnx onnxruntime"
+            raise UnavailableError(None, None, message) from None
+        self._onnx, self._engine, self._walk = onnx, onnxruntime, walk
+        source = graph._source
+        try:
+            self._model = (
+                onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source, "protobuf")
+            )
+        except Exception as error:
+            raise FailedPreconditionError(None, None, f"cannot read the model again: {error}") from None
+        self._initializers = {tensor.name: tensor for tensor in self._model.graph.initializer}
+        self._options = onnxruntime.SessionOptions()
+        self._options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._options.intra_op_num_threads, self._options.log_severity_level = 1, 4
+        self._refused: dict[str, str] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for op_type, cause in self._refused.items():
+            message = f"{op_type} is not compared, as onnxruntime cannot run it: {cause}"
+            warnings.warn(printable(message), RuntimeWarning, 3)
+
+    def __call__(self, op: Operation) -> dict[str, Array]:
+        if op._choice():
+            return self._own(op)
+        if not op._origin:
+            stored = self._initializers.get(op.outputs[0].name) if is_constant(op) else None
+            return {} if stored is None else {stored.name: self._onnx.numpy_helper.to_array(stored)}
+        node = self._node(op)
+        values = self._walk.values(list(op.inputs))
+        feeds = {name: values[own] for name, own in zip(filter(None, node.input), op.inputs, strict=True)}
+        try:
+            results = iter(self._run(node, feeds))
+        except Exception as error:  # onnxruntime's errors have no base of their own.
+            self._refused.setdefault(op.type, str(error))
+            return {}
+        return {own.name: next(results) for own, name in zip(op.outputs, node.output, strict=False) if name}
+
+    def _own(self, op: Operation) -> dict[str, Array]:
+        """What an op that only passes values on has given."""
+        return {tensor.name: value for tensor, value in self._walk.values(op.outputs).items()}
+
+    def _node(self, op: Operation) -> Any:
+        path = op._origin
+        try:
+            node = self._model.graph.node[path[0]]
+            for attribute, position in zip(path[1::2], path[2::2], strict=True):
+                node = node.attribute[attribute].g.node[position]
+            if op.type.endswith(node.op_type):
+                return node
+        except IndexError:
+            pass
+        raise FailedPreconditionError(None, None, "the model has changed since it was loaded; load it again")
+
+    def _run(self, node: Any, feeds: dict[str, Array]) -> Any:
+        helper, model = self._onnx.helper, self._model
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+            for name, value in feeds.items()
+        ]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        single = helper.make_model(
+            helper.make_graph([node], "node", inputs, outputs),
+            opset_imports=model.opset_import,
+            functions=model.functions,
+            ir_version=model.ir_version,
+        )
+        session = self._engine.InferenceSession(
+            single.SerializeToString(), self._options, ["CPUExecutionProvider"]
+        )
+        decode = np.vectorize(bytes.decode, [object])
+        return session.run(
+            None, {name: decode(own) if own.dtype == object else own for name, own in feeds.items()}
+        )

@@ -1,0 +1,96 @@
+"""What a search has found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hilt._graph.values import Array
+from hilt.debug._text import printable
+
+
+def is_float(array: Array) -> bool:
+    return "float" in array.dtype.name
+
+
+def widened(array: Array) -> Array:
+    """Halves as `float32`, in which numpy computes faster and better."""
+    return array.astype(np.float32) if is_float(array) and array.itemsize < 4 else array
+
+
+def index_of(flat: int, array: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(flat, array.shape)))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A tensor in brief. `min`, `max` and `mean` are of its finite elements, and `None` if it has none."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    nans: int = 0
+    infinities: int = 0
+
+    @classmethod
+    def of(cls, array: Array) -> Statistics:
+        """Returns those of `array`."""
+        if array.dtype.kind in "OSUT":
+            return cls("string", array.shape)
+        values, nans, infinities = widened(array), 0, 0
+        if is_float(array) and not (finite := np.isfinite(values)).all():
+            nans, infinities = int(np.isnan(values).sum()), int(np.isinf(values).sum())
+            values = values[finite]
+        if not values.size:
+            return cls(array.dtype.name, array.shape, nans=nans, infinities=infinities)
+        with np.errstate(all="ignore"):
+            mean = float(values.mean(dtype=np.float64))
+        return cls(
+            array.dtype.name, array.shape, values.min().item(), values.max().item(), mean, nans, infinities
+        )
+
+    def __str__(self) -> str:
+        parts = [f"{self.dtype} {list(self.shape)}"]
+        if self.min is not None and self.min == self.max:
+            parts.append(
+                f"{'all ' if np.prod(self.shape) > 1 and not self.nans + self.infinities else ''}{self.min:g}"
+            )
+        elif self.min is not None:
+            parts.append(f"{self.min:.4g} to {self.max:.4g}, mean {self.mean:.4g}")
+        parts += [
+            f"{count} {what}" for count, what in [(self.nans, "NaN"), (self.infinities, "inf")] if count
+        ]
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where a run went wrong. Print it to read it.
+
+    `tensor` and `node` are names, and `index` is that of an element at fault, if one is. `output` describes
+    the tensor, `inputs` what its op read, by name, and `expected` what it was compared with.
+    """
+
+    tensor: str
+    node: str
+    op_type: str
+    reason: str
+    index: tuple[int, ...] | None
+    output: Statistics
+    inputs: dict[str, Statistics]
+    expected: Statistics | None = None
+
+    def _rows(self) -> list[tuple[str, str]]:
+        rows = [("tensor", self.tensor), ("", str(self.output))]
+        rows += [("expected", str(self.expected))] if self.expected else []
+        rows.append(("node", f"{self.node} ({self.op_type})"))
+        for name, statistics in self.inputs.items():
+            rows += [("input", name), ("", str(statistics))]
+        return rows
+
+    def __str__(self) -> str:
+        lines = [self.reason, *(f"  {label:<8}  {text}" for label, text in self._rows())]
+        return "\n".join(map(printable, lines))

@@ -1,0 +1,82 @@
+"""Running a graph by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from hilt._native import TensorHandle
+from hilt._runtime.session import Session
+from hilt.debug._walk import open_stepper
+
+
+class Stepper:
+    """One run of `fetches`, taken as far as you ask. A `with` block closes it at its end.
+
+    Each tensor that it reaches stays on its device behind a handle, so no op runs twice unless an override
+    changes its inputs. It steps into the branch that is taken, and over a loop. Wherever a name is asked for,
+    the tensor or op itself will do.
+    """
+
+    __module__ = "hilt.debug"
+
+    def __init__(self, sess: Session, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> None:
+        self._native, self._graph = open_stepper(sess, fetches, feed_dict), sess.graph
+
+    def cont(self, name: Any) -> Any:
+        """Runs up to one tensor and returns its value, or up to one op and returns `None`."""
+        return self._native.fetch(name)
+
+    def advance(self, name: Any) -> TensorHandle:
+        """Runs up to one tensor and returns its handle, which is valid until the stepper is closed."""
+        return self._native.advance(name)
+
+    def step(self) -> str | None:
+        """Runs the next node and returns its name, or returns `None` if the fetches have been reached."""
+        node = self._native.step()
+        return None if node is None else self._graph._operation(node).name
+
+    def override_tensor(self, name: Any, value: Any) -> None:
+        """Makes `value` stand for a tensor. What depends on it runs again when it is next needed."""
+        self._native.set_overrides({name: value})
+
+    def remove_override(self, name: Any) -> None:
+        """Undoes `override_tensor`."""
+        self._native.remove_override(name)
+
+    def last_feed_types(self) -> dict[str, str]:
+        """Returns what the last call read without computing it: `"client"`, `"handle"` or `"override"`."""
+        return {self._graph._tensor(position).name: kind for position, kind in self._native.found()}
+
+    def handle_names(self) -> list[str]:
+        """Returns the names of the tensors that have been computed and still hold."""
+        return [self._graph._tensor(position).name for position in self._native.computed()]
+
+    def sorted_nodes(self) -> list[str]:
+        """Returns the nodes that the fetches may need, of both sides of a branch, each after its inputs."""
+        return [self._graph._operation(node).name for node in self._native.nodes()]
+
+    def dirty_variables(self) -> set[str]:
+        """Returns the names of the variables that steps have changed."""
+        return {f"{name}:0" for name in self._native.dirty_variables()}
+
+    def restore_variable_values(self) -> None:
+        """Gives those variables the values that they had before the first step."""
+        self._native.restore_variables()
+
+    def finalize(self) -> Any:
+        """Drops the overrides, and returns what a plain run would have, with each of its effects done once.
+
+        The next step begins a new run.
+        """
+        return self._native.finalize()
+
+    def close(self) -> None:
+        """Frees every handle. Variables stay as the steps have left them."""
+        self._native.close(rewind=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

@@ -1,0 +1,99 @@
+"""One run, node by node, with every tensor at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, Self
+
+import numpy as np
+
+from hilt import _native
+from hilt._graph import dtypes
+from hilt._graph.graph import Operation
+from hilt._graph.tensor import Tensor
+from hilt._graph.values import Array
+from hilt._runtime.session import Session
+from hilt.debug._report import Report, Statistics
+
+# Told how many nodes have run, of at most how many.
+progress: ContextVar[Callable[[int, int], object]] = ContextVar("progress", default=lambda done, total: None)
+
+
+def open_stepper(sess: Session, fetches: Any, feed_dict: Mapping[Any, Any] | None) -> _native.Stepper:
+    if not isinstance(sess, Session):
+        raise TypeError(f"expected a hilt.Session, but got {type(sess).__name__}")
+    return _native.Stepper(sess, fetches, feed_dict)
+
+
+def is_constant(op: Operation) -> bool:
+    return op.type in ("Const", "Constant")
+
+
+class Walk:
+    """A context that takes back what it can of the run at its end."""
+
+    def __init__(self, sess: Session, fetches: Any, feed_dict: Mapping[Any, Any] | None) -> None:
+        self.stepper, self._graph = open_stepper(sess, fetches, feed_dict), sess.graph
+        tensors, targets, fed = self.stepper.ends()
+        self.fetched: list[Tensor] = [self._graph._tensor(position) for position in tensors]
+        self.targets = [self._graph._operation(node) for node in targets]
+        # A dict, to keep their order.
+        self.fed: dict[Tensor, None] = {self._graph._tensor(position): None for position in fed}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stepper.close(rewind=True)
+
+    def steps(self) -> Iterator[Operation]:
+        """Yields each op when it has just run."""
+        tell, total = progress.get(), len(self.stepper.nodes())
+        for done, node in enumerate(iter(self.stepper.step, None), 1):
+            tell(done, total)
+            yield self._graph._operation(node)
+
+    def operands(self, op: Operation) -> list[Tensor]:
+        return [self._graph._tensor(position) for position in self.stepper.operands(op)]
+
+    def results(self, op: Operation) -> list[Tensor]:
+        """The outputs of `op` that the run has from it."""
+        return [own for own in op.outputs if own not in self.fed and self.stepper.peek(own) is not None]
+
+    def handles(self) -> dict[str, _native.TensorHandle]:
+        """Finishes the run, and returns all its tensors by name, in the order in which they came."""
+        tensors = [*self.fed, *(tensor for op in self.steps() for tensor in self.results(op))]
+        return {tensor.name: self.stepper.advance(tensor) for tensor in tensors}
+
+    def value(self, tensor: Tensor) -> Array | None:
+        """A read-only array, or `None` for a resource or what has not been computed."""
+        handle = self.stepper.peek(tensor)
+        return None if handle is None else value_of(handle)
+
+    def values(self, tensors: list[Tensor]) -> dict[Tensor, Array]:
+        return {tensor: value for tensor in tensors if (value := self.value(tensor)) is not None}
+
+    def try_with(self, tensor: Tensor, changed: Mapping[Tensor, Array]) -> Array:
+        """What `tensor` would be if its op, which must be `is_repeatable`, had read other values."""
+        return np.asarray(self.stepper.try_with(tensor.op, changed)[tensor.value_index])
+
+    def report(
+        self, tensor: Tensor, reason: str, index: tuple[int, ...] | None, expected: Array | None = None
+    ) -> Report:
+        op, value = tensor.op, self.value(tensor)
+        assert value is not None
+        inputs = {} if tensor in self.fed else self.values(self.operands(op))
+        statistics = {operand.name: Statistics.of(array) for operand, array in inputs.items()}
+        theirs = None if expected is None else Statistics.of(expected)
+        return Report(tensor.name, op.name, op.type, reason, index, Statistics.of(value), statistics, theirs)
+
+
+def value_of(handle: _native.TensorHandle) -> Array | None:
+    return None if handle.dtype is dtypes.resource else np.asarray(handle)
+
+
+def is_repeatable(op: Operation) -> bool:
+    """Whether it can run on made-up values. A loop might never end on those."""
+    kind = op._kind()
+    return kind.is_rule and not kind.is_stateful

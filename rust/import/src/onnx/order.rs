@@ -1,0 +1,42 @@
+//! The order in which to read a graph's nodes. The format asks for each after its inputs, but common tools
+//! append what they add, and onnxruntime accepts that.
+
+use std::collections::{HashMap, HashSet};
+
+use super::proto::{Graph, Node};
+
+/// The names that `graph` reads from around it, each once.
+pub fn captures(graph: &Graph) -> Vec<&str> {
+    let given =
+        graph.input.iter().map(|input| &input.name).chain(graph.initializer.iter().map(|own| &own.name));
+    let made = graph.node.iter().flat_map(|node| &node.output);
+    let mut known: HashSet<&str> = given.chain(made).map(String::as_str).collect();
+    let read =
+        graph.node.iter().flat_map(reads).chain(graph.output.iter().map(|output| output.name.as_str()));
+    read.filter(|name| known.insert(name)).collect()
+}
+
+/// The names that `node` reads, also within its subgraphs.
+fn reads(node: &Node) -> Vec<&str> {
+    let inner = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref()).flat_map(captures);
+    node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).chain(inner).collect()
+}
+
+/// The positions of `nodes`, in the file's order as far as their inputs allow. A cycle is left to fail when
+/// it is read.
+pub fn sorted(nodes: &[Node]) -> Vec<usize> {
+    let outputs =
+        nodes.iter().enumerate().flat_map(|(at, node)| node.output.iter().map(move |name| (&**name, at)));
+    let makers: HashMap<&str, usize> = outputs.collect();
+    let (mut order, mut seen) = (Vec::new(), vec![false; nodes.len()]);
+    let mut stack: Vec<(usize, bool)> = (0..nodes.len()).rev().map(|at| (at, false)).collect();
+    while let Some((at, is_ready)) = stack.pop() {
+        if is_ready {
+            order.push(at);
+        } else if !std::mem::replace(&mut seen[at], true) {
+            stack.push((at, true));
+            stack.extend(reads(&nodes[at]).iter().rev().filter_map(|name| Some((*makers.get(name)?, false))));
+        }
+    }
+    order
+}

@@ -1,0 +1,78 @@
+//! What a run's fetches need, and what reads each tensor.
+
+use hilt_graph::effect::VariableOp;
+use hilt_graph::{Graph, Node, NodeId, Op, Target, TensorId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::Fetch;
+
+pub(super) struct Route {
+    /// The fetches, last first.
+    pub wanted: Vec<Target>,
+    /// The nodes of both branches of every choice, and those that are fed, in the order of a run.
+    pub order: Vec<NodeId>,
+    /// The nodes that may run.
+    nodes: FxHashSet<NodeId>,
+    /// The nodes that read each tensor, or wait for each node.
+    users: FxHashMap<Target, Vec<NodeId>>,
+    histories: FxHashSet<TensorId>,
+}
+
+impl Route {
+    pub fn new(graph: &Graph, fetches: &[Fetch], is_fed: impl Fn(TensorId) -> bool) -> Route {
+        let mut wanted: Vec<Target> = fetches.iter().rev().map(|fetch| fetch.target()).collect();
+        // A variable that is fetched itself has the value that the run leaves it with.
+        wanted.sort_by_key(|target| !graph.node(target.node()).op.is(VariableOp::Value));
+        let (mut order, mut nodes) = (Vec::new(), FxHashSet::default());
+        let mut users: FxHashMap<Target, Vec<NodeId>> =
+            wanted.iter().map(|&target| (target, Vec::new())).collect();
+        let mut listed = FxHashSet::default();
+        let mut stack: Vec<(Target, bool)> = wanted.iter().map(|&target| (target, false)).collect();
+        while let Some((target, is_ready)) = stack.pop() {
+            let id = target.node();
+            if is_ready || matches!(target, Target::Tensor(id) if is_fed(id)) {
+                order.extend(listed.insert(id).then_some(id));
+            } else if nodes.insert(id) {
+                stack.push((target, true));
+                for need in graph.needs(&graph.node(id)).into_iter().rev() {
+                    users.entry(need).or_default().push(id);
+                    stack.push((need, false));
+                }
+            }
+        }
+        let unread = |&id: &NodeId| {
+            let node = graph.node(id);
+            let history = matches!(node.op, Op::Loop(_)).then(|| id.output(node.outputs.len() - 1));
+            history.filter(|&history| !users.contains_key(&Target::Tensor(history)))
+        };
+        Route { histories: order.iter().filter_map(unread).collect(), wanted, order, nodes, users }
+    }
+
+    pub fn has(&self, target: Target) -> bool {
+        match target {
+            Target::Tensor(id) => self.nodes.contains(&id.node) && !self.histories.contains(&id),
+            Target::Node(id) => self.nodes.contains(&id) || self.order.contains(&id),
+        }
+    }
+
+    /// The outputs to compute. A loop's history is left out unless a gradient reads it.
+    pub fn outputs(&self, id: NodeId, node: &Node) -> impl Iterator<Item = TensorId> {
+        (0..node.outputs.len()).map(move |index| id.output(index)).filter(|id| !self.histories.contains(id))
+    }
+
+    /// The nodes that have `id` as a control input.
+    pub fn followers(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        self.users.get(&Target::Node(id)).into_iter().flatten().copied()
+    }
+
+    pub fn readers_alone(&self, id: TensorId) -> impl Iterator<Item = NodeId> {
+        self.users.get(&Target::Tensor(id)).into_iter().flatten().copied()
+    }
+
+    /// The nodes that a value given for `id` reaches. One for a variable reaches every use of that variable.
+    pub fn readers(&self, graph: &Graph, id: TensorId) -> Vec<NodeId> {
+        let node = graph.node(id.node);
+        let variable = node.inputs.iter().flatten().copied().filter(|_| node.op.is(VariableOp::Value));
+        variable.chain([id]).flat_map(|id| self.readers_alone(id)).collect()
+    }
+}

@@ -1,0 +1,202 @@
+"""The installed `hilt` command, in pipes and in a pseudo-terminal."""
+
+import json
+import os
+import pickle
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pexpect
+import pytest
+from faults import floats_of_run, small_model, with_changed_weight
+from onnx import helper
+
+from assets import fetch
+from hilt import debug
+
+HILT = str(Path(sys.executable).with_name("hilt"))
+ODD = "[red]a/../b\x1b[2J c"
+SHOWN = "[red]a/../b\\x1b[2J c"
+SILERO = "silero.onnx --inputs feeds.npz"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, speech):
+    monkeypatch.chdir(tmp_path)
+    Path("silero.onnx").symlink_to(fetch("silero_vad"))
+    np.savez("feeds.npz", **speech)
+    nodes = [
+        helper.make_node("Log", ["x=1"], [ODD], ODD),
+        helper.make_node("Neg", [ODD], ["result"], "negate"),
+    ]
+    Path("odd.onnx").write_bytes(small_model(nodes, ["x=1"], ["result"]))
+
+
+def run(line, code=0, **options):
+    done = subprocess.run([HILT, *shlex.split(line)], capture_output=True, text=True, timeout=120, **options)
+    assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stderr
+    assert "\x1b" not in done.stdout + done.stderr
+    return done.stderr if code == 2 else done.stdout
+
+
+def as_json(line, code=0):
+    return json.loads(run(f"{line} --json", code), parse_constant=pytest.fail)
+
+
+def terminal(line):
+    env = {**os.environ, "TERM": "xterm", "INPUTRC": os.devnull}
+    env.pop("COLUMNS", None)
+    return pexpect.spawn(HILT, shlex.split(line), dimensions=(24, 80), encoding="utf-8", timeout=60, env=env)
+
+
+def test_devices():
+    assert [device["name"] for device in as_json("devices")][:1] == ["cpu:0"]
+    assert re.search(r"^wgpu:0 +\S", run("devices"), re.MULTILINE)
+
+
+def test_inspect():
+    described = as_json("inspect silero.onnx")
+    assert {"name": "state", "dtype": "float32", "shape": [2, None, 128]} in described["inputs"]
+    assert (described["file_bytes"], described["missing_ops"]) == (fetch("silero_vad").stat().st_size, [])
+    Path("lacks.onnx").write_bytes(
+        small_model([helper.make_node(ODD, ["x"], ["y"], domain="custom")], "x", "y")
+    )
+    assert as_json("inspect lacks.onnx", 1)["ops"] == {f"custom.{ODD}": 1}
+    assert "Hilt lacks:\n  custom.[red]" in run("inspect lacks.onnx", 1)
+
+
+def test_run_takes_each_kind_of_input(speech):
+    np.save("frame.npy", speech["input"])
+    whole = as_json(f"run {SILERO} --save out.safetensors --dump all.safetensors")
+    assert whole == as_json("run silero.onnx -i input=frame.npy -i state=feeds.npz -i sr=16000")
+    assert whole["output"]["values"] == debug.load_dump("out.safetensors")["output"].tolist()
+    assert whole["output"]["min"] > 0.9
+    assert run(f"diff {SILERO} --against all.safetensors").startswith("Nothing differs")
+    noise = "run silero.onnx -i input=random:2x576 -i state=zeros:2x2x128 -i sr=feeds.npz:sr -o output"
+    assert as_json(noise) == as_json(noise) != as_json(f"{noise} --seed 1")
+    assert as_json("run odd.onnx -i x=1=[0,-1,1]")["result"]["values"] == ["inf", "nan", 0]
+
+
+def test_check():
+    assert as_json(f"check {SILERO} -d wgpu") == {"finding": None}
+    finding = as_json("check odd.onnx -i x=1=[1,-1]", 1)["finding"]
+    assert (finding["tensor"], finding["index"], finding["inputs"]["x=1"]["min"]) == (ODD, [1], -1)
+
+
+def test_diff(speech, tmp_path):
+    arrays = floats_of_run("silero_vad", speech, tmp_path)
+    model, victim, _ = with_changed_weight("silero_vad", arrays, 3)
+    Path("changed.onnx").write_bytes(model)
+    np.savez("saved.npz", **arrays)
+    for against in ["onnxruntime", "wgpu", "saved.npz"]:
+        assert as_json(f"diff {SILERO} --against {against}") == {"finding": None}
+    assert as_json(f"diff {SILERO} --against changed.onnx", 1)["finding"]["tensor"] == victim
+
+
+def test_profile():
+    assert as_json("profile odd.onnx -i x=1=ones:99 --trace trace.json")["kernels"][0]["nodes"] == [
+        ODD,
+        "negate",
+    ]
+    assert json.loads(Path("trace.json").read_text())["traceEvents"][-1]["name"] == f"{SHOWN} + negate"
+    assert len(run(f"profile {SILERO} --top 3").splitlines()) == 5
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("inspect absent.onnx", "absent.onnx.*No such file"),
+        ("inspect feeds.npz", "not an ONNX model"),
+        (f"run {SILERO} -o outptu", 'outptu.*"output"'),
+        (f"run {SILERO} -i stat=1", 'stat.*"state"'),
+        (f"run {SILERO} -i state=zeros:3x1x128", r"\[2, \?, 128\].*\[3, 1, 128\]"),
+        (f"run {SILERO} -i state=zeros", "give a shape, as in zeros:2x1x128"),
+        (f"run {SILERO} -i state=ones:99999999x99999999", "cannot make"),
+        (f"run {SILERO} -i state=random:-1", "not a shape"),
+        (f"run {SILERO} -i state=absent.npy", "absent.npy.*No such file"),
+        (f"run {SILERO} -i state=feeds.npz:other", "no array 'other'"),
+        (f"run {SILERO} -i state=[1,", "is no value"),
+        (f"run {SILERO} -i state", "NAME=VALUE"),
+        (f"run {SILERO} -d cpu:x", "cpu:x"),
+        (f"run {SILERO} --save absent/out", "cannot write"),
+        ("check silero.onnx -i sr=16000", "give these inputs.*\n  input: .*\n  state: "),
+        (f"diff {SILERO} --against onnxrutime", "a device or a file"),
+    ],
+)
+def test_a_mistake_gets_one_message(line, message):
+    printed = run(line, 2)
+    assert re.search(message, printed)
+    assert printed.startswith("error: ") and printed.count("error: ") == 1
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("unpickled", "w")
+
+
+def test_nothing_is_unpickled():
+    np.savez("objects.npz", state=np.array([Trap()]))
+    Path("plain.npy").write_bytes(pickle.dumps(Trap()))
+    for option in ["--inputs objects.npz", "-i state=objects.npz", "-i state=plain.npy"]:
+        assert "pickled objects, which are never loaded" in run(f"run {SILERO} {option}", 2)
+    assert not Path("unpickled").exists()
+
+
+def test_without_onnxruntime():
+    Path("onnxruntime.py").write_text("raise ModuleNotFoundError(name='onnxruntime')")
+    printed = run(f"diff {SILERO} --against onnxruntime", 2, env={**os.environ, "PYTHONPATH": "."})
+    assert printed == "error: this comparison needs onnxruntime: pip install onnx onnxruntime\n"
+
+
+@pytest.mark.parametrize(("command", "code"), [("check", 1), ("profile", 0), (f"run -o '{ODD}'", 0)])
+def test_names_stay_text_in_a_pipe_and_in_a_terminal(command, code):
+    line = f"{command} odd.onnx -i x=1=[-1,2]"
+    assert SHOWN in run(line, code)
+    with terminal(line) as child:
+        printed = child.read()
+    assert (SHOWN in printed, "\x1b[2J" in printed, child.exitstatus) == (True, False, code)
+
+
+def test_a_terminal_shows_progress_and_fits_80_columns():
+    with terminal(f"profile {SILERO}") as child:
+        printed = child.read()
+    assert "timing" in printed
+    assert max(map(len, re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", printed).splitlines())) <= 80
+
+
+def test_the_prompt_in_a_terminal():
+    with terminal("step odd.onnx -i x=1=[1,1]") as child:
+
+        def answer(keys, *expected):
+            child.expect_exact("(hilt) ")
+            child.send(keys)
+            for text in expected:
+                child.expect_exact(text)
+
+        answer("\r", f"{SHOWN} (Log)", "all 0")
+        answer("se\t[r\t=[3,4]\r")
+        answer("cont res\t\r", "[-3. -4.]")
+        answer("half a line")
+        child.sendintr()
+        answer("print reslut\r", "error: ", '"result"')
+        answer("unset [red]a/../b\\x1b[2J \t\r")
+        answer("info result\r", "negate (Neg)", "not reached")
+        answer("list\r", "Placeholder", "Log", "Neg")
+        answer("help\r", "step [N]")
+        answer("step 5\r", "at its end")
+        answer("\x04")
+        child.expect(pexpect.EOF)
+    assert child.exitstatus == 0
+
+
+def test_the_prompt_reads_a_script():
+    assert run("step odd.onnx -i x=1=[1]", input="set x=1=[0]\ncont\n") == "result\n  float32 [1], 1 inf\n"
+
+
+def test_only_the_command_imports_click_and_rich():
+    program = "import sys, hilt; hilt.debug.Stepper; print({'click', 'rich', 'onnx'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
