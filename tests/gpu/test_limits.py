@@ -48,6 +48,25 @@ def test_a_table_larger_than_a_binding(device):
         np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_64_bit_steps_that_are_fused_into_a_product(device, dtype):
+    x = counting(1, 4, 4, 1)
+
+    def ops(x):
+        products = hilt.matmul(x, x, transpose_a=True), hilt.nn.conv2d(x, np.ones((1, 1, 1, 1), "f"), 1, "VALID")
+        return [hilt.cast(hilt.cast(product, dtype) * 3, "float32") for product in products]
+
+    product, convolved = run(device, ops, x)
+    np.testing.assert_array_equal(product, 3 * x.swapaxes(2, 3) @ x)
+    np.testing.assert_array_equal(convolved, 3 * x)
+
+
+def test_a_sum_of_many_sines(device):
+    x = counting(100) / 100
+    [total] = run(device, lambda x: hilt.add_n([hilt.sin(x * k) for k in range(24)]), x)
+    np.testing.assert_allclose(total, sum(np.sin(x * k) for k in range(24)), atol=2e-5)
+
+
 def test_more_operands_than_bindings(device):
     parts = [data((100, 3), seed=seed) for seed in range(30)]
     joined, total = run(device, lambda *all: [hilt.concat(all, 1), hilt.add_n(all)], *parts)

@@ -139,6 +139,8 @@ impl<D: Driver> Backend for Gpu<D> {
     fn trim(&self) {
         if check_process().is_ok() {
             self.0.pool.trim();
+            // A driver frees a block only once it has seen the work on it end. A lost one has none.
+            _ = self.0.driver.finish(&Watch::default());
         }
     }
 }

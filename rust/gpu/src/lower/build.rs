@@ -14,11 +14,11 @@ use crate::driver::Limits;
 use crate::kernel::{Form, Node};
 use crate::script::{Fault, Script, Slot, Step};
 
-/// The most that one kernel holds. With these, its parameters fit CUDA's 4 KiB, and a thread's loops take
-/// fewer than the 65,535 turns after which Mesa's software driver silently ends them.
+/// The most that one kernel holds. With these, its parameters fit CUDA's 4 KiB.
 const MAX_NODES: usize = 96;
 const MAX_BUFFERS: usize = 14;
-const MAX_LOOPS: usize = 24;
+/// Mesa's software driver takes quadratic time to compile more, and silently ends loops after 65,535 turns.
+const MAX_LOOPS: usize = 2;
 pub(super) const MAX_FOLDS: usize = 4;
 
 pub(super) struct Builder {

@@ -105,7 +105,8 @@ fn obstacle(launch: &Launch, limits: Limits) -> Option<String> {
         _ => (vec![x.dtype], 0),
     };
     let lacks = |dtype: &DType| dtype.size() == 8 && !(limits.int64 && (limits.float64 || dtype.is_int()));
-    match dtypes.into_iter().find(lacks) {
+    let epilogue = launch.prim.product().and_then(|product| product.epilogue.as_ref()?.dtypes([x.dtype]).ok());
+    match dtypes.into_iter().chain(epilogue.into_iter().flatten()).find(lacks) {
         Some(dtype) => Some(format!("has no {dtype}")),
         None => (positions > MAX_INDEX).then(|| format!("cannot count more than {MAX_INDEX} positions")),
     }

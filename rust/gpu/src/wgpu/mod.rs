@@ -315,6 +315,8 @@ impl Driver for Wgpu {
         batch.work += launch.work;
         if batch.work >= BATCH_WORK {
             self.submit(&mut batch)?;
+            // A driver may have made that wait for the batch before.
+            watch.check()?;
         }
         drop(batch);
         self.keep_up(watch)
