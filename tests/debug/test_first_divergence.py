@@ -145,3 +145,29 @@ def test_without_onnxruntime(speech, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UnavailableError, match="pip install onnx onnxruntime"):
         first_divergence(hilt.Session(hilt.load(fetch("silero_vad"))), OUTPUTS, speech, "onnxruntime")
+
+
+@pytest.mark.parametrize(
+    ("op", "given", "wrong"),
+    [
+        (lambda x: hilt.cast(x, "int32"), [1, 2, 3], [0, 1, 2]),
+        (hilt.floor, [1, 2, 3], [0.0, 1, 2]),
+        (lambda x: hilt.equal(x, 1.0), [1, 1], [False, False]),
+        (lambda x: hilt.add(x, [-65504, -65504, 0]), [0, 0, 0.1], [-65504, -65504, 0.11]),
+        (lambda x: x * 2, [5e3, 1, 2], [1e4, 2, 4.01]),
+    ],
+)
+def test_neither_a_step_nor_a_large_element_excuses_an_error(sess, op, given, wrong):
+    y = op(x := hilt.placeholder(hilt.float32, [None]))
+    assert first_divergence(sess, y, {x: given}, {y: wrong}).tensor == y.name
+
+
+def test_a_correct_loop_is_no_finding(sess):
+    weights, other = uniform((64, 64), low=-0.35, high=0.35), hilt.Session(sess.graph)
+
+    def loop(step):
+        return hilt.while_loop(lambda i, _: i < 100, lambda i, v: [i + 1, step(v)], [0, weights[:1]])[1]
+
+    assert first_divergence(sess, loop(lambda v: hilt.tanh(v @ weights)), None, other) is None
+    with pytest.warns(RuntimeWarning, match="its loop has state"):
+        assert first_divergence(sess, loop(lambda v: v + hilt.random.normal([])), None, other) is None

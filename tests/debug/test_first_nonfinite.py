@@ -98,4 +98,36 @@ def test_through_a_variable(sess):
         read = v.read_value()
     assert first_nonfinite(sess, read * 2, {x: [-1]}).tensor == "log:0"
     sess.run(read, {x: [-1]})
-    assert "from state" in str(first_nonfinite(sess, v * 2))
+    assert first_nonfinite(sess, v * 2).reason.endswith("NaN at [0] in Variable.")
+    assert first_nonfinite(sess, v * 2, {v: [NAN]}).reason == "A feed has NaN at [0]."
+
+
+def test_ops_run_after_the_tensors_beside_them_as_in_a_plain_run(sess):
+    w = hilt.Variable(1.0)
+    step = hilt.group(w.assign_sub(w * 4))
+    sess.run(w.initializer)
+    assert first_nonfinite(sess, [step, hilt.log(w)]) is None
+    assert first_nonfinite(sess, [step, hilt.exp(w * 100, name="grown")]).tensor == "grown:0"
+
+
+def test_a_loop_blames_only_the_input_that_reaches_the_fetch(sess):
+    x = hilt.placeholder(hilt.float32, [])
+    start = [0, hilt.log(x, name="unrelated"), hilt.sqrt(x, name="guilty"), hilt.exp(x * -100, name="grown")]
+    ends = hilt.while_loop(lambda i, *_: i < 2, lambda i, p, q, r: [i + 1, p + 1, q + 1, r - r], start)
+    assert [first_nonfinite(sess, end, {x: -1}).tensor for end in ends[2:]] == ["guilty:0", "grown:0"]
+
+
+def test_a_fetched_mask_does_not_hide_an_overflow(sess):
+    x = vector()
+    masked = x + hilt.constant([0, -INF], name="mask")
+    assert first_nonfinite(sess, [masked, hilt.exp(x, name="grown")], {x: [1000, 1]}).tensor == "grown:0"
+    assert first_nonfinite(sess, masked, {x: [1000, 1]}).tensor == "mask:0"
+
+
+def test_through_a_queue(sess):
+    x, queue = vector(), hilt.FIFOQueue(5, hilt.float32, name="queue")
+    with hilt.control_dependencies([enqueue := queue.enqueue([hilt.log(x, name="log")])]):
+        taken = queue.dequeue()
+    assert first_nonfinite(sess, taken, {x: [-1, 1]}).tensor == "log:0"
+    sess.run(enqueue, {x: [-1, 2]})
+    assert first_nonfinite(sess, taken, {x: [-1, 1]}).reason.endswith("NaN at [0] in queue.")

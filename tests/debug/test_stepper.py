@@ -164,3 +164,25 @@ def test_stepping_a_model_leaves_its_plans_and_its_bits(device, name, speech):
         plans = sess.stats().plans_built
         assert all(map(np.array_equal, sess.run(OUTPUTS, speech), before))
         assert (sess.stats().plans_built, sess.stats().live_handles) == (plans, 0)
+
+
+def test_an_override_that_steers_a_dequeue_cannot_be_finalized(sess):
+    queue, choice = hilt.FIFOQueue(5, hilt.float32, [[]]), hilt.placeholder(hilt.bool, [])
+    sess.run(queue.enqueue_many([[1.0, 2]]))
+    y = hilt.cond(choice, queue.dequeue, lambda: queue.dequeue() * 10)
+    with Stepper(sess, y, {choice: True}) as stepper:
+        stepper.override_tensor(choice, False)
+        assert stepper.cont(y) == 10
+        with pytest.raises(FailedPreconditionError, match="cannot be taken back"):
+            stepper.finalize()
+
+
+def test_a_variable_is_read_and_overridden_by_its_name(sess):
+    a = hilt.Variable(12.0, name="a")
+    sess.run(a.initializer)
+    total, update = a + 5, a.assign_add(1)
+    with Stepper(sess, [total, update]) as stepper:
+        stepper.override_tensor("a:0", 1)
+        assert stepper.cont(total) == 6
+        stepper.remove_override(a)
+        assert [stepper.cont(own) for own in (total, a, update, "a:0")] == [17, 12, 13, 13]

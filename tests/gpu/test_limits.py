@@ -53,7 +53,10 @@ def test_64_bit_steps_that_are_fused_into_a_product(device, dtype):
     x = counting(1, 4, 4, 1)
 
     def ops(x):
-        products = hilt.matmul(x, x, transpose_a=True), hilt.nn.conv2d(x, np.ones((1, 1, 1, 1), "f"), 1, "VALID")
+        products = (
+            hilt.matmul(x, x, transpose_a=True),
+            hilt.nn.conv2d(x, np.ones((1, 1, 1, 1), "f"), 1, "VALID"),
+        )
         return [hilt.cast(hilt.cast(product, dtype) * 3, "float32") for product in products]
 
     product, convolved = run(device, ops, x)

@@ -141,7 +141,9 @@ def inspect(model: str, as_json: bool) -> int:
         stored = (
             f"{size['constant_elements']:,} constant elements ({_text.byte_count(size['constant_bytes'])})"
         )
-        screen.say(f"{_text.byte_count(size['file_bytes'])} on disk, {stored}, {counts.total():,} ops")
+        screen.say(
+            f"{_text.byte_count(size['file_bytes'])} on disk, {stored}, {_text.count(counts.total(), 'op')}"
+        )
         screen.say()
         screen.table(
             [("count", "op"), *((f"{count:,}", name) for name, count in counts.most_common())], right=1
@@ -161,6 +163,8 @@ def inspect(model: str, as_json: bool) -> int:
 @_json
 def run(job: Run, save: str | None, dump: str | None, as_json: bool) -> int:
     """Run a model and show its results."""
+    if any(path and path.lower().endswith((".npy", ".npz")) for path in (save, dump)):
+        raise _invalid("results are written as safetensors, so give a name such as out.safetensors")
     with screen.working("running"):
         if dump is not None:
             debug.dump(job.sess, job.fetches, job.feeds, dump)
@@ -249,7 +253,9 @@ def profile(job: Run, top: int, trace: str | None, as_json: bool) -> int:
     else:
         screen.table(timed._cells()[: top + 1], right=3)
         shown = f"; the slowest {top} are shown" * (len(timed.rows) > top)
-        screen.say(f"{_text.duration(timed.seconds)} in {len(timed.rows)} kernels{shown}", "bold")
+        screen.say(
+            f"{_text.duration(timed.seconds)} in {_text.count(len(timed.rows), 'kernel')}{shown}", "bold"
+        )
     return 0
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmd
 import contextlib
+import re
 import sys
 from typing import Any
 
@@ -31,9 +32,11 @@ class Prompt(cmd.Cmd):
         super().__init__()
         self.prompt = "(hilt) " if sys.stdin.isatty() else ""
         self._stepper, self._graph, self._fetches, self._random = stepper, graph, fetches, random
-        ops = map(graph.get_operation_by_name, stepper.sorted_nodes())
+        ops = [graph.get_operation_by_name(name) for name in stepper.sorted_nodes()]
         # Names are typed as they are shown.
         self._tensors = {printable(tensor.name): tensor for op in ops for tensor in op.outputs}
+        # A node stands for its first output.
+        self._named = {printable(op.name): op.outputs[0] for op in ops if op.outputs} | self._tensors
         self._last: Operation | None = None
 
     def run(self) -> None:
@@ -77,7 +80,7 @@ class Prompt(cmd.Cmd):
     def _find(self, name: str) -> Tensor:
         if not name:
             raise _invalid("name a tensor; `list` shows them")
-        return self._tensors[name] if name in self._tensors else inputs.find(self._graph, name)
+        return self._named[name] if name in self._named else inputs.find(self._graph, name)
 
     def _brief(self, tensor: Tensor) -> str:
         handle = self._stepper._native.peek(tensor)
@@ -142,6 +145,7 @@ class Prompt(cmd.Cmd):
 
     def do_set(self, text: str) -> None:
         """set NAME=VALUE: Override a tensor; values are as for -i."""
+        text = re.sub(r" += *| *= +", "=", text, count=1)
         shown = max((name for name in self._tensors if text.startswith(f"{name}=")), key=len, default=None)
         text = text if shown is None else self._tensors[shown].name + text[len(shown) :]
         self._stepper.override_tensor(*inputs.assignment(self._graph, text, self._random))

@@ -6,7 +6,6 @@ inputs, and rounding cannot build up.
 
 from __future__ import annotations
 
-import contextlib
 import numbers
 import warnings
 from collections.abc import Callable, Mapping
@@ -21,6 +20,7 @@ from hilt._runtime.session import Session
 from hilt.debug import _tolerance
 from hilt.debug._onnxruntime import OnnxRuntime
 from hilt.debug._report import Report, index_of, is_float
+from hilt.debug._text import printable
 from hilt.debug._tolerance import Tolerance
 from hilt.debug._walk import Walk, is_constant, is_repeatable, value_of
 from hilt.errors import InvalidArgumentError, _invalid
@@ -37,7 +37,11 @@ def _run_of(other: Session, walk: Walk) -> dict[str, Array | None]:
         raise _invalid(f"the other graph has no op named {walk.targets[targets.index(None)].name!r}")
     ops = [other.graph._operation(node) for node in targets if node is not None]
     feeds = {tensor.name: value for tensor, value in walk.values(list(walk.fed)).items()}
-    with Walk(other, [fetches, ops], feeds) as theirs:
+    try:
+        theirs = Walk(other, [fetches, ops], feeds)
+    except InvalidArgumentError as error:
+        raise _invalid(f"in the other model, {error}") from None
+    with theirs:
         return {name: value_of(handle) for name, handle in theirs.handles().items()}
 
 
@@ -102,20 +106,28 @@ class _Comparison:
             return walk.report(tensor, f"{who} differs in its shape or its type.", None, expected)
 
         inputs = {} if is_fed else walk.values(walk.operands(tensor.op))
-        slack = _tolerance.UNCHECKED_SLACK if after_unchecked else 1
+        is_loop = not is_fed and tensor.op._kind().body is not None
+        slack = _tolerance.UNCHECKED_SLACK if after_unchecked or is_loop else 1
         if is_fed or is_constant(tensor.op):
-            slack = _tolerance.epsilon(actual) != _tolerance.epsilon(expected)
+            # It may only have been rounded to another float type.
+            slack = int(_tolerance.epsilon(actual) != _tolerance.epsilon(expected))
         errors = _tolerance.errors(actual, expected)
         bound = self.tolerance.bound(actual, expected, list(inputs.values()), slack)
+        if self.tolerance.atol is None and tensor.op.type.startswith("QLinear"):
+            bound += 1  # It rounds a float product.
         wrong = errors > bound
         if self.tolerance.is_default and inputs and is_repeatable(tensor.op):
             # Where a rounding error in the inputs moves the result as far, the op is not to blame.
             for changed in _tolerance.nudged(inputs, slack):
                 if not wrong.any():
                     break
-                with contextlib.suppress(InvalidArgumentError):
-                    wrong &= errors > bound + _tolerance.leeway(actual, walk.try_with(tensor, changed))
+                moved = walk.try_with(tensor, changed)
+                wrong &= errors > bound + _tolerance.leeway(actual, moved, slack == 1)
         if not wrong.any():
+            return None
+        if is_loop and self.tolerance.is_default and not is_repeatable(tensor.op):
+            message = f"{tensor.name} differs, but its loop has state, so rounding or a draw may be the cause"
+            warnings.warn(printable(message), RuntimeWarning, 5)
             return None
         index = index_of(int(np.argmax(np.where(wrong, errors, -1))), actual)
         worst = f"{actual[index]!s} is not {expected[index]!s}"
@@ -161,6 +173,8 @@ def first_divergence(
         if isinstance(against, str) and against == "onnxruntime":
             with OnnxRuntime(sess.graph, walk) as reference:
                 return comparison.run(reference, {})
+        if against is sess:
+            raise _invalid("a session cannot be compared with itself")
         if isinstance(against, Session):
             arrays = _run_of(against, walk)
         elif isinstance(against, Mapping):

@@ -19,7 +19,6 @@ from hilt._graph.values import Array
 from hilt._runtime.session import Session
 from hilt.debug._report import Report, index_of, is_float, widened
 from hilt.debug._walk import Walk, is_constant, is_repeatable
-from hilt.errors import InvalidArgumentError
 
 # Every function's domain has one of these.
 _STAND_INS = (0.5, 2.0)
@@ -40,8 +39,12 @@ def _nonfinite(values: Mapping[Tensor, Array]) -> Iterator[tuple[Tensor, Array, 
                 yield tensor, positions, is_nan
 
 
-def _first(values: Mapping[Tensor, Array]) -> _Element | None:
-    return next((_Element(own, int(at[0]), is_nan) for own, at, is_nan in _nonfinite(values)), None)
+def _starts(values: Mapping[Tensor, Array]) -> Iterator[_Element]:
+    """Yields each tensor's first NaN, and then its first infinity of each sign."""
+    for tensor, positions, is_nan in _nonfinite(values):
+        signs = np.nan_to_num(widened(values[tensor].ravel()[positions])) > 0
+        for first in np.unique(signs, return_index=True)[1][::-1]:
+            yield _Element(tensor, int(positions[first]), is_nan)
 
 
 def _by_experiment(walk: Walk, element: _Element) -> _Element | None:
@@ -58,10 +61,10 @@ def _by_experiment(walk: Walk, element: _Element) -> _Element | None:
         changed = {tensor: values[tensor].copy() for tensor, _, _ in groups}
         for start, (tensor, positions, _) in zip(starts, groups, strict=False):
             changed[tensor].flat[positions[max(kept - start, 0) :]] = stand_in
-        try:
-            result = widened(walk.try_with(element.tensor, changed)).ravel()[element.position :][:1]
-        except InvalidArgumentError:
+        whole = walk.try_with(element.tensor, changed)
+        if whole is None:
             return True
+        result = widened(whole).ravel()[element.position :][:1]
         return bool((np.isnan(result) if element.is_nan else ~np.isfinite(result)).any())
 
     stand_in = next((value for value in _STAND_INS if groups and not is_spoilt(0, value)), None)
@@ -75,23 +78,37 @@ def _by_experiment(walk: Walk, element: _Element) -> _Element | None:
     return _Element(tensor, int(positions[count - 1 - starts[group]]), is_nan)
 
 
-def _by_suspicion(walk: Walk, element: _Element, earlier: list[Operation]) -> _Element | None:
-    """For an op that cannot run again: the like of `element` among its inputs, or in its resource's."""
+def _previous_users(walk: Walk, ran: list[Operation]) -> dict[Operation, Operation]:
+    """For each op on a variable or a queue, the one before it. A fed variable comes before all."""
+    last: dict[Any, Operation] = {}
+    previous = {}
+    for op in [*(tensor.op for tensor in walk.fed), *ran]:
+        handle = op.inputs[0] if op.inputs and op.inputs[0].dtype is dtypes.resource else None
+        if handle is not None and op._kind().is_stateful and walk.stepper.peek(handle) is not None:
+            resource = str(walk.stepper.fetch(handle))
+            if resource in last:
+                previous[op] = last[resource]
+            last[resource] = op
+    return previous
 
-    def resources(op: Operation) -> set[Any]:
-        return {walk.stepper.fetch(own) for own in walk.operands(op) if own.dtype is dtypes.resource}
 
-    op = element.tensor.op
-    own = resources(op)
-    writers = (other for other in reversed(earlier) if other._kind().is_stateful and own & resources(other))
-    for source in [op, *writers]:
-        for tensor, positions, is_nan in _nonfinite(walk.values(walk.operands(source))):
-            if is_nan == element.is_nan:
-                return _Element(tensor, int(positions[0]), is_nan)
+def _by_likeness(walk: Walk, element: _Element, previous: Operation | None) -> _Element | None:
+    """For an op that cannot run again: the like of `element` in what it was given, or found in its resource."""
+    tensor, operands = element.tensor, walk.operands(element.tensor.op)
+    own = widened(walk.values([tensor])[tensor])
+    given = [operands[tensor.value_index]] if tensor.op._kind().body else operands
+    found = [*previous.outputs, *previous.inputs] if previous else []
+    for source, value in walk.values([*given, *found]).items():
+        if is_float(value) and value.shape == own.shape:
+            # An update changes the other elements, but a read or a dequeue does not.
+            is_passed_on = source in given or len(operands) > 1 or np.array_equal(widened(value), own, True)
+            there = float(value.flat[element.position])
+            if is_passed_on and (np.isnan(there) if element.is_nan else np.isinf(there)):
+                return element._replace(tensor=source)
     return None
 
 
-def _cause(walk: Walk, element: _Element, ran: list[Operation]) -> _Element | None:
+def _cause(walk: Walk, element: _Element, previous: dict[Operation, Operation]) -> _Element | None:
     op = element.tensor.op
     if element.tensor in walk.fed:
         return None
@@ -99,7 +116,7 @@ def _cause(walk: Walk, element: _Element, ran: list[Operation]) -> _Element | No
         return element._replace(tensor=walk.operands(op)[1 + element.tensor.value_index])
     if is_repeatable(op):
         return _by_experiment(walk, element)
-    return _by_suspicion(walk, element, ran[: ran.index(op)])
+    return _by_likeness(walk, element, previous.get(op))
 
 
 def _results(walk: Walk) -> list[Tensor]:
@@ -121,8 +138,10 @@ def _explain(walk: Walk, element: _Element, from_infinity: bool = False) -> Repo
         reason = f"A feed has {what}."
     elif is_constant(tensor.op):
         reason = f"A constant has {what}."
-    elif tensor.op._kind().is_stateful and not tensor.op._kind().body:
-        reason = f"{tensor.op.type} gives {what}, from state."
+    elif tensor.op._kind().is_stateful and tensor.op._kind().body:
+        reason = f"A loop with state gives {what}; it may come from any of its inputs."
+    elif tensor.op._kind().is_stateful:
+        reason = f"{tensor.op.type} finds or leaves {what} in {tensor.op.inputs[0].op.name}."
     else:
         reason = f"{tensor.op.type} makes {what}{', from an infinity that it is given' * from_infinity}."
     return walk.report(tensor, reason, index)
@@ -136,14 +155,16 @@ def first_nonfinite(sess: Session, fetches: Any, feed_dict: Mapping[Any, Any] | 
     `.output` and `.inputs`.
     """
     with Walk(sess, fetches, feed_dict) as walk:
-        ran = list(walk.steps())
-        element, made_nan = _first(walk.values(_results(walk))), None
-        if element is None:
-            return None
-        while cause := _cause(walk, element, ran):
-            if element.is_nan and not cause.is_nan:
-                made_nan = element
-            element = cause
-        if made_nan and not element.is_nan and (element.tensor in walk.fed or is_constant(element.tensor.op)):
-            return _explain(walk, made_nan, from_infinity=True)
-        return _explain(walk, element)
+        previous, meant = _previous_users(walk, list(walk.steps())), None
+        for element in _starts(walk.values(_results(walk))):
+            made_nan = None
+            while cause := _cause(walk, element, previous):
+                if element.is_nan and not cause.is_nan:
+                    made_nan = element
+                element = cause
+            if element.is_nan or not (element.tensor in walk.fed or is_constant(element.tensor.op)):
+                return _explain(walk, element)
+            if made_nan:
+                return _explain(walk, made_nan, from_infinity=True)
+            meant = meant or element
+        return meant and _explain(walk, meant)

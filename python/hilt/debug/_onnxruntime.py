@@ -55,8 +55,15 @@ class OnnxRuntime:
             stored = self._initializers.get(op.outputs[0].name) if is_constant(op) else None
             return {} if stored is None else {stored.name: self._onnx.numpy_helper.to_array(stored)}
         node = self._node(op)
+        if any(own.op.type == "RandomKey" for own in op.inputs):
+            return {}
         values = self._walk.values(list(op.inputs))
-        feeds = {name: values[own] for name, own in zip(filter(None, node.input), op.inputs, strict=True)}
+        # What a subgraph reads from around it follows the node's own inputs.
+        named = zip(filter(None, node.input), op.inputs, strict=False)
+        tensors = {own.name: own for own in op.inputs if own.name not in node.output} | dict(named)
+        if not all(own in values for own in tensors.values()):
+            return {}
+        feeds = {name: values[own] for name, own in tensors.items()}
         try:
             results = iter(self._run(node, feeds))
         except Exception as error:  # onnxruntime's errors have no base of their own.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,9 +56,8 @@ class Statistics:
     def __str__(self) -> str:
         parts = [f"{self.dtype} {list(self.shape)}"]
         if self.min is not None and self.min == self.max:
-            parts.append(
-                f"{'all ' if np.prod(self.shape) > 1 and not self.nans + self.infinities else ''}{self.min:g}"
-            )
+            which = "finite ones " if self.nans + self.infinities else "all " * (math.prod(self.shape) > 1)
+            parts.append(f"{which}{self.min:g}")
         elif self.min is not None:
             parts.append(f"{self.min:.4g} to {self.max:.4g}, mean {self.mean:.4g}")
         parts += [

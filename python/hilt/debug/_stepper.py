@@ -23,13 +23,18 @@ class Stepper:
     def __init__(self, sess: Session, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> None:
         self._native, self._graph = open_stepper(sess, fetches, feed_dict), sess.graph
 
+    def _find(self, name: Any) -> Any:
+        """A variable's name stands for the variable, rather than for its handle."""
+        variables = self._graph._variables if isinstance(name, str) else []
+        return next((own for own in variables if own.name == name), name)
+
     def cont(self, name: Any) -> Any:
         """Runs up to one tensor and returns its value, or up to one op and returns `None`."""
-        return self._native.fetch(name)
+        return self._native.fetch(self._find(name))
 
     def advance(self, name: Any) -> TensorHandle:
         """Runs up to one tensor and returns its handle, which is valid until the stepper is closed."""
-        return self._native.advance(name)
+        return self._native.advance(self._find(name))
 
     def step(self) -> str | None:
         """Runs the next node and returns its name, or returns `None` if the fetches have been reached."""
@@ -38,11 +43,11 @@ class Stepper:
 
     def override_tensor(self, name: Any, value: Any) -> None:
         """Makes `value` stand for a tensor. What depends on it runs again when it is next needed."""
-        self._native.set_overrides({name: value})
+        self._native.set_overrides({self._find(name): value})
 
     def remove_override(self, name: Any) -> None:
         """Undoes `override_tensor`."""
-        self._native.remove_override(name)
+        self._native.remove_override(self._find(name))
 
     def last_feed_types(self) -> dict[str, str]:
         """Returns what the last call read without computing it: `"client"`, `"handle"` or `"override"`."""

@@ -15,6 +15,10 @@ def device(name: str) -> str:
     return name.rpartition("device:")[2].lower()
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def byte_count(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1000:

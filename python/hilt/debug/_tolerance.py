@@ -11,8 +11,8 @@ from hilt._graph.tensor import Tensor
 from hilt._graph.values import Array
 from hilt.debug._report import is_float, widened
 
-# Larger values are a mask's, and say nothing of the scale of the others.
-_LARGEST_ORDINARY = 1e8
+# Values this large may be a mask's, and say nothing of the scale of the others.
+_MASK = 1e4
 # How much more is allowed where some ops before were not compared, so that their rounding has built up.
 UNCHECKED_SLACK = 8
 # How many times further than a nudge of its inputs moves a result, another order of operations may move it.
@@ -26,8 +26,10 @@ def epsilon(*arrays: Array) -> float:
 
 
 def _scale(array: Array) -> float:
-    sizes = np.abs(widened(array))
-    return float(sizes.max(where=sizes < _LARGEST_ORDINARY, initial=0))
+    """The size of its elements, as far as a few large ones or a mask's do not raise it: a lower quartile."""
+    sizes = np.abs(widened(array)).ravel()
+    sizes = sizes[(sizes > 0) & (sizes < _MASK)]
+    return float(np.quantile(sizes[:: sizes.size // 10_007 + 1], 0.25)) if sizes.size else 0
 
 
 def errors(actual: Array, expected: Array) -> Array:
@@ -59,17 +61,14 @@ class Tolerance:
             return 0.0
         eps = epsilon(actual, expected, *inputs)
         # Halves are computed in float32, and rounded once or twice.
-        relative, absolute = (4, 4) if eps > 1e-4 else (1024, 128)
+        relative, absolute = (4, 16) if eps > 1e-4 else (1024, 512)
         # An approximation such as tanh's has an error that does not shrink with its result.
-        floor = min(1, max((_scale(array) for array in inputs if is_float(array)), default=0))
+        floor = min(1, 4 * max((_scale(array) for array in inputs if is_float(array)), default=0))
         rtol = slack * eps * relative if self.rtol is None else self.rtol
-        atol = (
-            slack * eps * (absolute * _scale(expected) + min(8, absolute) * floor)
-            if self.atol is None
-            else self.atol
-        )
-        # Subnormals may be flushed to zero.
-        atol += 2.0**-126 * bool(slack and self.atol is None and eps > 1e-10)
+        atol = slack * eps * (absolute * _scale(expected) + 8 * floor) if self.atol is None else self.atol
+        if slack and self.atol is None and eps > 1e-10:
+            # Subnormals are coarse in `float16`, and may be flushed to zero in the others.
+            atol += 2.0**-22 if np.float16 in (actual.dtype, expected.dtype) else 2.0**-126
         sizes = np.nan_to_num(np.abs(expected.astype(np.float64)), nan=0, posinf=0)
         return atol + rtol * sizes  # type: ignore[no-any-return]
 
@@ -87,9 +86,12 @@ def nudged(inputs: Mapping[Tensor, Array], slack: float) -> Iterator[dict[Tensor
         }
 
 
-def leeway(actual: Array, moved: Array) -> Array:
-    """The error that is excused by a nudge of the inputs having given `moved`."""
-    if moved.shape != actual.shape:
-        return np.zeros(actual.shape)
+def leeway(actual: Array, moved: Array | None, same_inputs: bool) -> Array | float:
+    """The error that is excused by a nudge of the inputs having given `moved`.
+
+    A jump by a whole number is a step function's, which has no excuse if both sides had the `same_inputs`.
+    """
+    if moved is None or moved.shape != actual.shape:
+        return 0.0
     spread = errors(moved, actual)
-    return spread * _SPREAD_FACTOR if is_float(actual) else np.where(spread > 0, np.inf, 0)
+    return np.where(spread == np.floor(spread), 0 if same_inputs else spread, spread * _SPREAD_FACTOR)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Self
@@ -15,6 +16,7 @@ from hilt._graph.tensor import Tensor
 from hilt._graph.values import Array
 from hilt._runtime.session import Session
 from hilt.debug._report import Report, Statistics
+from hilt.errors import DeadlineExceededError, InvalidArgumentError
 
 # Told how many nodes have run, of at most how many.
 progress: ContextVar[Callable[[int, int], object]] = ContextVar("progress", default=lambda done, total: None)
@@ -38,6 +40,7 @@ class Walk:
         tensors, targets, fed = self.stepper.ends()
         self.fetched: list[Tensor] = [self._graph._tensor(position) for position in tensors]
         self.targets = [self._graph._operation(node) for node in targets]
+        self._seconds: dict[Operation, float] = {}
         # A dict, to keep their order.
         self.fed: dict[Tensor, None] = {self._graph._tensor(position): None for position in fed}
 
@@ -50,9 +53,12 @@ class Walk:
     def steps(self) -> Iterator[Operation]:
         """Yields each op when it has just run."""
         tell, total = progress.get(), len(self.stepper.nodes())
+        started = time.monotonic()
         for done, node in enumerate(iter(self.stepper.step, None), 1):
+            self._seconds[op := self._graph._operation(node)] = time.monotonic() - started
             tell(done, total)
-            yield self._graph._operation(node)
+            yield op
+            started = time.monotonic()
 
     def operands(self, op: Operation) -> list[Tensor]:
         return [self._graph._tensor(position) for position in self.stepper.operands(op)]
@@ -74,9 +80,14 @@ class Walk:
     def values(self, tensors: list[Tensor]) -> dict[Tensor, Array]:
         return {tensor: value for tensor in tensors if (value := self.value(tensor)) is not None}
 
-    def try_with(self, tensor: Tensor, changed: Mapping[Tensor, Array]) -> Array:
-        """What `tensor` would be if its op, which must be `is_repeatable`, had read other values."""
-        return np.asarray(self.stepper.try_with(tensor.op, changed)[tensor.value_index])
+    def try_with(self, tensor: Tensor, changed: Mapping[Tensor, Array]) -> Array | None:
+        """What `tensor` would be if its op, which `is_repeatable`, had read other values, if it takes them."""
+        # A loop might never end on made-up values.
+        timeout = 10 * self._seconds[tensor.op] + 1
+        try:
+            return np.asarray(self.stepper.try_with(tensor.op, changed, timeout)[tensor.value_index])
+        except (InvalidArgumentError, DeadlineExceededError):
+            return None
 
     def report(
         self, tensor: Tensor, reason: str, index: tuple[int, ...] | None, expected: Array | None = None
@@ -94,6 +105,4 @@ def value_of(handle: _native.TensorHandle) -> Array | None:
 
 
 def is_repeatable(op: Operation) -> bool:
-    """Whether it can run on made-up values. A loop might never end on those."""
-    kind = op._kind()
-    return kind.is_rule and not kind.is_stateful
+    return not (op._choice() or op._kind().is_stateful)

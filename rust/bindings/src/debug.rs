@@ -1,6 +1,7 @@
 //! The native half of `hilt.debug`.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use hilt_core::{Result, Watch, error};
 use hilt_graph::{NodeId, Target, TensorId};
@@ -36,15 +37,20 @@ fn convert(session: &SessionBase, feed_dict: Option<&Bound<'_, PyAny>>) -> Outco
     Ok(given.ids.into_iter().zip(values).collect())
 }
 
+fn open(stepper: &mut Option<Stepper>) -> Result<&mut Stepper> {
+    stepper.as_mut().ok_or_else(|| error!(Closed, "the stepper is closed"))
+}
+
 impl PyStepper {
     fn locked<T: Send>(
         &self,
         py: Python<'_>,
+        timeout: Option<Duration>,
         work: impl FnOnce(&mut Option<Stepper>, &Watch) -> Result<T> + Send,
     ) -> Outcome<T> {
         let busy = |_| error!(FailedPrecondition, "the stepper is in use by another thread");
         let locked = |watch: &Watch| work(&mut *self.stepper.try_lock().map_err(busy)?, watch);
-        guarded(|| running::run(py, self.session.get().session.context(), false, None, locked))
+        guarded(|| running::run(py, self.session.get().session.context(), false, timeout, locked))
     }
 
     fn with<T: Send>(
@@ -52,9 +58,7 @@ impl PyStepper {
         py: Python<'_>,
         work: impl FnOnce(&mut Stepper, &Watch) -> Result<T> + Send,
     ) -> Outcome<T> {
-        self.locked(py, |stepper, watch| {
-            work(stepper.as_mut().ok_or_else(|| error!(Closed, "the stepper is closed"))?, watch)
-        })
+        self.locked(py, None, |stepper, watch| work(open(stepper)?, watch))
     }
 
     fn tensor_id(&self, tensor: &Bound<'_, PyAny>) -> Outcome<TensorId> {
@@ -148,9 +152,16 @@ impl PyStepper {
         Nesting::Leaf.fill(py, smallvec![self.with(py, |stepper, watch| stepper.fetch(target, watch))?])
     }
 
-    fn try_with(&self, node: &NodeBase, changed: &Bound<'_, PyAny>) -> Outcome<Vec<PyHandle>> {
+    fn try_with(
+        &self,
+        node: &NodeBase,
+        changed: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> Outcome<Vec<PyHandle>> {
         let feeds = convert(self.session.get(), Some(changed))?;
-        let outputs = self.with(changed.py(), |stepper, watch| stepper.try_with(node.1, feeds, watch))?;
+        let outputs = self.locked(changed.py(), running::timeout(timeout)?, |stepper, watch| {
+            open(stepper)?.try_with(node.1, feeds, watch)
+        })?;
         Ok(outputs.into_iter().map(PyHandle).collect())
     }
 
@@ -194,7 +205,7 @@ impl PyStepper {
 
     /// With `rewind`, it first takes back all that can be.
     fn close(&self, py: Python<'_>, rewind: bool) -> Outcome<()> {
-        self.locked(py, |stepper, _| {
+        self.locked(py, None, |stepper, _| {
             stepper.take().filter(|_| rewind).iter_mut().for_each(Stepper::rewind);
             Ok(())
         })

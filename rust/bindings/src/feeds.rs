@@ -1,6 +1,6 @@
 //! Python values as feeds.
 
-use hilt_core::{DType, Error, Scalar, Tensor, error};
+use hilt_core::{DType, Error, List, Scalar, Tensor, error};
 use hilt_graph::TensorId;
 use hilt_handle::{HandleName, ResourceHandle};
 use hilt_runtime::{Callable, Feed};
@@ -86,6 +86,7 @@ pub(crate) fn convert(value: &Bound<'_, PyAny>, dtype: Option<DType>) -> Outcome
         return Ok(Feed::Handle(handle.get().0.clone()));
     }
     let direct = match dtype {
+        Some(DType::Resource) if value.is_exact_instance_of::<PyList>() => Some(sequence(value, true)?),
         Some(dtype) => arrays::borrow(value, dtype)?.or_else(|| plain(value, dtype)),
         None => [DType::I32, DType::F32, DType::Bool].into_iter().find_map(|dtype| plain(value, dtype)),
     };
@@ -98,6 +99,23 @@ pub(crate) fn convert(value: &Bound<'_, PyAny>, dtype: Option<DType>) -> Outcome
             dlpack::import(value)?.map_or_else(|| prepare(value, dtype), |tensor| Ok(Feed::Host(tensor)))
         }
     }
+}
+
+/// A list of arrays. With `nests`, an item may be such a list itself, as in an optional sequence.
+fn sequence(items: &Bound<'_, PyAny>, nests: bool) -> Outcome<Tensor> {
+    let item = |item: PyResult<Bound<'_, PyAny>>| {
+        let item = item?;
+        if nests && item.is_exact_instance_of::<PyList>() {
+            return sequence(&item, false);
+        }
+        match item.hasattr("dtype")?.then(|| prepare(&item, None)).transpose()? {
+            Some(Feed::Host(tensor)) => Ok(tensor),
+            _ => {
+                Err(error!(InvalidType, "a sequence's items must be arrays, not {}", item.get_type()).into())
+            }
+        }
+    };
+    Ok(List::new(items.try_iter()?.map(item).collect::<Outcome<Vec<_>>>()?)?.into_scalar()?)
 }
 
 /// Everything else is first put in order by Python.

@@ -132,6 +132,10 @@ impl Nesting {
             Nesting::Leaf => match results.next() {
                 Some(Fetched::Value(tensor)) => arrays::to_value(py, tensor)?,
                 Some(Fetched::Handle(handle)) => Bound::new(py, PyHandle(handle))?.into_any(),
+                Some(Fetched::List(items)) => {
+                    let item = |item| Nesting::Leaf.fill(py, smallvec::smallvec![item]);
+                    PyList::new(py, items.into_iter().map(item).collect::<Outcome<Vec<_>>>()?)?.into_any()
+                }
                 _ => py.None().into_bound(py),
             },
         })

@@ -198,7 +198,7 @@ proptest! {
     fn scatters(dtype in dtype(), count in prop_oneof![size(), 900..1100usize], rows in prop_oneof![1..9usize, 1500..1600usize], width in 1..7usize) {
         let mut case = Case::default();
         let (updates, indices) = (case.input(dtype, &[count, width], -3..4), case.input(DType::I64, &[count], 0..rows as i64));
-        let result = case.apply(Prim::ScatterAdd, &[&updates, &indices, &ints(&[rows as i64], &[])]);
+        let result = case.apply(Prim::Scatter(Reduction::Sum), &[&updates, &indices, &ints(&[rows as i64], &[])]);
         case.check(&result);
     }
 

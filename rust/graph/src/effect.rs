@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hilt_core::{Fact, Result, ensure};
+use hilt_core::{Fact, Result, Tensor, Tensors, Watch, ensure};
 
 /// Something that reads or changes a session's state.
 #[derive(Clone, Debug)]
@@ -34,6 +34,30 @@ pub enum Action {
     Queue(QueueOp),
     /// `()`: what this node gave in the run that is being differentiated. Only the planner makes it.
     Replay,
+    /// `(operands...)`: a pure function that primitives cannot express. Only a rule's trace has it.
+    Host(HostFunction),
+}
+
+/// What a [`HostFunction`] is given.
+pub struct Hosted<'a> {
+    /// Dense, and on any device.
+    pub operands: &'a [Tensor],
+    /// Brings a tensor to the host.
+    pub read: &'a dyn Fn(&Tensor) -> Result<Tensor>,
+    /// Long work looks whether it must stop.
+    pub watch: &'a Watch<'a>,
+}
+
+type HostBody = dyn Fn(&Hosted) -> Result<Tensors> + Send + Sync;
+
+/// Work on whole tensors that is sequential, or whose sizes depend on data.
+#[derive(Clone)]
+pub struct HostFunction(pub Arc<HostBody>);
+
+impl std::fmt::Debug for HostFunction {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("HostFunction")
+    }
 }
 
 /// Random keys that each session draws in the same order.
@@ -131,6 +155,7 @@ impl Effect {
         match &self.action {
             Action::Open(spec) => spec.name.is_none(),
             Action::Variable(op) => *op != VariableOp::Shape,
+            Action::Host(_) => false,
             _ => true,
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::{Index, RangeInclusive};
 use std::sync::Arc;
 
-use hilt_core::{DType, ErrorKind, Fact, Result, ensure};
+use hilt_core::{DType, ErrorKind, Fact, Result, Tensor, ensure};
 
 use crate::trace::{Trace, Val, ValueId};
 
@@ -82,6 +82,24 @@ impl Rule {
     pub fn giving(mut self, dtype: DType) -> Rule {
         self.outputs.last_mut().into_iter().for_each(|last| *last = Some(dtype));
         self
+    }
+
+    /// The same for each output from the `first` on.
+    pub fn giving_from(mut self, first: usize, dtype: DType) -> Rule {
+        self.outputs[first..].fill(Some(dtype));
+        self
+    }
+
+    /// An op of one operand, whose others are these `constants`.
+    pub fn with_constants(self, constants: Vec<Option<Tensor>>) -> Rule {
+        let inner = self.clone();
+        let body: Arc<Body> = Arc::new(move |args: &Args| {
+            let rest = constants.iter().map(|value| value.clone().map(|value| args.trace.constant(value)));
+            let values: Vec<_> = [args.get(0)].into_iter().chain(rest).collect();
+            inner.check_arity(&values.iter().map(Option::is_some).collect::<Vec<_>>())?;
+            (inner.body)(&Args { trace: args.trace, values })
+        });
+        Rule { arity: 1..=1, body, ..self }
     }
 
     /// Declares that the outputs have the dtype of this operand rather than of the first.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hilt_core::{DType, Device, Element, Error, Fact, Result, Tensor, Tensors, Watch, ensure, error};
+use hilt_core::{DType, Device, Element, Error, Fact, List, Result, Tensor, Tensors, Watch, ensure, error};
 use hilt_graph::effect::VariableOp;
 use hilt_graph::trace::is_small;
 use hilt_graph::{Graph, NodeId, Op, Target, TensorId};
@@ -66,6 +66,8 @@ pub enum Fetched {
     Value(Tensor),
     /// A kept tensor, or a handle that the graph made.
     Handle(TensorHandle),
+    /// The items of a [`List`].
+    List(Vec<Fetched>),
     /// A node has run.
     Nothing,
 }
@@ -244,6 +246,10 @@ impl Context {
     /// `tensor` on the host, or the handle that it holds.
     #[inline]
     pub(crate) fn hand_over(&self, tensor: Tensor, watch: &Watch) -> Result<Fetched> {
+        if let Some(list) = List::within(&tensor) {
+            let items = list.to_vec().into_iter().map(|item| self.hand_over(item, watch));
+            return items.collect::<Result<_>>().map(Fetched::List);
+        }
         Ok(match handle_in(&tensor) {
             Some(handle) => Fetched::Handle(handle),
             None => Fetched::Value(self.devices().download(tensor, watch)?),

@@ -60,7 +60,7 @@ impl Prim {
             Prim::Scan { .. } | Prim::SumTo => number(),
             Prim::Concat { .. } => all(first, operands),
             Prim::Gather { .. } => all(DType::I64, &operands[1..]).and(Ok(first)),
-            Prim::ScatterAdd => all(DType::I64, &operands[1..2]).and(number()),
+            Prim::Scatter(_) => all(DType::I64, &operands[1..2]).and(number()),
             Prim::TopK => number().and(Ok(DType::I64)),
             Prim::NonZero => all(DType::Bool, operands).and(Ok(DType::I64)),
             Prim::Random => all(DType::U64, &operands[..1]).and(Ok(DType::F64)),
@@ -195,7 +195,7 @@ impl Prim {
                 })?;
                 [&shared, &x[*batch..*axis], &indices[*batch..], &x[axis + 1..]].concat().into()
             }
-            Prim::ScatterAdd => {
+            Prim::Scatter(_) => {
                 let indices = known!(&operands[1].dims);
                 let paired = x.len() == 2 && merge_all(&x[..1], indices).is_some();
                 ensure!(paired, "the updates {} do not match the indices {}", show(x), show(indices));

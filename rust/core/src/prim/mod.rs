@@ -33,6 +33,18 @@ pub enum Reduction {
     ArgMin,
 }
 
+impl Reduction {
+    /// What combines two elements.
+    pub fn step(self) -> Elementwise {
+        match self {
+            Reduction::Sum => Elementwise::Add,
+            Reduction::Prod => Elementwise::Mul,
+            Reduction::Max | Reduction::ArgMax => Elementwise::Max,
+            Reduction::Min | Reduction::ArgMin => Elementwise::Min,
+        }
+    }
+}
+
 /// One primitive, with its fixed attributes. Each has one result; its operands are listed in brackets.
 /// Sizes are operands rather than attributes, so that one plan serves every size.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -72,8 +84,9 @@ pub enum Prim {
     /// `(x, indices)`: entries along `axis`. The first `batch` axes pair up. With `wrap`, a negative index
     /// counts from the end. Indices are `int64`.
     Gather { axis: usize, batch: usize, wrap: bool },
-    /// `(updates[n, m], indices[n], rows)`: a `[rows, m]` sum of each update into the row that it names.
-    ScatterAdd,
+    /// `(updates[n, m], indices[n], rows)`: `[rows, m]`, each row the sum, product or extreme of the updates
+    /// that name it.
+    Scatter(Reduction),
     /// `(n)`: `0..n`, as `int64`.
     Iota,
     /// `(x, k)`: the `int64` positions of the `k` largest along the last axis, largest and earliest first.
@@ -104,7 +117,7 @@ impl Prim {
             Prim::Reshape | Prim::Broadcast { .. } | Prim::Take { .. } | Prim::Check(_) => 1..2,
             Prim::TopK | Prim::Random | Prim::SumTo => 1..2,
             Prim::Slice { .. } => 1..3,
-            Prim::ScatterAdd => 2..3,
+            Prim::Scatter(_) => 2..3,
             _ => 0..0,
         }
     }

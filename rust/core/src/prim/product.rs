@@ -63,7 +63,7 @@ impl Conv {
     }
 }
 
-/// The recurrence of a `float32` LSTM in one direction.
+/// The recurrence of a `float32` LSTM in one direction. GRUs and plain RNNs are special cases of it.
 ///
 /// Operands: the projected inputs `[steps, batch, 4 * hidden]`, recurrent weights `[hidden, 4 * hidden]`, the
 /// first hidden and cell states `[batch, hidden]`, `int64` lengths `[batch]` and peepholes `[3, hidden]`. The
@@ -74,6 +74,8 @@ pub struct Lstm {
     pub cell: Arc<Program>,
     /// The next hidden state, from the same operands with the next cell state in the place of the old.
     pub hidden: Arc<Program>,
+    /// For a GRU: what is multiplied in place of the hidden state for the last gate, from the same operands.
+    pub reset: Option<Arc<Program>>,
     /// Each sequence runs from its end to its start.
     pub reverse: bool,
 }

@@ -59,6 +59,7 @@ pub(crate) trait Rows {
 }
 
 /// A strided matrix: its first element, and the strides of its rows and columns.
+#[derive(Clone, Copy)]
 pub(crate) struct Matrix(pub *const f32, pub isize, pub isize);
 
 impl Rows for Matrix {
@@ -90,6 +91,7 @@ impl Rows for Matrix {
 }
 
 /// The operands of one product.
+#[derive(Clone, Copy)]
 pub(crate) struct Operands<A> {
     pub a: A,
     /// The first element of the weights, and the group of them to use.
@@ -99,6 +101,9 @@ pub(crate) struct Operands<A> {
     pub c: *mut f32,
     pub bias: *const f32,
 }
+
+// SAFETY: they are only addresses. Tasks read the same operands, and write disjoint blocks.
+unsafe impl Sync for Operands<Matrix> {}
 
 /// A prepared product of `rows` by the weights, whose result has all groups' columns side by side.
 pub(crate) struct Gemm {
@@ -191,6 +196,16 @@ impl Gemm {
             // SAFETY: the caller's contract, and tasks write disjoint blocks.
             unsafe { self.block(&operands(task / (across * down)), rows, columns) }
         })
+    }
+
+    /// [`Gemm::run`] for one product of matrices.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn run_one(&self, call: &Call, operands: Operands<Matrix>) -> Result<()> {
+        let operands = &operands;
+        // SAFETY: the caller's contract.
+        unsafe { self.run(call, 1, |_| *operands) }
     }
 
     /// Chooses how to read the weights for one block of the result.

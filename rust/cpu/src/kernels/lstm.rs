@@ -18,6 +18,7 @@ pub(super) fn prepare(level: Level, launch: &Launch, lstm: &Lstm, product: &Prod
     let gemm = Gemm::new(level, batch, Weights::of(&launch.prim, &launch.inputs[1].layout), product)?;
     let next_cell = Code::new(level, &lstm.cell, &[DType::F32; 8])?;
     let next_hidden = Code::new(level, &lstm.hidden, &[DType::F32; 8])?;
+    let reset = lstm.reset.as_ref().map(|reset| Code::new(level, reset, &[DType::F32; 8])).transpose()?;
     // SAFETY: the operands are dense with the shapes that `Lstm` lists, and the lengths are checked.
     kernel(move |call| unsafe {
         // A copy, as a borrowed operand could change after it is checked.
@@ -33,38 +34,59 @@ pub(super) fn prepare(level: Level, launch: &Launch, lstm: &Lstm, product: &Prod
         call.output::<f32>().write_bytes(0, steps * state_len);
         call.input::<f32>(2).copy_to_nonoverlapping(state(steps, 0), state_len);
         call.input::<f32>(3).copy_to_nonoverlapping(state(steps + 1, 0), state_len);
-        let scratch = call.scratch(4 * state_len * size_of::<f32>())?;
+        // The gates, and for a GRU its reset state and that state's product.
+        let scratch = call.scratch(9 * state_len * size_of::<f32>())?;
+        let [gates, again, reset_state] =
+            [0, 4, 8].map(|at| scratch.as_ptr().cast::<f32>().add(at * state_len));
+        let multiply = |source: *mut f32, c: *mut f32| {
+            let operands = Operands {
+                a: Matrix(source, units as isize, 1),
+                b: call.input(1),
+                group: 0,
+                c,
+                bias: null(),
+            };
+            gemm.run_one(call, operands)
+        };
+        let operands = |row: usize| -> [*const f32; 8] {
+            std::array::from_fn(|index| match index {
+                0..4 => gates.add((4 * row + index) * units).cast_const(),
+                4 => state(steps + 1, row).cast_const(),
+                _ => call.input::<f32>(5).add((index - 5) * units),
+            })
+        };
         for step in 0..steps {
             if step > 0 {
                 call.watch.check()?;
             }
-            gemm.run(call, 1, |_| Operands {
-                a: Matrix(state(steps, 0), units as isize, 1),
-                b: call.input(1),
-                group: 0,
-                c: scratch.as_ptr().cast(),
-                bias: null(),
-            })?;
-            for (row, &length) in lengths.iter().enumerate().filter(|(_, length)| step < **length as usize) {
-                let time = if reverse { length as usize - 1 - step } else { step };
-                let gates = std::slice::from_raw_parts_mut(
-                    scratch.as_ptr().cast::<f32>().add(row * 4 * units),
-                    4 * units,
-                );
-                let projected = std::slice::from_raw_parts(
-                    call.input::<f32>(0).add((time * batch + row) * 4 * units),
-                    4 * units,
-                );
-                gates.iter_mut().zip(projected).for_each(|(gate, input)| *gate += input);
-                let (hidden, cell) = (state(steps, row), state(steps + 1, row));
-                let operands: [*const f32; 8] = std::array::from_fn(|index| match index {
-                    0..4 => gates.as_ptr().add(index * units),
-                    4 => cell.cast_const(),
-                    _ => call.input::<f32>(5).add((index - 5) * units),
-                });
-                next_cell.run_f32(&operands, cell, units)?;
-                next_hidden.run_f32(&operands, hidden, units)?;
-                hidden.copy_to_nonoverlapping(state(time, row), units);
+            let running = lengths.iter().enumerate().filter(|(_, length)| step < **length as usize);
+            let running =
+                running.map(|(row, &length)| (row, if reverse { length as usize - 1 - step } else { step }));
+            // Adds the input's share to a row of the gates, from gate `first` on.
+            let project = |(row, time): (usize, usize), first: usize| {
+                let (start, len) = ((4 * row + first) * units, (4 - first) * units);
+                let inputs =
+                    std::slice::from_raw_parts(call.input::<f32>(0).add(4 * time * state_len + start), len);
+                let own = std::slice::from_raw_parts_mut(gates.add(start), len);
+                own.iter_mut().zip(inputs).for_each(|(gate, input)| *gate += input);
+            };
+            multiply(state(steps, 0), gates)?;
+            running.clone().for_each(|at| project(at, 0));
+            if let Some(reset) = &reset {
+                (0..batch)
+                    .try_for_each(|row| reset.run_f32(&operands(row), reset_state.add(row * units), units))?;
+                multiply(reset_state, again)?;
+                for (row, time) in running.clone() {
+                    let last = (4 * row + 3) * units;
+                    again.add(last).copy_to_nonoverlapping(gates.add(last), units);
+                    project((row, time), 3);
+                }
+            }
+            for (row, time) in running {
+                let operands = operands(row);
+                next_cell.run_f32(&operands, state(steps + 1, row), units)?;
+                next_hidden.run_f32(&operands, state(steps, row), units)?;
+                state(steps, row).copy_to_nonoverlapping(state(time, row), units);
             }
         }
         Ok(())

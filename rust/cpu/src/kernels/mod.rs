@@ -92,7 +92,7 @@ pub(crate) fn prepare(level: Level, launch: &Launch) -> Result<Kernel> {
         Prim::TopK => search::top_k(launch),
         Prim::Concat { axis } => movement::concat(launch, *axis),
         Prim::Gather { axis, batch, wrap } => movement::gather(launch, *axis, *batch, *wrap),
-        Prim::ScatterAdd => movement::scatter_add(launch),
+        Prim::Scatter(kind) => movement::scatter(launch, *kind),
         Prim::Iota => generate::iota(launch),
         Prim::Random => generate::random(launch),
         Prim::MatMul(product) => matmul::prepare(level, launch, product),

@@ -1,5 +1,6 @@
 //! Kernels that move elements: concatenation, gather and scatter.
 
+use hilt_core::prim::Reduction;
 use hilt_core::schedule::Launch;
 use hilt_core::{Result, ensure};
 
@@ -68,18 +69,33 @@ pub(super) fn gather(launch: &Launch, axis: usize, batch: usize, wrap: bool) -> 
     }))
 }
 
-pub(super) fn scatter_add(launch: &Launch) -> Result<Kernel> {
+pub(super) fn scatter(launch: &Launch, kind: Reduction) -> Result<Kernel> {
+    with_number!(launch.output.dtype, T => match kind {
+        Reduction::Sum => scatter_with(launch, T::ZERO, T::add),
+        Reduction::Prod => scatter_with(launch, T::ONE, T::mul),
+        Reduction::Max | Reduction::ArgMax => scatter_with(launch, T::LOWEST, T::larger),
+        Reduction::Min | Reduction::ArgMin => scatter_with(launch, T::HIGHEST, T::smaller),
+    })
+}
+
+fn scatter_with<T: Number>(
+    launch: &Launch,
+    start: T,
+    join: impl Fn(T, T) -> T + Send + Sync + 'static,
+) -> Result<Kernel> {
     let shape = &launch.output.layout.shape;
     let (count, rows, width) = (launch.inputs[1].layout.len(), shape[0], shape[1]);
-    // SAFETY: all three are dense, and the output is zeroed before it is viewed.
-    with_number!(launch.output.dtype, T => kernel(move |call| unsafe {
-        call.output::<T>().write_bytes(0, rows * width);
-        let sums = std::slice::from_raw_parts_mut(call.output::<T>(), rows * width);
-        let updates = std::slice::from_raw_parts(call.input::<T>(0), count * width);
-        for (&index, update) in std::slice::from_raw_parts(call.input::<i64>(1), count).iter().zip(updates.chunks(width)) {
-            ensure!((0..rows as i64).contains(&index), "index {index} is out of range for an axis of size {rows}");
-            sums[index as usize * width..].iter_mut().zip(update).for_each(|(sum, &x)| *sum = sum.add(x));
+    // SAFETY: all three are dense, and the output is filled before it is viewed.
+    kernel(move |call| unsafe {
+        strided::copy_run(&start, 0, rows * width, call.output());
+        let results = std::slice::from_raw_parts_mut(call.output::<T>(), rows * width);
+        let updates = std::slice::from_raw_parts(call.input::<T>(0), count * width).chunks(width);
+        for (&index, update) in std::slice::from_raw_parts(call.input::<i64>(1), count).iter().zip(updates) {
+            let inside = (0..rows as i64).contains(&index);
+            ensure!(inside, "index {index} is out of range for an axis of size {rows}");
+            let row = results[index as usize * width..].iter_mut();
+            row.zip(update).for_each(|(result, &x)| *result = join(*result, x));
         }
         Ok(())
-    }))
+    })
 }

@@ -73,10 +73,11 @@ impl Builder {
             .and(Ok(result))
     }
 
-    pub fn scatter_add(&self, updates: &View, indices: &View, rows: usize) -> Result<Expr> {
+    pub fn scatter(&self, kind: Reduction, updates: &View, indices: &View, rows: usize) -> Result<Expr> {
         use Elementwise::*;
         let ([count, width], indices) =
             ([0, 1].map(|axis| updates.shape()[axis]), Expr::from(indices.clone()));
+        let start = identity(kind, updates.dtype);
         let valid = self.apply(InRange, &[&indices, &indices.filled(rows as u64)])?;
         let indices = self.store(&self.apply(Cast(DType::I32), &[&valid])?)?;
         if (rows * width).saturating_mul(count) <= ALL_PAIRS {
@@ -84,11 +85,7 @@ impl Builder {
             let named = indices.arranged(&shape, [None, None, Some(0)]).into();
             let here = self.apply(Equal, &[&named, &View::coordinate(&shape, 0).into()])?;
             let values = Expr::from(updates.arranged(&shape, [None, Some(1), Some(0)]));
-            return self.fold(
-                Reduction::Sum,
-                &self.apply(Select, &[&here, &values, &values.filled(0)])?,
-                &[2],
-            );
+            return self.fold(kind, &self.apply(Select, &[&here, &values, &values.filled(start)])?, &[2]);
         }
 
         // Sorted, the updates of one row are neighbours, and a scan leaves their sum in the last of them.
@@ -99,11 +96,11 @@ impl Builder {
                 Expr::from(keys.slice(0, start, count - gap).arranged(&[count - gap, width], [Some(0), None]))
             };
             let [earlier, own] = [0, gap].map(|start| Expr::from(sums.slice(0, start, count - gap)));
-            let more =
-                self.apply(Select, &[&self.apply(Equal, &[&key(0), &key(gap)])?, &earlier, &own.filled(0)])?;
+            let more = self
+                .apply(Select, &[&self.apply(Equal, &[&key(0), &key(gap)])?, &earlier, &own.filled(start)])?;
             let next = self.dense_temporary(updates.dtype, &[count, width])?;
             self.write(&sums.slice(0, 0, gap).into(), &next.slice(0, 0, gap))?;
-            self.write(&self.apply(Add, &[&own, &more])?, &next.slice(0, gap, count - gap))?;
+            self.write(&self.apply(kind.step(), &[&own, &more])?, &next.slice(0, gap, count - gap))?;
             sums = next;
         }
         let nowhere = u64::from(u32::MAX);
@@ -112,7 +109,7 @@ impl Builder {
         let targets = self.store(
             &self.apply(Select, &[&self.apply(Equal, &[&own, &following])?, &own.filled(nowhere), &own])?,
         )?;
-        let result = self.dense(&View::scalar(updates.dtype, 0, &[rows, width]).into())?;
+        let result = self.dense(&View::scalar(updates.dtype, start, &[rows, width]).into())?;
         let shape = [count, width, rows];
         let views = [
             targets.arranged(&shape, [Some(0), None, None]),

@@ -97,7 +97,7 @@ fn obstacle(launch: &Launch, limits: Limits) -> Option<String> {
         Prim::Lstm(..) if takes_every_step(launch) => (vec![], 0),
         Prim::Lstm(..) => (vec![DType::I64], 0),
         Prim::Iota | Prim::Random => (vec![output.dtype], output.layout.len()),
-        Prim::ScatterAdd => (vec![x.dtype, DType::I64], x.layout.shape[0].max(output.layout.shape[0])),
+        Prim::Scatter(_) => (vec![x.dtype, DType::I64], x.layout.shape[0].max(output.layout.shape[0])),
         Prim::TopK => (vec![x.dtype, DType::I64], x.layout.shape[x.layout.rank() - 1]),
         Prim::Reduce { kind: Reduction::ArgMax | Reduction::ArgMin, .. } => {
             (vec![x.dtype, DType::I64], x.layout.len() / output.layout.len())
@@ -105,7 +105,8 @@ fn obstacle(launch: &Launch, limits: Limits) -> Option<String> {
         _ => (vec![x.dtype], 0),
     };
     let lacks = |dtype: &DType| dtype.size() == 8 && !(limits.int64 && (limits.float64 || dtype.is_int()));
-    let epilogue = launch.prim.product().and_then(|product| product.epilogue.as_ref()?.dtypes([x.dtype]).ok());
+    let epilogue =
+        launch.prim.product().and_then(|product| product.epilogue.as_ref()?.dtypes([x.dtype]).ok());
     match dtypes.into_iter().chain(epilogue.into_iter().flatten()).find(lacks) {
         Some(dtype) => Some(format!("has no {dtype}")),
         None => (positions > MAX_INDEX).then(|| format!("cannot count more than {MAX_INDEX} positions")),
@@ -246,7 +247,7 @@ impl Lowering {
                     known(&launch.inputs[1]).is_some_and(|all| all.iter().all(|index| valid.contains(index)));
                 Ok(builder.gather(&views[0], &views[1], [*axis, *batch], *wrap, !safe)?.into())
             }
-            Prim::ScatterAdd => builder.scatter_add(&views[0], &views[1], shape[0]),
+            Prim::Scatter(kind) => builder.scatter(*kind, &views[0], &views[1], shape[0]),
             Prim::Iota => builder.apply(Elementwise::Cast(DType::I64), &[&positions()]),
             Prim::Random => {
                 let key = views[0].broadcast(shape).into();

@@ -133,13 +133,22 @@ impl Builder {
                 Some(running) => self.apply(Select, &[running, &next, &otherwise]),
                 None => Ok(next),
             };
-            let recurrent = self.matmul(&hidden, &operands[1], &[batch, 4 * units])?;
-            let gates = self.store(&self.apply(Add, &[&recurrent, &operands[0].row(time).into()])?)?;
-            let inputs = |cell: &View| {
-                let gates = (0..4).map(|gate| gates.slice(1, gate * units, units));
+            let project = |state: &View| {
+                let recurrent = self.matmul(state, &operands[1], &[batch, 4 * units])?;
+                self.store(&self.apply(Add, &[&recurrent, &operands[0].row(time).into()])?)
+            };
+            let first = project(&hidden)?;
+            let with = |last: &View, cell: &View| {
+                let gates =
+                    (0..4).map(|gate| if gate < 3 { &first } else { last }.slice(1, gate * units, units));
                 let peepholes = (0..3).map(|gate| operands[5].row(gate).broadcast(state));
                 gates.chain([cell.clone()]).chain(peepholes).map(Expr::from).collect()
             };
+            let last = match &lstm.reset {
+                Some(reset) => project(&self.store(&self.run(reset, with(&first, &cell))?)?)?,
+                None => first.clone(),
+            };
+            let inputs = |cell: &View| with(&last, cell);
             cell = self.store(&or(self.run(&lstm.cell, inputs(&cell))?, cell.into())?)?;
             hidden = self.store(&or(self.run(&lstm.hidden, inputs(&cell))?, hidden.into())?)?;
             self.write(

@@ -172,9 +172,8 @@ impl Builder {
         let totals = self.dense(&self.fold(kind, &blocks.clone().into(), &[1])?)?;
         let before = self.dense(&self.scan(kind, &totals.reshaped(&[outer, count, inner]), true)?)?;
         let before = before.reshaped(&[outer * count, 1, inner]).broadcast(blocks.shape());
-        let join = if kind == Reduction::Sum { Elementwise::Add } else { Elementwise::Mul };
         let running =
-            self.dense(&self.apply(join, &[&before.into(), &self.scan(kind, &blocks, exclusive)?])?)?;
+            self.dense(&self.apply(kind.step(), &[&before.into(), &self.scan(kind, &blocks, exclusive)?])?)?;
         Ok(running.reshaped(&[outer, count * SCANNED, inner]).slice(1, 0, size).into())
     }
 }

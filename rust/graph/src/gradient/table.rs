@@ -50,7 +50,8 @@ pub(super) fn primitive<'a>(
             dy.slice(axis, start, start + size(axis), 1)
         }
         Prim::Gather { axis, batch, .. } => gather(dy, x, all[1], axis as i64, batch as i64),
-        Prim::ScatterAdd => dy.gather(all[1], 0, 0, false),
+        Prim::Scatter(Reduction::Sum) => dy.gather(all[1], 0, 0, false),
+        Prim::Scatter(_) => return Err(error!(Unimplemented, "only a scatter that adds has a gradient")),
         Prim::Scan { product: true, .. } => {
             return Err(error!(Unimplemented, "a running product has no gradient"));
         }
@@ -166,7 +167,7 @@ fn spread<'a>(dy: Val<'a>, axes: &[usize], positions: Val<'a>, x: Val<'a>) -> Re
 fn scatter<'a>(updates: Val<'a>, positions: Val<'a>, rows: Val<'a>, inner: Val<'a>) -> Val<'a> {
     let trace = updates.trace;
     let updates = updates.reshape(trace.vector(&[positions.size(), inner.product()]));
-    updates.then(Prim::ScatterAdd, &[positions.reshape(positions.size().unsqueeze(&[0])), rows])
+    updates.then(Prim::Scatter(Reduction::Sum), &[positions.reshape(positions.size().unsqueeze(&[0])), rows])
 }
 
 fn gather<'a>(dy: Val<'a>, x: Val<'a>, indices: Val<'a>, axis: i64, batch: i64) -> Val<'a> {

@@ -26,7 +26,7 @@ impl<'a> Val<'a> {
     }
 
     /// The row-major positions within `sizes` of the coordinates along the last axis.
-    fn flatten_coordinates(self, sizes: Self) -> Result<Self> {
+    pub fn flatten_coordinates(self, sizes: Self) -> Result<Self> {
         let last = self.rank_at_least(1, "the indices")? - 1;
         let ahead = sizes.dim(0).iota();
         let later = ahead.unsqueeze(&[1]).less(ahead).select(sizes, 1.0);
@@ -61,8 +61,26 @@ impl<'a> Val<'a> {
             self.check(self.shape().same_sizes(expected), "the updates must have one entry for each index");
         let rows = updates.reshape(trace.vector(&[positions.size(), inner.product()]));
         Ok(rows
-            .then(Prim::ScatterAdd, &[positions.reshape(trace.ints(&[-1])), outer.product()])
+            .then(Prim::Scatter(Reduction::Sum), &[positions.reshape(trace.ints(&[-1])), outer.product()])
             .reshape(shape))
+    }
+
+    /// Indices into an axis of `size`, of which the negative ones count from its end.
+    pub fn wrapped(self, size: Self) -> Self {
+        let index = self.index();
+        index.less(0.0).select(index + size, index)
+    }
+
+    /// This matrix with each row of `updates` put in the row that `positions` names, or with a `reduction`
+    /// combined with it. Of those that are put in one row, the last stays.
+    pub fn scatter_rows(self, positions: Self, updates: Self, reduction: Option<Reduction>) -> Self {
+        let rows = self.dim(0);
+        let Some(kind) = reduction else {
+            let numbers = (positions.size().iota() + rows).unsqueeze(&[1]);
+            let last = numbers.then(Prim::Scatter(Reduction::Max), &[positions, rows]).squeeze(&[1]);
+            return self.trace.concat(&[self, updates], 0).gather(last.max(rows.iota()), 0, 0, false);
+        };
+        self.then(Prim::elementwise(kind.step()), &[updates.then(Prim::Scatter(kind), &[positions, rows])])
     }
 
     /// A new `axis` of `depth` that is `on` at each index, and `off` elsewhere.

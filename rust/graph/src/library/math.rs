@@ -88,6 +88,11 @@ impl<'a> Val<'a> {
         self.then(Prim::MatMul(Product::default()), &[other])
     }
 
+    /// The `int32` product of matrices of `int8` or `uint8`.
+    pub fn byte_matmul(self, other: Self) -> Self {
+        self.cast(DType::I32).matmul(other.cast(DType::I32))
+    }
+
     /// `start + i * delta` for as long as it is short of `limit`.
     pub fn range(self, limit: Self, delta: Self) -> Self {
         let scalar = |x: Self| {

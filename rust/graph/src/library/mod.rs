@@ -3,6 +3,8 @@
 
 mod axes;
 mod einsum;
+mod fourier;
+mod functions;
 mod indexing;
 mod math;
 mod random;
@@ -11,6 +13,7 @@ mod windows;
 
 pub use axes::{axes, axis};
 pub use einsum::einsum;
+pub use fourier::Complex;
 pub use random::Draw;
 pub use shaping::PadMode;
 pub use windows::Pooling;

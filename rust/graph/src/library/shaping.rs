@@ -18,6 +18,8 @@ pub enum PadMode {
     Symmetric,
     /// The edge, repeated.
     Edge,
+    /// The other end, as on a ring.
+    Wrap,
 }
 
 impl Trace {
@@ -73,6 +75,40 @@ impl<'a> Val<'a> {
     pub fn squeeze_all(self) -> Result<Self> {
         let ones = self.shape().equal(1.0).demand()?;
         Ok(self.squeeze(&(0..ones.len()).filter(|&axis| ones[axis] == 1).collect::<Vec<_>>()))
+    }
+
+    /// With axis `from` moved to position `to`.
+    pub fn move_axis(self, from: usize, to: usize) -> Result<Self> {
+        let rank = self.rank_at_least(from.max(to) + 1, "the input")?;
+        let mut order: Vec<usize> = (0..rank).filter(|&axis| axis != from).collect();
+        order.insert(to, from);
+        Ok(if from == to { self } else { self.transpose(order) })
+    }
+
+    /// A vector as `axis` of a tensor that has `rank` axes, for broadcasting.
+    pub fn along(self, axis: usize, rank: usize) -> Self {
+        let trailing: Vec<usize> = (1..rank - axis).collect();
+        if trailing.is_empty() { self } else { self.unsqueeze(&trailing) }
+    }
+
+    /// [Reshaped](Val::reshape) to a list of scalars.
+    pub fn resized(self, sizes: &[Self]) -> Self {
+        self.reshape(self.trace.vector(sizes))
+    }
+
+    /// As a vector.
+    pub fn flat(self) -> Self {
+        self.resized(&[self.size()])
+    }
+
+    /// The only element, as a scalar.
+    pub fn only(self) -> Self {
+        self.resized(&[])
+    }
+
+    /// The size of each axis.
+    pub fn dims(self) -> Result<Vec<Self>> {
+        Ok((0..self.rank()?).map(|axis| self.dim(axis as i64)).collect())
     }
 
     /// Backward along `axis`.
@@ -132,6 +168,9 @@ impl<'a> Val<'a> {
                 .map(|width| side(fill.of_rank(0, "the padding value must be a scalar"), width)),
             PadMode::Edge => {
                 [side(x.slice(axis, zero, one, 1), before), side(x.slice(axis, -one, size, 1), after)]
+            }
+            PadMode::Wrap => {
+                return x.gather(((before + size + after).iota() - before).floor_mod(size), axis, 0, false);
             }
             PadMode::Reflect | PadMode::Symmetric => {
                 let skip = if mode == PadMode::Reflect { one } else { zero };

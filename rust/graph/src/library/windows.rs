@@ -82,9 +82,22 @@ impl<'a> Val<'a> {
         self.conv_as_product(weights, bias, &conv)
     }
 
-    /// Each window becomes a row of a matrix product. It serves the dtypes without a kernel, and gradients.
+    /// It serves the dtypes without a kernel, and gradients.
     fn conv_as_product(self, weights: Self, bias: Option<Self>, conv: &Conv) -> Result<Self> {
-        let (trace, dtype) = (self.trace, self.dtype());
+        let result = self.conv_by(weights, conv, self.trace.zero(self.dtype()), Val::matmul)?;
+        let rank = conv.strides.len() + 2;
+        Ok(bias.map_or(result, |bias| result + bias.along(conv.axes()[rank - 1], rank)))
+    }
+
+    /// Each window, padded with `fill`, becomes a row of a matrix product with one batch for each group.
+    pub fn conv_by(
+        self,
+        weights: Self,
+        conv: &Conv,
+        fill: Self,
+        multiply: impl FnOnce(Self, Self) -> Self,
+    ) -> Result<Self> {
+        let trace = self.trace;
         let (order, spatial) = (conv.axes(), conv.strides.len());
         let kernel: Vec<usize> =
             weights.shape().part(2, i64::MAX).demand()?.into_iter().map(|size| size as usize).collect();
@@ -100,18 +113,16 @@ impl<'a> Val<'a> {
             "the weights do not match the input's channels",
         );
         let windows = x
-            .windows(conv, &kernel, trace.zero(dtype))
+            .windows(conv, &kernel, fill)
             .transpose(order.iter().copied().chain(order.len()..order.len() + spatial));
         let (positions, depth) =
             (windows.shape().part(0, spatial as i64 + 1), weights.shape().part(1, i64::MAX).product());
         let rows = windows.reshape(trace.vector(&[positions.product(), groups, depth])).transpose([1, 0, 2]);
         let filters =
             weights.reshape(trace.vector(&[groups, weights.dim(0) / groups, depth])).transpose([0, 2, 1]);
-        let result = rows
-            .matmul(filters)
+        let result = multiply(rows, filters)
             .transpose([1, 0, 2])
             .reshape(trace.concat(&[positions, weights.shape().part(0, 1)], 0));
-        let result = bias.map_or(result, |bias| result + bias);
         Ok(result.transpose((0..order.len()).filter_map(|axis| order.iter().position(|&own| own == axis))))
     }
 }

@@ -10,13 +10,14 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program, Reduction};
-use hilt_core::{DType, Device, Error, Fact, Prim, Result, Shape, Tensor, Traffic, Watch, ensure, error};
+use hilt_core::{DType, Device, Error, Fact, Prim, Result, Shape, Tensor, Tensors, Traffic, Watch, error};
 use hilt_cpu::Cpu;
 pub use outline::{Outline, is_small};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 pub use val::{Operand, Val};
 
+use crate::effect::{Action, HostFunction, Hosted};
 use crate::{Effect, NodeId};
 
 /// An [`Entry`]'s position in its trace.
@@ -169,7 +170,7 @@ impl Trace {
 
     /// A constant.
     pub fn constant(&self, tensor: Tensor) -> Val<'_> {
-        self.state.borrow_mut().fold_budget += 4 * tensor.buffer().bytes();
+        self.state.borrow_mut().fold_budget += 16 * (tensor.buffer().bytes() / tensor.dtype().size());
         self.or_fail(self.push_constant(tensor).map(|id| self.value(id)))
     }
 
@@ -179,6 +180,21 @@ impl Trace {
         let returned =
             |(index, fact): (usize, &Fact)| self.push(Def::Returned(index), &[invoked], fact.clone());
         results.iter().enumerate().map(returned).collect()
+    }
+
+    /// The `results` of `function` on `operands`. They have no gradient.
+    pub fn on_host<'a>(
+        &'a self,
+        operands: &[Val<'a>],
+        results: &[Fact],
+        function: impl Fn(&Hosted) -> Result<Tensors> + Send + Sync + 'static,
+    ) -> Vec<Val<'a>> {
+        if operands.iter().any(|operand| operand.step.is_some()) && results[0].dtype.is_float() {
+            return vec![self.or_fail(Err(error!(Unimplemented, "it has no gradient"))); results.len()];
+        }
+        let effect = Effect::new(Action::Host(HostFunction(Arc::new(function))), results);
+        let operands: Vec<ValueId> = operands.iter().map(|operand| operand.id()).collect();
+        self.invoke(Def::Effect(effect), &operands, results).into_iter().map(|id| self.value(id)).collect()
     }
 
     /// The value of `result`. An error is kept for the end of the rule, unless an earlier one already is.
@@ -201,7 +217,7 @@ impl Trace {
         // Kernels that compare or add up many elements take halves as `float32`.
         let accumulates = matches!(
             prim,
-            Prim::Reduce { .. } | Prim::Scan { .. } | Prim::TopK | Prim::ScatterAdd | Prim::SumTo
+            Prim::Reduce { .. } | Prim::Scan { .. } | Prim::TopK | Prim::Scatter(_) | Prim::SumTo
         );
         if let Some(half) = operands.first().map(|x| x.dtype()).filter(|dtype| dtype.is_half())
             && (accumulates || prim.product().is_some())
@@ -312,7 +328,9 @@ impl Trace {
             };
             numbers[id] = program.push(op, &entry.operands.iter().map(|&id| numbers[id]).collect::<Vec<_>>());
         }
-        ensure!(!program.steps.is_empty(), Internal, "the program computes nothing");
+        if program.steps.is_empty() {
+            program.push(Elementwise::Max, &[numbers[result]; 2]);
+        }
         Ok(program)
     }
 }

@@ -63,7 +63,7 @@ impl History {
         let name = &graph.node(*id).name;
         Err(error!(
             FailedPrecondition,
-            "node {name:?} has passed an override to a queue or a deleter, which cannot be taken back"
+            "node {name:?} has used a queue or a deleter because of an override, which cannot be taken back"
         ))
     }
 

@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hilt_core::{Fact, Result, Tensor, Tensors, Watch, ensure, error};
-use hilt_graph::effect::VariableOp;
-use hilt_graph::{Graph, Node, NodeId, Op, Target, TensorId};
+use hilt_graph::effect::{Action, VariableOp};
+use hilt_graph::{Effect, Graph, Node, NodeId, Op, Target, TensorId};
 use history::History;
 pub use profile::{Kernel, Profile};
 use route::Route;
@@ -160,6 +160,10 @@ impl Stepper {
     fn reach(&mut self, target: Target, watch: &Watch) -> Result<Option<TensorHandle>> {
         self.check_on_route(target)?;
         self.begin()?;
+        // A variable that is only looked at is read anew each time.
+        if !self.route.has(target) {
+            self.ran.remove(&target.node());
+        }
         let mut pending = vec![target];
         while self.run_next(&mut pending, watch)?.is_some() {}
         let Target::Tensor(id) = target else { return Ok(None) };
@@ -175,7 +179,14 @@ impl Stepper {
 
     fn check_on_route(&self, target: Target) -> Result<()> {
         let fed = matches!(target, Target::Tensor(id) if self.feeds.contains_key(&id));
-        ensure!(fed || self.route.has(target), "the fetches do not need {:?}", self.graph().name_of(target));
+        let node = self.graph().node(target.node());
+        let is_used = |&handle: &TensorId| self.route.has(Target::Tensor(handle));
+        let variable = node.op.is(VariableOp::Value) && node.inputs.iter().flatten().all(is_used);
+        ensure!(
+            fed || variable || self.route.has(target),
+            "the fetches do not need {:?}",
+            self.graph().name_of(target)
+        );
         Ok(())
     }
 
@@ -264,9 +275,14 @@ impl Stepper {
         let (node, operands) = (self.graph().node(id), self.held_operands(id, watch)?);
         operands.iter().for_each(|(operand, _)| self.note_found(*operand));
         let is_overridden = |&id: &TensorId| self.graph().node(id.node).op.is(VariableOp::Value);
+        let predicates = self.graph().enclosing(node.branch).into_iter();
+        let mut predicates =
+            predicates.filter_map(|branch| self.held(self.graph().cond(branch.cond).predicate));
+        let uses_variables =
+            matches!(node.op, Op::Loop(_) | Op::Effect(Effect { action: Action::Variable(_), .. }));
         let tainted = operands.iter().any(|(_, held)| held.tainted)
-            || (node.op.is_stateful()
-                && (self.history.is_tainted() || self.overrides.keys().any(is_overridden)));
+            || predicates.any(|held| held.tainted)
+            || (uses_variables && (self.history.is_tainted() || self.overrides.keys().any(is_overridden)));
         let outputs = match &node.op {
             Op::If(..) => operands[1..].iter().map(|(_, held)| Held { tainted, ..held.clone() }).collect(),
             Op::Missing(_) => return Err(self.graph().missing_error(self.route.order.iter().copied())),

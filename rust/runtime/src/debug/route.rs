@@ -21,8 +21,12 @@ pub(super) struct Route {
 impl Route {
     pub fn new(graph: &Graph, fetches: &[Fetch], is_fed: impl Fn(TensorId) -> bool) -> Route {
         let mut wanted: Vec<Target> = fetches.iter().rev().map(|fetch| fetch.target()).collect();
-        // A variable that is fetched itself has the value that the run leaves it with.
-        wanted.sort_by_key(|target| !graph.node(target.node()).op.is(VariableOp::Value));
+        // As in a plain run: tensors, then ops, and last the variables that are fetched themselves.
+        wanted.sort_by_key(|&target| match target {
+            Target::Tensor(id) if graph.node(id.node).op.is(VariableOp::Value) => 0,
+            Target::Node(_) => 1,
+            Target::Tensor(_) => 2,
+        });
         let (mut order, mut nodes) = (Vec::new(), FxHashSet::default());
         let mut users: FxHashMap<Target, Vec<NodeId>> =
             wanted.iter().map(|&target| (target, Vec::new())).collect();

@@ -1,12 +1,13 @@
 //! Carrying out effects.
 
+use std::cell::Cell;
 use std::pin::Pin;
 use std::task::{self, Poll, Waker};
 
 use hilt_core::prim::Elementwise;
 use hilt_core::{Device, LaunchError, Result, Tensor, Tensors, ensure, error};
 use hilt_graph::Effect;
-use hilt_graph::effect::{Action, QueueOp, VariableOp};
+use hilt_graph::effect::{Action, HostFunction, Hosted, QueueOp, VariableOp};
 use hilt_graph::trace::ValueId;
 use smallvec::smallvec;
 
@@ -59,6 +60,7 @@ impl<'a> Executor<'a> {
             Action::DeleteHandle => self.store.delete(&inputs[0]).map(|()| Tensors::new())?,
             Action::Variable(op) => self.variable(*op, inputs, entry.device)?.into_iter().collect(),
             Action::Queue(op) => return self.queue(*op, effect, id, inputs, entry.device),
+            Action::Host(function) => return self.host(function, effect, &inputs).map(Started::Done),
             Action::Replay => {
                 let recorded =
                     if let Journaling::Read(journal) = journal { journal.0.get(&entry.node) } else { None };
@@ -66,6 +68,24 @@ impl<'a> Executor<'a> {
             }
         };
         checked(effect, results).map(Started::Done)
+    }
+
+    fn host(&self, function: &HostFunction, effect: &Effect, operands: &[Tensor]) -> Result<Tensors> {
+        let (devices, counted) = (self.context.devices(), Cell::new(false));
+        let read = |tensor: &Tensor| match tensor.gpu() {
+            Some(gpu) if !tensor.may_decide() => {
+                if !counted.replace(true) {
+                    devices
+                        .traffic
+                        .fall_back(&format!("{} has no kernel for a sequential op", gpu.short_name()));
+                }
+                tensor.readable(&devices.traffic.between, self.watch)
+            }
+            _ => devices.inspect(tensor, self.watch),
+        };
+        let results = function.0(&Hosted { operands, read: &read, watch: self.watch })?;
+        results.iter().zip(effect.results.iter()).try_for_each(|(result, fact)| fact.check(result))?;
+        Ok(results)
     }
 
     fn variable(&self, op: VariableOp, mut inputs: Tensors, device: Device) -> Result<Option<Tensor>> {

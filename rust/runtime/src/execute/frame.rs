@@ -80,6 +80,7 @@ fn is_light(stage: &Stage) -> bool {
         Action::Queue(op) => {
             !matches!(op, QueueOp::EnqueueMany | QueueOp::DequeueMany | QueueOp::DequeueUpTo)
         }
+        Action::Host(_) => false,
         _ => true,
     }
 }

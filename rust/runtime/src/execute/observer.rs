@@ -24,7 +24,7 @@ pub(crate) struct Spent {
     place: Place,
     results: Tensors,
     pub sequence: Option<Sequence>,
-    /// It was given something that came from an override.
+    /// An override decided what it was given, or that it ran.
     pub tainted: bool,
 }
 
@@ -79,7 +79,7 @@ impl Observer {
         use QueueOp::*;
         let (sequence, takes_data) = match &effect.action {
             Action::RandomKey(sequence) => (*sequence, false),
-            Action::Queue(op) => (None, matches!(op, Enqueue | EnqueueMany | DequeueMany | DequeueUpTo)),
+            Action::Queue(op) => (None, !matches!(op, Size | IsClosed)),
             Action::Open(_) => (None, false),
             Action::DeleteHandle => (None, true),
             // The handle may be deleted later in the same run.

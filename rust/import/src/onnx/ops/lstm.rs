@@ -76,7 +76,7 @@ fn recurrence(
         forget * operands[4] + input * g(gate(operands, 3, clip, peepholes))
     })?;
     let hidden = Trace::program(8, |operands| f(gate(operands, 1, clip, peepholes)) * h(operands[4]))?;
-    Ok(Arc::new(Lstm { cell: Arc::new(cell), hidden: Arc::new(hidden), reverse }))
+    Ok(Arc::new(Lstm { cell: Arc::new(cell), hidden: Arc::new(hidden), reset: None, reverse }))
 }
 
 /// `directions` has each direction's recurrence without and with peepholes.
