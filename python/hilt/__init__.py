@@ -289,9 +289,10 @@ __all__ = [
 # These are imported when they are first used, so that `import hilt` stays quick.
 if _typing.TYPE_CHECKING:
     from hilt import debug as debug
+    from hilt import onnx_backend as onnx_backend
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "debug":
+        if name in ("debug", "onnx_backend"):
             return _importlib.import_module(f"hilt.{name}")
         raise AttributeError(f"module 'hilt' has no attribute {name!r}")

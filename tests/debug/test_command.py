@@ -66,7 +66,7 @@ def test_inspect():
         small_model([helper.make_node(ODD, ["x"], ["y"], domain="custom")], "x", "y")
     )
     assert as_json("inspect lacks.onnx", 1)["ops"] == {f"custom.{ODD}": 1}
-    assert "Hilt lacks:\n  custom.[red]" in run("inspect lacks.onnx", 1)
+    assert "Hilt lacks:\n  [red]" in run("inspect lacks.onnx", 1)
 
 
 def test_run_takes_each_kind_of_input(speech):

@@ -77,13 +77,14 @@ def nudged(inputs: Mapping[Tensor, Array], slack: float) -> Iterator[dict[Tensor
     """Yields the float `inputs` moved by a rounding error: all up, all down, and then each at random."""
     floats = {tensor: value for tensor, value in inputs.items() if is_float(value)}
     random = np.random.default_rng(0)
+
+    def nudge(value: Array, sign: int) -> Array:
+        spacing = np.abs(widened(value)) * epsilon(value) + 2.0**-24 * (value.dtype == np.float16)
+        moved = widened(value) + (sign or random.choice([-1, 1], value.shape)) * slack * spacing
+        return np.where(np.isfinite(moved), moved, widened(value)).astype(value.dtype)
+
     for sign in [1, -1, 0, 0, 0, 0] if floats else []:
-        yield {
-            tensor: np.asarray(
-                widened(value) * (1 + (sign or random.choice([-1, 1], value.shape)) * slack * epsilon(value))
-            ).astype(value.dtype)
-            for tensor, value in floats.items()
-        }
+        yield {tensor: nudge(value, sign) for tensor, value in floats.items()}
 
 
 def leeway(actual: Array, moved: Array | None, same_inputs: bool) -> Array | float:

@@ -34,6 +34,7 @@ macro_rules! conversions {
 }
 
 conversions! {
+    Attr: value @ (Attr::Int(_) | Attr::Float(_) | Attr::Ints(_) | Attr::Floats(_)) => value.clone(),
     bool: Attr::Int(value) => *value != 0,
     i64: Attr::Int(value) => *value,
     usize: Attr::Int(value) => usize::try_from(*value).ok()?,

@@ -1,7 +1,8 @@
 //! Reads model files into graphs.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+mod external;
 mod onnx;
 mod source;
 

@@ -3,38 +3,73 @@
 //! A plan packs weights for its kernels, so a graph that held them too would double a model's memory. They
 //! are read back on demand rather than mapped, as a mapped file that is cut short kills the process.
 
+use std::cell::RefCell;
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use hilt_core::{DType, Error, Result, Shape, Tensor, WeakTensor, ensure};
+use hilt_core::{DType, Error, Result, Shape, Tensor, WeakTensor, checked_len, ensure, error};
 use hilt_graph::{Op, ops};
 use prost::bytes::Bytes;
+
+use crate::external::Folder;
 
 /// The most that a protocol buffer can hold.
 const MAX_BYTES: u64 = i32::MAX as u64;
 /// Anything smaller is kept in the graph.
 const LEAST_LEFT_IN_FILE: usize = 16 << 10;
 
-struct OpenFile {
-    file: File,
-    path: PathBuf,
-    when_loaded: Metadata,
+/// Gives the tensor at an offset in a file.
+type Fetch = fn(&OpenFile, u64, DType, &[usize]) -> Result<Tensor>;
+
+pub(crate) struct OpenFile {
+    pub file: File,
+    pub path: PathBuf,
+    pub when_loaded: Metadata,
 }
 
 impl OpenFile {
-    fn read(&self, offset: u64, target: &mut [u8]) -> Result<()> {
-        let outcome = read_at(&self.file, offset, target);
-        let (now, then) = (self.file.metadata()?, &self.when_loaded);
+    pub fn check_unchanged(&self) -> Result<()> {
+        let (now, then, path) = (self.file.metadata()?, &self.when_loaded, &self.path);
         let unchanged = now.len() == then.len() && now.modified().ok() == then.modified().ok();
         ensure!(
             unchanged,
             FailedPrecondition,
-            "{:?} has been overwritten since it was loaded; load it again",
-            self.path
+            "{path:?} has been overwritten since it was loaded; load it again"
         );
-        Ok(outcome?)
+        Ok(())
+    }
+
+    fn read(&self, offset: u64, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        Tensor::build(dtype, shape, |target| {
+            let outcome = read_at(&self.file, offset, target);
+            self.check_unchanged().and(outcome.map_err(Error::from))
+        })
+    }
+
+    /// The op that gives the tensor at `offset`, which is read unless there is another way to `fetch` it.
+    pub fn constant(
+        file: Arc<Self>,
+        offset: u64,
+        dtype: DType,
+        shape: Shape,
+        fetch: Option<Fetch>,
+    ) -> Result<Op> {
+        if checked_len(&shape)? * dtype.size() < LEAST_LEFT_IN_FILE {
+            return Ok(Op::Rule(ops::constant(file.read(offset, dtype, &shape)?)));
+        }
+        // Plans that use the weights unpacked share one copy.
+        let in_use = Mutex::new(None::<WeakTensor>);
+        Ok(Op::Stored(Arc::new(move || {
+            let mut in_use = in_use.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(tensor) = in_use.as_ref().and_then(WeakTensor::upgrade) {
+                return Ok(tensor);
+            }
+            let tensor = fetch.unwrap_or(OpenFile::read)(&file, offset, dtype, &shape)?;
+            *in_use = Some(tensor.downgrade());
+            Ok(tensor)
+        })))
     }
 }
 
@@ -54,11 +89,12 @@ fn read_at(mut file: &File, offset: u64, target: &mut [u8]) -> io::Result<()> {
 pub(crate) struct Source {
     pub bytes: Bytes,
     file: Option<Arc<OpenFile>>,
+    folder: RefCell<Option<Folder>>,
 }
 
 impl From<Vec<u8>> for Source {
     fn from(bytes: Vec<u8>) -> Source {
-        Source { bytes: bytes.into(), file: None }
+        Source { bytes: bytes.into(), file: None, folder: None.into() }
     }
 }
 
@@ -73,7 +109,7 @@ impl Source {
             .map_err(|cause| Error::from(io::Error::from(cause)))?;
         (&file).take(MAX_BYTES).read_to_end(&mut bytes)?;
         let file = when_loaded.is_file().then(|| Arc::new(OpenFile { file, path: path.into(), when_loaded }));
-        Ok(Source { bytes: bytes.into(), file })
+        Ok(Source { bytes: bytes.into(), file, folder: None.into() })
     }
 
     /// The op that gives the tensor in `data`, which is a part of these bytes and of the right length.
@@ -83,16 +119,19 @@ impl Source {
             return Ok(Op::Rule(ops::constant(Tensor::from_bytes(dtype, &shape, data)?)));
         };
         let offset = (data.as_ptr().addr() - self.bytes.as_ptr().addr()) as u64;
-        // Plans that use the weights unpacked share one copy.
-        let in_use = Mutex::new(None::<WeakTensor>);
-        Ok(Op::Stored(Arc::new(move || {
-            let mut in_use = in_use.lock().unwrap_or_else(PoisonError::into_inner);
-            if let Some(tensor) = in_use.as_ref().and_then(WeakTensor::upgrade) {
-                return Ok(tensor);
-            }
-            let tensor = Tensor::build(dtype, &shape, |target| file.read(offset, target))?;
-            *in_use = Some(tensor.downgrade());
-            Ok(tensor)
-        })))
+        OpenFile::constant(file, offset, dtype, shape, None)
+    }
+
+    /// The op that gives the tensor at `offset` in another file.
+    pub fn external(&self, location: &str, offset: usize, dtype: DType, shape: Shape) -> Result<Op> {
+        let model = self.file.as_ref();
+        let model = model
+            .ok_or_else(|| error!(InvalidArgument, "it is in {location:?}, so load the model by its path"))?;
+        let mut folder = self.folder.borrow_mut();
+        match &mut *folder {
+            Some(folder) => folder,
+            None => folder.insert(Folder::of(&model.path)?),
+        }
+        .constant(location, offset, dtype, shape)
     }
 }

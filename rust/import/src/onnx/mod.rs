@@ -1,23 +1,33 @@
-//! ONNX models. Subgraphs become branches of the one graph, so their tensors keep their names too.
+//! ONNX models. Branches and calls become parts of the one graph, so their tensors keep their names too.
 //!
-//! A node's origin is its position in its graph, after those of each enclosing node and attribute.
+//! `nodes` adds one node, `control` has the operators with subgraphs, `functions` the model's own operators,
+//! and `ops` all the rest. A node's origin is its position in its graph, after those of each enclosing node
+//! and attribute.
 
+mod control;
+mod functions;
+mod nodes;
 mod ops;
 mod order;
 mod proto;
 mod values;
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
-use hilt_core::{DType, ErrorKind, Fact, Result, ensure, error};
-use hilt_graph::{Branch, Graph, NewNode, Op, Site, TensorId};
+use hilt_core::{Fact, Result, ensure, error};
+use hilt_graph::{Branch, Graph, Op, TensorId};
+use nodes::Described;
+use ops::Holder;
 use prost::Message;
 
 use crate::Model;
 use crate::source::Source;
 
-fn is_standard(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
+/// The one name of the standard domain.
+fn domain(name: &str) -> &str {
+    if name.is_empty() { "ai.onnx" } else { name }
 }
 
 pub(crate) fn load(source: &Source) -> Result<Model> {
@@ -27,76 +37,90 @@ pub(crate) fn load(source: &Source) -> Result<Model> {
     let model = proto::Model::decode(source.bytes.clone()).map_err(|cause| damaged(&cause))?;
     let top = model.graph.as_ref().ok_or_else(|| damaged(&"it has no graph"))?;
     ensure!(!model.opset_import.is_empty(), "{}", damaged(&"it names no opset"));
-    let opset =
-        model.opset_import.iter().find(|opset| is_standard(&opset.domain)).map_or(0, |opset| opset.version);
-    let reserved = top.node.iter().flat_map(|node| &node.output).map(String::as_str).collect();
-    let mut importer = Importer {
+    let key =
+        |function: &'_ proto::Function| functions::key(&function.domain, &function.name, &function.overload);
+    let file = File {
         source,
-        opset,
-        graph: Graph::default(),
-        scopes: Vec::new(),
-        reserved,
-        unsure: HashSet::new(),
-        path: Vec::new(),
+        opsets: &model.opset_import,
+        functions: model.functions.iter().map(|function| (key(function), function)).collect(),
+        inlined: Cell::new(0),
     };
-    let (inputs, outputs) = importer.subgraph(top, None)?;
+    let mut importer = Importer::new(&file, Setting { origin: Some(Vec::new()), ..Setting::default() });
+    importer.reserved = top.node.iter().flat_map(|node| &node.output).map(String::as_str).collect();
+    let (inputs, outputs) = importer.subgraph(top, &[])?;
     Ok(Model { graph: importer.graph, inputs, outputs })
 }
 
-/// One of the file's graphs, as far as it has been read.
-struct Scope<'a> {
-    branch: Option<Branch>,
-    tensors: HashMap<&'a str, TensorId>,
-    declared: HashMap<&'a str, &'a proto::ValueInfo>,
+/// What all the graphs of one file share.
+struct File<'a> {
+    source: &'a Source,
+    opsets: &'a [proto::Opset],
+    functions: HashMap<[String; 3], &'a proto::Function>,
+    /// The nodes that calls have added so far.
+    inlined: Cell<usize>,
 }
 
+/// Where in the file the importer is.
+#[derive(Clone, Default)]
+struct Setting {
+    branch: Option<Branch>,
+    /// `None` within a loop or a call, where no node stands for one of the file's.
+    origin: Option<Vec<u32>>,
+    call: Option<Rc<functions::Call>>,
+    /// The calls and loops around it.
+    depth: usize,
+}
+
+/// The names of one graph or call, as far as it has been read. An input that a call leaves out is `None`.
+#[derive(Default)]
+struct Scope {
+    tensors: HashMap<String, Option<TensorId>>,
+    declared: HashMap<String, Fact>,
+}
+
+/// Builds one [`Graph`]: the model's, or a loop's.
 struct Importer<'a> {
-    source: &'a Source,
-    opset: i64,
+    file: &'a File<'a>,
     graph: Graph,
-    scopes: Vec<Scope<'a>>,
+    setting: Setting,
+    scopes: Vec<Scope>,
     /// The outermost graph's names, which it keeps even if a branch uses one first.
     reserved: HashSet<&'a str>,
     /// Tensors whose dtypes are guesses, as they come from a node that cannot run.
     unsure: HashSet<TensorId>,
-    /// The origin of what is being read.
-    path: Vec<u32>,
-}
-
-/// An op, with what is known of its outputs if that is not to be inferred.
-type Imported = Result<(Op, Option<Vec<Fact>>)>;
-
-fn single((op, fact): (Op, Option<Fact>)) -> (Op, Option<Vec<Fact>>) {
-    (op, fact.map(|fact| vec![fact]))
+    holders: HashMap<TensorId, Holder>,
 }
 
 impl<'a> Importer<'a> {
-    /// Adds the nodes of `proto`, and returns its inputs and outputs.
+    fn new(file: &'a File<'a>, setting: Setting) -> Self {
+        let (reserved, unsure, holders) = Default::default();
+        Importer { file, graph: Graph::default(), setting, scopes: Vec::new(), reserved, unsure, holders }
+    }
+
+    /// Adds the nodes of `proto`, whose first inputs are `given`. Returns its other inputs, and its outputs.
     fn subgraph(
         &mut self,
-        proto: &'a proto::Graph,
-        branch: Option<Branch>,
+        proto: &proto::Graph,
+        given: &[TensorId],
     ) -> Result<(Vec<TensorId>, Vec<TensorId>)> {
         ensure!(proto.sparse_initializer.is_empty(), Unimplemented, "sparse initializers are not supported");
-        let declared =
-            proto.value_info.iter().chain(&proto.output).map(|info| (info.name.as_str(), info)).collect();
-        self.scopes.push(Scope { branch, tensors: HashMap::new(), declared });
-        let result = self.contents(proto, branch);
+        let declared = proto.value_info.iter().chain(&proto.output);
+        let declared = declared.filter_map(|info| Some((info.name.clone(), values::declared(info).ok()?.0)));
+        let tensors = proto.input.iter().zip(given).map(|(input, &id)| (input.name.clone(), Some(id)));
+        self.scopes.push(Scope { tensors: tensors.collect(), declared: declared.collect() });
+        let result = self.contents(proto, given.len());
         self.scopes.pop();
         result
     }
 
-    fn contents(
-        &mut self,
-        proto: &'a proto::Graph,
-        branch: Option<Branch>,
-    ) -> Result<(Vec<TensorId>, Vec<TensorId>)> {
+    fn contents(&mut self, proto: &proto::Graph, given: usize) -> Result<(Vec<TensorId>, Vec<TensorId>)> {
         let declared: HashMap<&str, _> =
             proto.input.iter().map(|input| (input.name.as_str(), input)).collect();
         for tensor in &proto.initializer {
             // One that is also an input is a default, for which any value of the declared shape can be fed.
-            let wider = declared.get(tensor.name.as_str()).and_then(|input| values::fact(input).ok());
-            let op = values::constant(tensor, self.source).map(|(op, fact)| {
+            let wider =
+                declared.get(tensor.name.as_str()).and_then(|input| Some(values::declared(input).ok()?.0));
+            let op = values::constant(tensor, self.file.source).map(|(op, fact)| {
                 let own = fact.clone().or_else(|| self.graph.infer(&op, &[]).ok()?.pop());
                 let widens = |wider: &Fact| {
                     own.as_ref().is_some_and(|own| {
@@ -105,184 +129,62 @@ impl<'a> Importer<'a> {
                             && own.either(wider).dims == wider.dims
                     })
                 };
-                single((op, wider.filter(widens).or(fact)))
+                Described::single(op, wider.filter(widens).or(fact), None)
             });
-            self.add(&tensor.name, "Constant", op, Vec::new(), std::slice::from_ref(&tensor.name))?;
+            self.add(&leaf(&tensor.name, "Constant"), op, Vec::new())?;
         }
         let mut inputs = Vec::new();
         let defaults: HashSet<&str> = proto.initializer.iter().map(|tensor| tensor.name.as_str()).collect();
-        for input in proto.input.iter().filter(|input| !defaults.contains(input.name.as_str())) {
-            ensure!(branch.is_none(), "a branch cannot have inputs, but has {:?}", input.name);
-            let op = values::fact(input).map(|fact| (Op::Placeholder, Some(vec![fact])));
-            self.add(&input.name, "Placeholder", op, Vec::new(), std::slice::from_ref(&input.name))?;
+        for input in proto.input.iter().skip(given).filter(|input| !defaults.contains(input.name.as_str())) {
+            ensure!(self.scopes.len() == 1, "nothing is given for the subgraph's input {:?}", input.name);
+            let op = values::declared(input)
+                .map(|(fact, holder)| Described::single(Op::Placeholder, Some(fact), holder));
+            self.add(&leaf(&input.name, "Placeholder"), op, Vec::new())?;
             inputs.push(self.find(&input.name)?);
         }
-        for position in order::sorted(&proto.node) {
-            self.within(position as u32, |importer| importer.node(&proto.node[position], branch))?;
-        }
+        self.nodes(&proto.node)?;
         Ok((inputs, proto.output.iter().map(|output| self.find(&output.name)).collect::<Result<_>>()?))
     }
 
-    fn within<T>(&mut self, position: u32, read: impl FnOnce(&mut Self) -> T) -> T {
-        self.path.push(position);
+    fn nodes(&mut self, nodes: &[proto::Node]) -> Result<()> {
+        let mut order = order::sorted(nodes).into_iter();
+        order.try_for_each(|position| self.within(position, |importer| importer.node(&nodes[position])))
+    }
+
+    fn within<T>(&mut self, position: usize, read: impl FnOnce(&mut Self) -> T) -> T {
+        self.setting.origin.iter_mut().for_each(|path| path.push(position as u32));
         let result = read(self);
-        self.path.pop();
+        self.setting.origin.as_mut().map(Vec::pop);
         result
     }
 
-    fn find(&self, name: &str) -> Result<TensorId> {
+    /// `None` for an input that is left out.
+    fn find_optional(&self, name: &str) -> Result<Option<TensorId>> {
         let found = self.scopes.iter().rev().find_map(|scope| scope.tensors.get(name).copied());
+        let found = found.or(name.is_empty().then_some(None));
         found.ok_or_else(|| error!(InvalidArgument, "tensor {name:?} is used before anything defines it"))
     }
 
-    fn node(&mut self, node: &'a proto::Node, branch: Option<Branch>) -> Result<()> {
-        let inputs = node.input.iter().map(|name| (!name.is_empty()).then(|| self.find(name)).transpose());
-        let inputs = inputs.collect::<Result<Vec<_>>>()?;
-        let op_type = if is_standard(&node.domain) {
-            node.op_type.clone()
-        } else {
-            format!("{}.{}", node.domain, node.op_type)
-        };
-        let op = match op_type.as_str() {
-            _ if is_standard(&node.domain) && !ops::OPSETS.contains(&self.opset) => {
-                Err(error!(Unimplemented, "opset {} is not in {:?}", self.opset, ops::OPSETS))
-            }
-            "Constant" if inputs.is_empty() => {
-                values::constant_node(&node.attribute, self.source).map(single)
-            }
-            "If" => self.choice(node, &inputs, branch),
-            _ => ops::rule(&op_type, self.opset, node).map(|rule| (Op::Rule(rule), None)),
-        };
-        self.add(if node.name.is_empty() { &op_type } else { &node.name }, &op_type, op, inputs, &node.output)
+    fn find(&self, name: &str) -> Result<TensorId> {
+        self.find_optional(name)?
+            .ok_or_else(|| error!(InvalidArgument, "tensor {name:?} is left out, but is needed"))
     }
 
-    fn choice(
-        &mut self,
-        node: &'a proto::Node,
-        inputs: &[Option<TensorId>],
-        parent: Option<Branch>,
-    ) -> Imported {
-        let &[Some(predicate)] = inputs else { return Err(error!(InvalidArgument, "expected one input")) };
-        const BRANCHES: [&str; 2] = ["else_branch", "then_branch"];
-        if let Some(other) =
-            node.attribute.iter().find(|attribute| !BRANCHES.contains(&attribute.name.as_str()))
-        {
-            return Err(error!(Unimplemented, "attribute {:?} is not supported", other.name));
-        }
-        let cond = self.graph.add_cond(predicate, parent)?;
-        let mut results = [Vec::new(), Vec::new()];
-        for when in [true, false] {
-            let name = BRANCHES[usize::from(when)];
-            let found = (0..).zip(&node.attribute).find(|(_, attribute)| attribute.name == name);
-            let body = found.and_then(|(position, attribute)| Some((position, attribute.g.as_ref()?)));
-            let (position, body) =
-                body.ok_or_else(|| error!(InvalidArgument, "attribute {name:?} is missing"))?;
-            results[usize::from(when)] =
-                self.within(position, |importer| importer.subgraph(body, Some(Branch { cond, when })))?.1;
-        }
-        // A result that cannot be computed says nothing of what the other branch gives.
-        let sure = |side: usize| {
-            let pairs = results[side].iter().enumerate();
-            pairs
-                .map(|(index, own)| {
-                    *results[1 - side].get(index).filter(|_| self.unsure.contains(own)).unwrap_or(own)
-                })
-                .collect()
-        };
-        let facts = self.graph.infer(&Op::If(cond, [sure(0), sure(1)]), &[])?;
-        let facts = facts.into_iter().zip(results[0].iter().zip(&results[1]));
-        let facts = facts.map(|(fact, (a, b))| {
-            if self.unsure.contains(a) || self.unsure.contains(b) {
-                Fact::new(fact.dtype, None)
-            } else {
-                fact
-            }
-        });
-        Ok((Op::If(cond, results.clone()), Some(facts.collect())))
+    /// The version of domain `name` here, or 0.
+    fn opset(&self, name: &str) -> i64 {
+        let own = self.setting.call.iter().flat_map(|call| &call.opsets);
+        own.chain(self.file.opsets)
+            .find(|opset| domain(&opset.domain) == domain(name))
+            .map_or(0, |opset| opset.version)
     }
+}
 
-    /// Adds a node. What Hilt lacks, and a fault in a branch that may never be taken, fail only when it runs.
-    fn add(
-        &mut self,
-        name: &str,
-        op_type: &str,
-        op: Imported,
-        inputs: Vec<Option<TensorId>>,
-        outputs: &'a [String],
-    ) -> Result<()> {
-        let about =
-            |error: hilt_core::Error| error.about(format_args!("node {name:?} ({})", op_type.escape_debug()));
-        let scope = self.scopes.len() - 1;
-        let branch = self.scopes[scope].branch;
-        let tainted = inputs.iter().flatten().any(|input| self.unsure.contains(input));
-        let given: Vec<Option<Fact>> =
-            inputs.iter().map(|input| input.map(|id| self.graph.fact(id))).collect();
-        let inferred =
-            op.and_then(|(op, facts)| match (facts.map_or_else(|| self.graph.infer(&op, &given), Ok), &op) {
-                (Ok(facts), _) => Ok((op, facts, tainted)),
-                (Err(error), Op::Rule(rule))
-                    if tainted || (branch.is_some() && error.kind() != ErrorKind::Unimplemented) =>
-                {
-                    let facts = rule.guess(&given.iter().map(Option::as_ref).collect::<Vec<_>>());
-                    Ok((op, facts, true))
-                }
-                (Err(error), _) => Err(error),
-            });
-        let (op, mut facts, unsure) = match inferred {
-            Err(error) if error.kind() == ErrorKind::Unimplemented => {
-                let op_type = op_type.escape_debug();
-                let what = if error.to_string() == ops::UNKNOWN_OP {
-                    op_type.to_string()
-                } else {
-                    format!("{op_type} ({error})")
-                };
-                (Op::Missing(what.into()), vec![Fact::new(DType::F32, None); outputs.len()], true)
-            }
-            Err(error) if inputs.is_empty() => return Err(about(error)),
-            other => other.map_err(|error| {
-                about(error).note(format_args!(
-                    "inputs: {}",
-                    given.iter().flatten().map(Fact::to_string).collect::<Vec<_>>().join(", ")
-                ))
-            })?,
-        };
-        if outputs.len() > facts.len() {
-            return Err(about(error!(
-                InvalidArgument,
-                "it has {} outputs, but {} are named",
-                facts.len(),
-                outputs.len()
-            )));
-        }
-        let mut guessed = vec![unsure; facts.len()];
-        for (index, output) in outputs.iter().enumerate().filter(|_| unsure && branch.is_none()) {
-            if let Some(fact) =
-                self.scopes[scope].declared.get(output.as_str()).and_then(|info| values::fact(info).ok())
-            {
-                (facts[index], guessed[index]) = (fact, false);
-            }
-        }
-
-        let yields =
-            |name: &String| branch.is_some() && !name.is_empty() && self.reserved.contains(name.as_str());
-        let output_names = outputs
-            .iter()
-            .map(|name| if yields(name) { format!("{name}_in_branch") } else { name.clone() })
-            .collect();
-        let origin = if self.path.len() % 2 == 1 { self.path[..].into() } else { Box::default() };
-        let new = NewNode {
-            inputs,
-            facts: Some(facts),
-            output_names,
-            site: Site { name: name.into(), branch, origin, ..Site::default() },
-            ..NewNode::new(op_type, op, &[])
-        };
-        let id = self.graph.add(new)?;
-        self.unsure.extend((0..guessed.len()).filter(|&index| guessed[index]).map(|index| id.output(index)));
-        for (index, output) in outputs.iter().enumerate().filter(|(_, output)| !output.is_empty()) {
-            let earlier = self.scopes[scope].tensors.insert(output, id.output(index));
-            ensure!(earlier.is_none(), "tensor {output:?} is defined twice");
-        }
-        Ok(())
+/// The node that gives an initializer or an input.
+fn leaf(name: &str, op_type: &str) -> proto::Node {
+    proto::Node {
+        name: name.into(),
+        op_type: op_type.into(),
+        output: vec![name.into()],
+        ..Default::default()
     }
 }

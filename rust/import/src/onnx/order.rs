@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use super::proto::{Graph, Node};
 
 /// The names that `graph` reads from around it, each once.
-pub fn captures(graph: &Graph) -> Vec<&str> {
+fn captures(graph: &Graph) -> Vec<&str> {
     let given =
         graph.input.iter().map(|input| &input.name).chain(graph.initializer.iter().map(|own| &own.name));
     let made = graph.node.iter().flat_map(|node| &node.output);
@@ -16,9 +16,13 @@ pub fn captures(graph: &Graph) -> Vec<&str> {
     read.filter(|name| known.insert(name)).collect()
 }
 
-/// The names that `node` reads, also within its subgraphs.
+/// The same for all the subgraphs of `node`.
+pub fn captured_by(node: &Node) -> Vec<&str> {
+    node.attribute.iter().filter_map(|attribute| attribute.g.as_deref()).flat_map(captures).collect()
+}
+
 fn reads(node: &Node) -> Vec<&str> {
-    let inner = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref()).flat_map(captures);
+    let inner = captured_by(node);
     node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).chain(inner).collect()
 }
 

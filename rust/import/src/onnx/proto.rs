@@ -3,15 +3,40 @@
 use prost::Message;
 use prost::bytes::Bytes;
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Model {
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opset_import: Vec<Opset>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<Function>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
+pub struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub input: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub output: Vec<String>,
+    /// The attributes that have no default.
+    #[prost(string, repeated, tag = "6")]
+    pub attribute: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub node: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub opset_import: Vec<Opset>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(message, repeated, tag = "11")]
+    pub attribute_proto: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
+}
+
+#[derive(Clone, Message)]
 pub struct Opset {
     #[prost(string, tag = "1")]
     pub domain: String,
@@ -19,7 +44,7 @@ pub struct Opset {
     pub version: i64,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<Node>,
@@ -35,7 +60,7 @@ pub struct Graph {
     pub sparse_initializer: Vec<Bytes>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Node {
     #[prost(string, repeated, tag = "1")]
     pub input: Vec<String>,
@@ -49,9 +74,11 @@ pub struct Node {
     pub attribute: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -71,8 +98,13 @@ pub struct Attribute {
     pub ints: Vec<i64>,
     #[prost(bytes = "vec", repeated, tag = "9")]
     pub strings: Vec<Vec<u8>>,
+    #[prost(message, optional, tag = "14")]
+    pub tp: Option<Type>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// In a function, the caller's attribute that stands here.
+    #[prost(string, tag = "21")]
+    pub ref_attr_name: String,
 }
 
 /// The values of [`Attribute::kind`].
@@ -86,7 +118,7 @@ pub mod kind {
     pub const STRINGS: i32 = 8;
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -108,12 +140,22 @@ pub struct Tensor {
     pub double_data: Vec<f64>,
     #[prost(uint64, repeated, tag = "11")]
     pub uint64_data: Vec<u64>,
+    #[prost(message, repeated, tag = "13")]
+    pub external_data: Vec<Entry>,
     /// Not zero if the data is in another file.
     #[prost(int32, tag = "14")]
     pub data_location: i32,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
+pub struct Entry {
+    #[prost(string, tag = "1")]
+    pub key: String,
+    #[prost(string, tag = "2")]
+    pub value: String,
+}
+
+#[derive(Clone, Message)]
 pub struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -121,13 +163,23 @@ pub struct ValueInfo {
     pub kind: Option<Type>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor_type: Option<TensorType>,
+    #[prost(message, optional, boxed, tag = "4")]
+    pub sequence_type: Option<Box<Container>>,
+    #[prost(message, optional, boxed, tag = "9")]
+    pub optional_type: Option<Box<Container>>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
+pub struct Container {
+    #[prost(message, optional, tag = "1")]
+    pub elem_type: Option<Type>,
+}
+
+#[derive(Clone, Message)]
 pub struct TensorType {
     #[prost(int32, tag = "1")]
     pub elem_type: i32,
@@ -135,13 +187,13 @@ pub struct TensorType {
     pub shape: Option<Shape>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub dim: Vec<Dim>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Dim {
     #[prost(int64, optional, tag = "1")]
     pub dim_value: Option<i64>,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hilt_core::{DType, Element, Fact, Result, Shape, Tensor, UNKNOWN, checked_len, ensure, error};
 use hilt_graph::{Attr, Attrs, Op, ops};
 
+use super::ops::Holder;
 use super::proto::{self, kind};
 use crate::source::Source;
 
@@ -13,14 +14,40 @@ pub fn dtype(code: i64) -> Result<DType> {
     Ok(match code {
         1..=13 => [F32, U8, I8, U16, I16, I32, I64, String, Bool, F16, F64, U32, U64][code as usize - 1],
         16 => BF16,
-        _ => return Err(error!(Unimplemented, "data type {code} is not supported")),
+        _ => {
+            let kind = match code {
+                14 | 15 => "complex numbers",
+                17..=20 | 24 => "8-bit floats",
+                21..=23 | 25 | 26 => "types of under 8 bits",
+                _ => "unknown types",
+            };
+            return Err(error!(Unimplemented, "{kind} (data type {code}) are not supported"));
+        }
     })
 }
 
-/// What `info` declares. Exporters also write -1 for a size that they do not know.
-pub fn fact(info: &proto::ValueInfo) -> Result<Fact> {
-    let tensor = info.kind.as_ref().and_then(|kind| kind.tensor_type.as_ref());
-    let tensor = tensor.ok_or_else(|| error!(Unimplemented, "only tensors are supported"))?;
+/// What `kind` declares, and what it holds if it is a sequence or an optional.
+pub fn typed(kind: &proto::Type) -> Result<(Fact, Option<Holder>)> {
+    let inner =
+        |container: &proto::Container| typed(container.elem_type.as_ref().unwrap_or(&Default::default()));
+    let holder = match (&kind.tensor_type, &kind.sequence_type, &kind.optional_type) {
+        (Some(tensor), ..) => return Ok((tensor_fact(tensor)?, None)),
+        (_, Some(sequence), _) => Holder::Sequence(inner(sequence)?.0),
+        (.., Some(optional)) => {
+            inner(optional).map(|(item, own)| Holder::Optional(item, own.map(Box::new)))?
+        }
+        _ => return Err(error!(Unimplemented, "only tensors, sequences and optionals are supported")),
+    };
+    Ok((Fact::shaped(DType::Resource, &[]), Some(holder.loosened())))
+}
+
+/// The same for what `info` declares.
+pub fn declared(info: &proto::ValueInfo) -> Result<(Fact, Option<Holder>)> {
+    typed(info.kind.as_ref().unwrap_or(&Default::default()))
+}
+
+/// Exporters also write -1 for a size that they do not know.
+fn tensor_fact(tensor: &proto::TensorType) -> Result<Fact> {
     let size = |dim: &proto::Dim| dim.dim_value.unwrap_or(UNKNOWN).max(UNKNOWN);
     Fact::declared(
         dtype(tensor.elem_type.into())?,
@@ -29,7 +56,6 @@ pub fn fact(info: &proto::ValueInfo) -> Result<Fact> {
 }
 
 fn header(proto: &proto::Tensor) -> Result<(DType, Shape)> {
-    ensure!(proto.data_location == 0, Unimplemented, "external data is not supported");
     let shape: Option<Shape> = proto.dims.iter().map(|&dim| usize::try_from(dim).ok()).collect();
     Ok((
         dtype(proto.data_type.into())?,
@@ -47,6 +73,7 @@ pub fn strings(shape: &[usize], strings: &[Vec<u8>]) -> Result<Tensor> {
 
 fn tensor(proto: &proto::Tensor) -> Result<Tensor> {
     let (dtype, shape) = header(proto)?;
+    ensure!(proto.data_location == 0, Unimplemented, "an attribute in external data is not supported");
     // Narrow types, and the bits of halves, are stored in wider fields.
     let narrow = |wide: &mut dyn Iterator<Item = u64>| {
         Tensor::from_bytes(
@@ -72,6 +99,19 @@ pub fn constant(proto: &proto::Tensor, source: &Source) -> Result<(Op, Option<Fa
     let bytes = checked_len(&shape)? * dtype.size();
     let fact = Fact::shaped(dtype, &shape);
     let op = match &proto.raw_data {
+        _ if proto.data_location != 0 => {
+            let entry =
+                |key| proto.external_data.iter().find(|entry| entry.key == key).map(|entry| &*entry.value);
+            let number = |key| entry(key).map(str::parse::<usize>).transpose();
+            let [Ok(offset), Ok(length)] = ["offset", "length"].map(number) else {
+                return Err(error!(InvalidArgument, "the offset or the length of its data is not a number"));
+            };
+            ensure!(
+                length.is_none_or(|length| length == bytes),
+                "{fact} takes {bytes} bytes, but has {length:?}"
+            );
+            source.external(entry("location").unwrap_or_default(), offset.unwrap_or(0), dtype, shape)?
+        }
         Some(raw) if raw.len() == bytes && !dtype.is_object() => source.constant(dtype, shape, raw)?,
         _ => Op::Rule(ops::constant(tensor(proto)?)),
     };
@@ -94,7 +134,12 @@ pub fn attrs(attributes: &[proto::Attribute]) -> Result<Attrs> {
         };
         Ok((attribute.name.clone(), value))
     };
-    attributes.iter().map(convert).collect::<Result<_>>().map(Attrs)
+    attributes
+        .iter()
+        .filter(|attribute| attribute.tp.is_none())
+        .map(convert)
+        .collect::<Result<_>>()
+        .map(Attrs)
 }
 
 /// The op of a `Constant` node, whose one attribute is its value.

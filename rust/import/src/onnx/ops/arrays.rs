@@ -1,10 +1,10 @@
 //! Operators that make, measure, reshape and index tensors.
 
-use hilt_core::{Prim, Result, Tensor, ensure};
+use hilt_core::{DType, Prim, Result, Tensor, ensure};
 use hilt_graph::library::{PadMode, axes, axis};
 use hilt_graph::{Args, Rule, Val};
 
-use super::{Site, unsupported};
+use super::Site;
 
 /// The axes in optional operand `index`, in their own order; by default the first `count`.
 fn listed_axes(args: &Args, index: usize, count: impl FnOnce() -> Result<usize>) -> Result<Vec<usize>> {
@@ -33,7 +33,8 @@ fn pad<'a>(args: &Args<'a>, mode: PadMode) -> Result<Val<'a>> {
     let trace = args.trace;
     let axes = listed_axes(args, 3, || args[0].rank())?;
     let pads = args[1].entries(2 * axes.len(), "pads, two for each axis");
-    let fill = args.get(2).map_or_else(|| trace.zero(args[0].dtype()), |fill| fill.reshape(trace.ints(&[])));
+    let fill =
+        args.get(2).map_or_else(|| trace.zero(args[0].dtype()), |fill| fill.only().cast(args[0].dtype()));
     Ok(axes.iter().enumerate().fold(args[0], |x, (index, &axis)| {
         let widths = [pads[index], pads[index + axes.len()]];
         let widen = |x: Val<'a>| x.pad(axis, widths.map(|width| width.max(0.0)), mode, fill);
@@ -53,12 +54,12 @@ fn pad<'a>(args: &Args<'a>, mode: PadMode) -> Result<Val<'a>> {
 
 fn split(site: &mut Site) -> Result<Rule> {
     let (given, count) = (site.attrs.or("axis", 0)?, site.outputs);
-    let uneven = if site.opset >= 18 { site.attrs.optional::<usize>("num_outputs")? } else { None };
+    let uneven = site.attrs.optional::<usize>("num_outputs")?;
     ensure!(
         count > 0 && uneven.is_none_or(|stated| stated == count),
         "num_outputs must be the number of outputs, and not 0"
     );
-    Ok(Rule::many(1..=2, count, move |args| {
+    let rule = Rule::many(1..=2, count, move |args| {
         let axis = axis(given, args[0].rank()?)?;
         let size = args[0].dim(axis as i64);
         let sizes = match (args.get(1), uneven) {
@@ -73,7 +74,8 @@ fn split(site: &mut Site) -> Result<Rule> {
             }
         };
         Ok(args[0].split(axis, &sizes))
-    }))
+    });
+    site.upgraded(13, &["split"], rule)
 }
 
 /// A size of 0 copies the input's, unless `allow_zero`.
@@ -92,10 +94,38 @@ fn reshape<'a>(x: Val<'a>, sizes: Val<'a>, allow_zero: bool) -> Result<Val<'a>> 
     Ok(x.reshape(x.trace.vector(&sizes)))
 }
 
+/// Moves blocks of pixels into channels, or back. With `depth_first`, a block's channels are neighbours.
+fn shuffle(x: Val, size: usize, to_space: bool, depth_first: bool) -> Val {
+    let x = x.of_rank(4, "the input must have rank 4");
+    let ([n, c, h, w], block) = ([0, 1, 2, 3].map(|axis| x.dim(axis)), x.trace.int(size as i64));
+    if to_space {
+        let c = c / (block * block);
+        let blocks = match depth_first {
+            true => x.resized(&[n, block, block, c, h, w]).transpose([0, 3, 4, 1, 5, 2]),
+            false => x.resized(&[n, c, block, block, h, w]).transpose([0, 1, 4, 2, 5, 3]),
+        };
+        return blocks.resized(&[n, c, h * block, w * block]);
+    }
+    let order = if depth_first { [0, 3, 5, 1, 2, 4] } else { [0, 1, 3, 5, 2, 4] };
+    let blocks = x.resized(&[n, c, h / block, block, w / block, block]).transpose(order);
+    blocks.resized(&[n, c * block * block, h / block, w / block])
+}
+
+/// For each element of the last two axes of `x`, how far above the diagonal it is.
+fn diagonals(x: Val) -> Val {
+    x.dim(-1).iota() - x.dim(-2).iota().unsqueeze(&[1])
+}
+
+/// Cropped or padded with zeros to `size` along `axis`, starting from position `start` of `x`.
+pub(super) fn window<'a>(x: Val<'a>, axis: usize, start: Val<'a>, size: Val<'a>) -> Val<'a> {
+    let widths = [-start, start + size - x.dim(axis as i64)].map(|width| width.max(0.0));
+    let start = start.max(0.0);
+    x.pad(axis, widths, PadMode::Constant, x.trace.zero(x.dtype())).slice(axis, start, start + size, 1)
+}
+
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
     let attrs = &mut site.attrs;
     Ok(Some(match op_type {
-        "Identity" => Rule::unary(|x| x),
         "ConstantOfShape" => {
             let value = attrs.or("value", Tensor::scalar(0f32))?;
             ensure!(value.layout().len() == 1, "the value must have one element, but is {value:?}");
@@ -103,14 +133,14 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 sizes.trace.constant(value.clone()).reshape(sizes.trace.ints(&[])).broadcast(sizes)
             })
         }
-        "Shape" if site.opset >= 15 => {
+        "Shape" if !attrs.0.is_empty() => {
             let (start, end) = (attrs.or("start", 0)?, attrs.or("end", i64::MAX)?);
             Rule::unary(move |x| x.shape().part(start, end))
         }
         "Shape" => Rule::unary(|x| x.shape()),
         "Size" => Rule::unary(|x| x.size()),
         "Reshape" => {
-            let allow_zero = site.opset >= 14 && attrs.or("allowzero", false)?;
+            let allow_zero = attrs.or("allowzero", false)?;
             Rule::new(2..=2, move |args| reshape(args[0], args[1], allow_zero))
         }
         "Flatten" => {
@@ -130,14 +160,22 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 None => Ok(args[0].transpose((0..args[0].rank()?).rev())),
             })
         }
-        "Squeeze" => Rule::new(1..=2, |args| match args.get(1) {
-            Some(given) => Ok(args[0].squeeze(&axes(&given.demand()?, args[0].rank()?)?)),
-            None => args[0].squeeze_all(),
-        }),
-        "Unsqueeze" => Rule::new(2..=2, |args| {
-            let given = args[1].demand()?;
-            Ok(args[0].unsqueeze(&axes(&given, args[0].rank()? + given.len())?))
-        }),
+        "Squeeze" => site.upgraded(
+            13,
+            &["axes"],
+            Rule::new(1..=2, |args| match args.get(1) {
+                Some(given) => Ok(args[0].squeeze(&axes(&given.demand()?, args[0].rank()?)?)),
+                None => args[0].squeeze_all(),
+            }),
+        )?,
+        "Unsqueeze" => site.upgraded(
+            13,
+            &["axes"],
+            Rule::new(2..=2, |args| {
+                let given = args[1].demand()?;
+                Ok(args[0].unsqueeze(&axes(&given, args[0].rank()? + given.len())?))
+            }),
+        )?,
         "Expand" => Rule::binary(|x, sizes| x.then(Prim::Broadcast { exact: false }, &[sizes])),
         "Concat" => {
             let given = attrs.required("axis")?;
@@ -146,20 +184,61 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             })
         }
         "Split" => split(site)?,
-        "Slice" => Rule::new(3..=5, slice),
-        "Gather" => {
-            let given = attrs.or("axis", 0)?;
-            Rule::new(2..=2, move |args| Ok(args[0].gather(args[1], axis(given, args[0].rank()?)?, 0, true)))
-        }
+        "Slice" => site.upgraded(10, &["starts", "ends", "axes"], Rule::new(3..=5, slice))?,
+        "Tile" => Rule::new(2..=2, |args| args[0].tile(args[1])),
         "Pad" => {
-            let mode = match attrs.or("mode", "constant".to_owned())?.as_str() {
-                "constant" => PadMode::Constant,
-                "reflect" => PadMode::Reflect,
-                "edge" => PadMode::Edge,
-                other => return Err(unsupported("mode", other)),
-            };
-            Rule::new(2..=if site.opset >= 18 { 4 } else { 3 }, move |args| pad(args, mode))
+            use PadMode::*;
+            let modes = [("constant", Constant), ("reflect", Reflect), ("edge", Edge), ("wrap", Wrap)];
+            let mode = site.choice("mode", &modes)?;
+            site.upgraded(11, &["pads", "value"], Rule::new(2..=4, move |args| pad(args, mode)))?
         }
+        "CenterCropPad" => {
+            let given: Option<Vec<i64>> = attrs.optional("axes")?;
+            Rule::new(2..=2, move |args| {
+                let rank = args[0].rank()?;
+                let given = given.clone().unwrap_or_else(|| (0..rank as i64).collect());
+                axes(&given, rank)?;
+                let mut sizes = given.iter().zip(args[1].entries(given.len(), "sizes, one for each axis"));
+                sizes.try_fold(args[0], |x, (&own, size)| {
+                    Ok(window(x, axis(own, rank)?, (x.dim(own) - size) / 2.0, size))
+                })
+            })
+        }
+        "DepthToSpace" | "SpaceToDepth" => {
+            let (size, to_space) = (attrs.required("blocksize")?, op_type == "DepthToSpace");
+            ensure!(size > 0, "blocksize must be at least 1");
+            let depth_first = site.choice("mode", &[("DCR", true), ("CRD", false)])?;
+            Rule::unary(move |x| shuffle(x, size, to_space, depth_first))
+        }
+        "Range" => {
+            // Halves are always stepped in `float32`.
+            attrs.optional::<i64>("stash_type")?;
+            Rule::new(3..=3, |args| {
+                let [start, limit, delta] = [0, 1, 2].map(|index| args[index].only());
+                let delta = delta.check(!delta.equal(0.0), "delta cannot be zero");
+                Ok(start.range(delta.greater(0.0).select(limit.max(start), limit.min(start)), delta))
+            })
+        }
+        "EyeLike" => {
+            let (offset, dtype) = (attrs.or("k", 0i64)?, site.dtype_attr("dtype")?);
+            Rule::unary(move |x| {
+                let ones = diagonals(x.of_rank(2, "the input must be a matrix")).equal(x.trace.int(offset));
+                ones.cast(dtype.unwrap_or(x.dtype()))
+            })
+        }
+        "Trilu" => {
+            let upper = attrs.or("upper", true)?;
+            Rule::new(1..=2, move |args| {
+                let (above, k) = (diagonals(args[0]), args.get(1).map_or(args.trace.int(0), Val::only));
+                let kept = if upper { above.greater_equal(k) } else { above.less_equal(k) };
+                Ok(kept.select(args[0], args.trace.zero(args[0].dtype())))
+            })
+        }
+        "NonZero" => Rule::new(1..=1, |args| {
+            ensure!(!args[0].dtype().is_object(), Unimplemented, "strings are not supported");
+            Ok(args[0].cast(DType::Bool).then(Prim::NonZero, &[]).transpose([1, 0]))
+        })
+        .giving(DType::I64),
         _ => return Ok(None),
     }))
 }

@@ -1,58 +1,205 @@
-//! `Conv`.
+//! Convolutions, and the attributes of sliding windows.
 
 use hilt_core::prim::{Conv, Padding};
 use hilt_core::{Result, Shape, ensure};
-use hilt_graph::Rule;
+use hilt_graph::library::PadMode;
+use hilt_graph::{Args, Rule, Val};
 
-use super::{Site, unsupported};
+use super::Site;
+use super::arrays::window;
 
-pub(super) fn rule(site: &mut Site) -> Result<Rule> {
-    let attrs = &mut site.attrs;
-    let [kernel, strides, dilations, pads] =
-        ["kernel_shape", "strides", "dilations", "pads"].map(|name| attrs.optional::<Vec<usize>>(name));
-    let (kernel, strides, dilations, pads, groups) =
-        (kernel?, strides?, dilations?, pads?, attrs.or("group", 1)?);
-    ensure!(groups > 0, "group must be at least 1");
-    let auto_pad = attrs.or("auto_pad", "NOTSET".to_owned())?;
-    let same = match auto_pad.as_str() {
-        "NOTSET" | "VALID" => None,
-        "SAME_UPPER" => Some(Padding::SameUpper),
-        "SAME_LOWER" => Some(Padding::SameLower),
-        other => return Err(unsupported("auto_pad", other)),
-    };
-    ensure!(
-        auto_pad == "NOTSET" || pads.iter().flatten().all(|&pad| pad == 0),
-        "pads and auto_pad cannot both be given"
-    );
-    Ok(Rule::new(2..=3, move |args| {
-        let spatial = args[1].rank_at_least(3, "the weights")? - 2;
-        let per_axis =
-            |given: &Option<Vec<usize>>, name: &str, each: usize, default: usize| -> Result<Shape> {
-                let values = given.clone().unwrap_or_else(|| vec![default; each * spatial]);
-                ensure!(
-                    values.len() == each * spatial,
-                    "{name} must have {} entries, but is {values:?}",
-                    each * spatial
-                );
-                Ok(values.into())
-            };
-        let pads = per_axis(&pads, "pads", 2, 0)?;
-        let explicit =
-            || Padding::Explicit((0..spatial).map(|axis| (pads[axis], pads[axis + spatial])).collect());
-        let conv = Conv {
-            strides: per_axis(&strides, "strides", 1, 1)?,
-            dilations: per_axis(&dilations, "dilations", 1, 1)?,
-            padding: same.clone().unwrap_or_else(explicit),
+/// The attributes as they are given. The number of axes may be known only with the weights.
+pub(super) struct Sliding {
+    pub kernel: Option<Vec<usize>>,
+    strides: Option<Vec<usize>>,
+    dilations: Option<Vec<usize>>,
+    pads: Option<Vec<usize>>,
+    same: Option<Padding>,
+    groups: usize,
+}
+
+pub(super) fn per_axis(given: &Option<Vec<usize>>, name: &str, count: usize, least: usize) -> Result<Shape> {
+    let values = given.clone().unwrap_or_else(|| vec![least; count]);
+    ensure!(values.len() == count, "{name} must have {count} entries, but is {values:?}");
+    ensure!(values.iter().all(|value| (least..1 << 31).contains(value)), "{name} must be in {least}..2^31");
+    Ok(values.into())
+}
+
+impl Sliding {
+    pub fn read(site: &mut Site, grouped: bool) -> Result<Sliding> {
+        let [kernel, strides, dilations, pads] = ["kernel_shape", "strides", "dilations", "pads"]
+            .map(|name| site.attrs.optional::<Vec<usize>>(name));
+        let (pads, groups) = (pads?, if grouped { site.attrs.or("group", 1)? } else { 1 });
+        ensure!(groups > 0, "group must be at least 1");
+        let modes = [
+            ("NOTSET", None),
+            ("", None),
+            ("VALID", Some(None)),
+            ("SAME_UPPER", Some(Some(Padding::SameUpper))),
+            ("SAME_LOWER", Some(Some(Padding::SameLower))),
+        ];
+        let automatic = site.choice("auto_pad", &modes)?;
+        let unpadded = pads.iter().flatten().all(|&pad| pad == 0);
+        ensure!(automatic.is_none() || unpadded, "pads and auto_pad cannot both be given");
+        Ok(Sliding {
+            kernel: kernel?,
+            strides: strides?,
+            dilations: dilations?,
+            pads,
+            same: automatic.flatten(),
             groups,
+        })
+    }
+
+    pub fn over(&self, spatial: usize) -> Result<Conv> {
+        let pads = per_axis(&self.pads, "pads", 2 * spatial, 0)?;
+        let explicit = (0..spatial).map(|axis| (pads[axis], pads[axis + spatial])).collect();
+        Ok(Conv {
+            strides: per_axis(&self.strides, "strides", spatial, 1)?,
+            dilations: per_axis(&self.dilations, "dilations", spatial, 1)?,
+            padding: self.same.clone().unwrap_or(Padding::Explicit(explicit)),
+            groups: self.groups,
             channels_last: false,
-        };
-        let weights = kernel.as_ref().map_or(args[1], |kernel| {
-            let stated = args.trace.ints(&kernel.iter().map(|&size| size as i64).collect::<Vec<_>>());
-            args[1].check(
-                args[1].shape().part(2, i64::MAX).same_sizes(stated),
-                "kernel_shape must match the weights",
-            )
-        });
-        args[0].conv(weights, args.get(2).map(|bias| bias.of_rank(1, "the bias must be a vector")), conv)
+        })
+    }
+
+    /// The weights, checked against `kernel_shape`, and the convolution.
+    pub fn with<'a>(&self, weights: Val<'a>) -> Result<(Val<'a>, Conv)> {
+        let conv = self.over(weights.rank_at_least(3, "the weights")? - 2)?;
+        let Some(kernel) = &self.kernel else { return Ok((weights, conv)) };
+        let stated = weights.trace.ints(&kernel.iter().map(|&size| size as i64).collect::<Vec<_>>());
+        let agree = weights.shape().part(2, i64::MAX).same_sizes(stated);
+        Ok((weights.check(agree, "kernel_shape must match the weights"), conv))
+    }
+}
+
+pub(super) fn bias<'a>(args: &Args<'a>, index: usize) -> Option<Val<'a>> {
+    args.get(index).map(|bias| bias.of_rank(1, "the bias must be a vector"))
+}
+
+/// Each phase of the stride is a plain convolution with its share of the taps. All are computed at once, as
+/// more channels, and then interleaved.
+fn transposed<'a>(x: Val<'a>, weights: Val<'a>, conv: &Conv) -> Result<Val<'a>> {
+    let (trace, spatial) = (x.trace, conv.strides.len());
+    let int = |value: usize| trace.int(value as i64);
+    let (groups, outputs, zero) = (int(conv.groups), weights.dim(1), trace.zero(weights.dtype()));
+    let mut sizes = vec![groups, weights.dim(0) / groups, outputs];
+    let (mut weights, mut taps) = (weights, Vec::new());
+    for (index, (&stride, &dilation)) in conv.strides.iter().zip(&conv.dilations).enumerate() {
+        let (axis, kernel) = (index + 2, weights.dim(index as i64 + 2).demand_one()?.max(1) as usize);
+        taps.push(((kernel - 1).saturating_mul(dilation) / stride).min(1 << 31) + 1);
+        if dilation > 1 {
+            let spaced = weights.unsqueeze(&[axis + 1]).pad(
+                axis + 1,
+                [0, dilation - 1].map(int),
+                PadMode::Constant,
+                zero,
+            );
+            weights = spaced.reshape(weights.shape_with(axis, int(kernel) * int(dilation)));
+        }
+        weights = window(weights, axis, int(0), int(taps[index] * stride));
+        sizes.extend([taps[index], stride].map(int));
+    }
+    let pairs = || (0..spatial).map(|index| 3 + 2 * index);
+    let phases = int(conv.strides.iter().fold(1, |all, &stride| stride.saturating_mul(all)));
+    let filters = pairs().fold(weights.resized(&sizes), Val::reverse);
+    let filters =
+        filters.transpose([0].into_iter().chain(pairs().map(|axis| axis + 1)).chain([2, 1]).chain(pairs()));
+    let shape = [groups * phases * outputs, sizes[1]].into_iter().chain(taps.iter().copied().map(int));
+    let padding = Padding::Explicit(taps.iter().map(|taps| (taps - 1, taps - 1)).collect());
+    let ones = || vec![1; spatial].into();
+    let plain = Conv { strides: ones(), dilations: ones(), padding, ..conv.clone() };
+    let y = x.conv(filters.resized(&shape.collect::<Vec<_>>()), None, plain)?.move_axis(1, spatial + 1)?;
+
+    let (outer, strides) = (&y.dims()?[..=spatial], conv.strides.iter().copied().map(int));
+    let split: Vec<Val> =
+        outer.iter().copied().chain([groups]).chain(strides.clone()).chain([outputs]).collect();
+    let interleaved = (1..=spatial).flat_map(|axis| [axis, spatial + 1 + axis]);
+    let order = [0].into_iter().chain(interleaved).chain([spatial + 1, 2 * spatial + 2]);
+    let space = outer[1..].iter().zip(strides).map(|(&size, stride)| size * stride);
+    let joined: Vec<Val> = [outer[0]].into_iter().chain(space).chain([groups * outputs]).collect();
+    y.resized(&split).transpose(order).resized(&joined).move_axis(spatial + 1, 1)
+}
+
+fn conv_transpose(site: &mut Site) -> Result<Rule> {
+    let sliding = Sliding::read(site, true)?;
+    let extra = site.attrs.optional("output_padding")?;
+    let stated: Option<Vec<usize>> = site.attrs.optional("output_shape")?;
+    Ok(Rule::new(2..=3, move |args| {
+        let (weights, conv) = sliding.with(args[1])?;
+        let (x, spatial) = (args[0], conv.strides.len());
+        let extra = per_axis(&extra, "output_padding", spatial, 0)?;
+        // Some exporters list the batch and the channels too.
+        let stated =
+            stated.as_ref().map(|sizes| sizes[if sizes.len() == spatial + 2 { 2 } else { 0 }..].to_vec());
+        let stated = stated.is_some().then(|| per_axis(&stated, "output_shape", spatial, 0)).transpose()?;
+        let (mut y, int) =
+            (transposed(x.widen(), weights.widen(), &conv)?, |value: usize| args.trace.int(value as i64));
+        for (index, axis) in (2..spatial as i64 + 2).enumerate() {
+            let (stride, span) =
+                (int(conv.strides[index]), (weights.dim(axis) - 1.0) * int(conv.dilations[index]) + 1.0);
+            let full = (x.dim(axis) - 1.0) * stride + span + int(extra[index]);
+            let (start, size) = match (&conv.padding, &stated) {
+                (Padding::Explicit(pads), None) => {
+                    (int(pads[index].0), full - int(pads[index].0 + pads[index].1))
+                }
+                (padding, stated) => {
+                    let size = stated.as_ref().map_or(x.dim(axis) * stride, |sizes| int(sizes[index]));
+                    let total = (full - size).max(0.0);
+                    (if *padding == Padding::SameUpper { total / 2.0 } else { total - total / 2.0 }, size)
+                }
+            };
+            let size = size.check(size.greater_equal(0.0), "the pads are wider than the result");
+            // It is known beforehand to be long enough, unless the output is padded.
+            let within =
+                extra[index] == 0 && stated.is_none() && matches!(conv.padding, Padding::Explicit(_));
+            y = if within {
+                y.slice(axis as usize, start, start + size, 1)
+            } else {
+                window(y, axis as usize, start, size)
+            };
+        }
+        let bias =
+            bias(args, 2).map(|bias| bias.check(bias.dim(0).equal(y.dim(1)), "each channel needs one bias"));
+        Ok(bias.map_or(y, |bias| y + bias.widen().along(1, spatial + 2)).cast(x.dtype()))
+    }))
+}
+
+pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
+    Ok(Some(match op_type {
+        "Conv" => {
+            let sliding = Sliding::read(site, true)?;
+            Rule::new(2..=3, move |args| {
+                let (weights, conv) = sliding.with(args[1])?;
+                args[0].conv(weights, bias(args, 2), conv)
+            })
+        }
+        "ConvTranspose" => conv_transpose(site)?,
+        "CausalConvWithState" => {
+            let gated = site.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
+            let dilation: usize = site.attrs.or("dilation", 1)?;
+            Rule::many(2..=4, 2, move |args| {
+                let (trace, x) = (args.trace, args[0].of_rank(3, "the input must have rank 3"));
+                let kept = (args[1].dim(-1) - 1.0) * trace.int(dilation as i64);
+                let shape = x.shape_with(2, kept);
+                let past = args.get(3).map_or(trace.zero(x.dtype()).broadcast(shape), |past| {
+                    past.check(past.shape().same_sizes(shape), "past_state has the wrong shape")
+                });
+                let all = trace.concat(&[past, x], 2);
+                let conv = Conv {
+                    strides: [1][..].into(),
+                    dilations: [dilation][..].into(),
+                    padding: Padding::Explicit(vec![(0, 0)]),
+                    groups: args[1].dim(0).demand_one()? as usize,
+                    channels_last: false,
+                };
+                let y = all.conv(args[1], bias(args, 2), conv)?;
+                Ok(vec![
+                    if gated { y.precisely(|y| y * y.sigmoid()) } else { y },
+                    all.slice(2, x.dim(2), all.dim(2), 1),
+                ])
+            })
+        }
+        _ => return Ok(None),
     }))
 }

@@ -1,44 +1,124 @@
-//! ONNX's operators as rules. Each is one arm of a table, and reads the attributes that its opset defines.
+//! ONNX's operators as rules. Each is one arm of a table. An attribute that it does not read is refused.
 
 mod arrays;
+mod attention;
 mod conv;
-mod lstm;
-mod math;
+mod elementwise;
+mod indexing;
+mod losses;
+mod norms;
+mod pools;
+mod products;
+mod quantized;
+mod random;
+mod recurrent;
+mod reductions;
+mod resize;
+mod sampling;
+mod sequences;
+mod sequential;
+mod signal;
 
 use std::ops::RangeInclusive;
 
-use hilt_core::{Error, Result, error};
-use hilt_graph::{Attrs, Rule};
+use hilt_core::{DType, Error, Fact, Result, Tensor, error};
+use hilt_graph::{Attr, Attrs, Rule};
+pub use sequences::{Holder, append, list_of, stack};
 
 use super::{proto, values};
 
-/// From 19 on these operators gain only dtypes, attributes and modes, which are refused by name.
-pub const OPSETS: RangeInclusive<i64> = 13..=25;
+pub const OPSETS: RangeInclusive<i64> = 7..=29;
 pub const UNKNOWN_OP: &str = "there is no such operator";
 
 /// One use of an operator.
-struct Site {
-    opset: i64,
-    outputs: usize,
-    attrs: Attrs,
+#[derive(Default)]
+pub struct Site {
+    pub opset: i64,
+    pub outputs: usize,
+    pub attrs: Attrs,
+    /// What is known of each input, and what it holds if it is a sequence or an optional.
+    pub inputs: Vec<Option<(Fact, Option<Holder>)>>,
+    /// The attribute `type`.
+    pub declared: Option<(Fact, Option<Holder>)>,
+    /// Set by an operator whose output is a sequence or an optional.
+    pub gives: Option<Holder>,
+    /// Set by an operator whose rule takes a random key before its inputs, to its seed if it has one.
+    pub draws: Option<Option<i64>>,
+}
+
+impl Site {
+    /// The dtype of input `index`, if it is given.
+    fn dtype(&self, index: usize) -> Option<DType> {
+        Some(self.inputs.get(index)?.as_ref()?.0.dtype)
+    }
+
+    /// The dtype that attribute `name` gives, in which 0 is none.
+    fn dtype_attr(&mut self, name: &str) -> Result<Option<DType>> {
+        self.attrs.optional(name)?.filter(|&code| code != 0).map(values::dtype).transpose()
+    }
+
+    /// The value of the first of `choices` that attribute `name` has; by default, of the first of all.
+    fn choice<T: Clone>(&mut self, name: &str, choices: &[(&str, T)]) -> Result<T> {
+        let given = self.attrs.or(name, choices[0].0.to_owned())?;
+        let found = choices.iter().find(|(own, _)| *own == given);
+        found.map(|(_, value)| value.clone()).ok_or_else(|| unsupported(name, given))
+    }
+
+    /// `rule`, whose operands after the first were attributes called `names` before opset `since`.
+    fn upgraded(&mut self, since: i64, names: &[&str], rule: Rule) -> Result<Rule> {
+        if self.opset >= since {
+            return Ok(rule);
+        }
+        let operand = |name: &&str| {
+            let tensor = self.attrs.optional(name)?.map(|attr| match attr {
+                Attr::Int(value) => Ok(Tensor::scalar(value)),
+                Attr::Float(value) => Ok(Tensor::scalar(value as f32)),
+                Attr::Ints(values) => Tensor::from_slice(&[values.len()], &values),
+                Attr::Floats(values) => {
+                    Tensor::from_slice(&[values.len()], &Vec::from_iter(values.iter().map(|&x| x as f32)))
+                }
+                other => Err(error!(InvalidArgument, "attribute {name:?} cannot be {other:?}")),
+            });
+            tensor.transpose()
+        };
+        Ok(rule.with_constants(names.iter().map(operand).collect::<Result<_>>()?))
+    }
 }
 
 fn unsupported(attribute: &str, value: impl std::fmt::Debug) -> Error {
     error!(Unimplemented, "{attribute} = {value:?} is not supported")
 }
 
-pub fn rule(op_type: &str, opset: i64, node: &proto::Node) -> Result<Rule> {
+type Table = fn(&str, &mut Site) -> Result<Option<Rule>>;
+
+const TABLES: [Table; 18] = [
+    elementwise::rule,
+    arrays::rule,
+    products::rule,
+    reductions::rule,
+    indexing::rule,
+    conv::rule,
+    norms::rule,
+    pools::rule,
+    quantized::rule,
+    attention::rule,
+    recurrent::rule,
+    resize::rule,
+    sampling::rule,
+    signal::rule,
+    losses::rule,
+    random::rule,
+    sequences::rule,
+    sequential::rule,
+];
+
+pub fn rule(op_type: &str, attributes: &[proto::Attribute], site: &mut Site) -> Result<Rule> {
     // An operator that is missing altogether is reported as that, whatever its attributes.
-    let (attrs, unreadable) = values::attrs(&node.attribute)
-        .map_or_else(|error| (Attrs::default(), Some(error)), |attrs| (attrs, None));
-    let mut site = Site { opset, outputs: node.output.len(), attrs };
-    let rule = match op_type {
-        "Conv" => conv::rule(&mut site).map(Some),
-        "LSTM" => lstm::rule(&mut site).map(Some),
-        _ => math::rule(op_type, &mut site)
-            .and_then(|rule| rule.map_or_else(|| arrays::rule(op_type, &mut site), |rule| Ok(Some(rule)))),
-    };
-    let rule = rule.transpose().ok_or_else(|| error!(Unimplemented, "{UNKNOWN_OP}"))?;
-    let rule = unreadable.map_or(rule, Err)?;
-    site.attrs.finish().and(Ok(rule))
+    let unreadable = values::attrs(attributes).map(|attrs| site.attrs = attrs);
+    let declared = attributes.iter().find_map(|attribute| attribute.tp.as_ref());
+    site.declared = declared.map(values::typed).transpose()?;
+    let rule = TABLES.iter().find_map(|table| table(op_type, site).transpose());
+    let rule = rule.ok_or_else(|| error!(Unimplemented, "{UNKNOWN_OP}"))?;
+    let rule = unreadable.and(rule)?;
+    std::mem::take(&mut site.attrs).finish().and(Ok(rule))
 }

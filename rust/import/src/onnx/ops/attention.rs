@@ -1,0 +1,147 @@
+//! Attention and rotary embeddings, written as exporters decompose them, so that the planner fuses both alike.
+
+use hilt_core::prim::Reduction;
+use hilt_core::{DType, Result, ensure, error};
+use hilt_graph::library::PadMode;
+use hilt_graph::{Args, Rule, Val};
+
+use super::{Site, unsupported};
+
+const HIDDEN: f64 = f64::NEG_INFINITY;
+
+/// `[batch, heads, steps, size]`, from that or from `[batch, steps, heads * size]`.
+fn split_heads(x: Val, heads: Option<usize>) -> Result<Val> {
+    if x.rank()? != 3 {
+        return Ok(x.of_rank(4, "the inputs must have rank 3 or 4"));
+    }
+    let heads =
+        heads.ok_or_else(|| error!(InvalidArgument, "an input of rank 3 needs its number of heads"))?;
+    let heads = x.trace.int(heads as i64);
+    Ok(x.resized(&[x.dim(0), x.dim(1), heads, x.dim(2) / heads]).transpose([0, 2, 1, 3]))
+}
+
+/// `y` in the form that `x` was given in.
+fn join_heads<'a>(y: Val<'a>, x: Val<'a>) -> Result<Val<'a>> {
+    Ok(if x.rank()? == 3 {
+        y.transpose([0, 2, 1, 3]).resized(&[y.dim(0), y.dim(2), y.dim(1) * y.dim(3)])
+    } else {
+        y
+    })
+}
+
+struct Attention {
+    heads: [Option<usize>; 2],
+    scale: Option<f64>,
+    softcap: f64,
+    /// How far back and how far ahead a query sees.
+    reach: [Option<i64>; 2],
+    precision: Option<DType>,
+    /// Which stage of the scores is the last output.
+    shown: usize,
+}
+
+impl Attention {
+    /// What is added to the scores, if anything.
+    fn bias<'a>(&self, args: &Args<'a>, queries: Val<'a>, keys: Val<'a>) -> Result<Option<Val<'a>>> {
+        let (trace, dtype) = (args.trace, args[0].dtype());
+        let hiding = |seen: Val<'a>| seen.select(trace.zero(dtype), HIDDEN);
+        let mut parts = Vec::new();
+        if let Some(mask) = args.get(3) {
+            let mask = if mask.dtype() == DType::Bool { hiding(mask) } else { mask.cast(dtype) };
+            let (last, short) = (mask.rank_at_least(1, "the mask")? - 1, (keys - mask.dim(-1)).max(0.0));
+            parts.push(mask.pad(last, [trace.int(0), short], PadMode::Constant, trace.number(HIDDEN, dtype)));
+        }
+        let lengths = args.get(6).map(|lengths| lengths.index().along(0, 4));
+        parts.extend(lengths.map(|lengths| hiding(keys.iota().less(lengths))));
+        let earlier =
+            lengths.map_or(args.get(4).map_or(trace.int(0), |past| past.dim(2)), |lengths| lengths - queries);
+        let ahead = keys.iota() - queries.iota().unsqueeze(&[1]) - earlier;
+        parts.extend(self.reach[0].map(|back| hiding(ahead.greater_equal(trace.int(-back)))));
+        parts.extend(self.reach[1].map(|forward| hiding(ahead.less_equal(trace.int(forward)))));
+        Ok(parts.into_iter().reduce(|sum, part| sum + part))
+    }
+
+    fn lower<'a>(&self, args: &Args<'a>) -> Result<Vec<Val<'a>>> {
+        ensure!(args.get(4).is_some() == args.get(5).is_some(), "past_key and past_value go together");
+        ensure!(args.get(4).and(args.get(6)).is_none(), "nonpad_kv_seqlen cannot be given with a past");
+        let (trace, q) = (args.trace, split_heads(args[0], self.heads[0])?);
+        let present = |index: usize| {
+            let new = split_heads(args[index], self.heads[1])?;
+            Ok::<_, hilt_core::Error>(args.get(index + 3).map_or(new, |past| trace.concat(&[past, new], 2)))
+        };
+        let (keys, values) = (present(1)?, present(2)?);
+        let [k, v] = [keys, values].map(|x| {
+            let [batch, heads, steps, size] = [0, 1, 2, 3].map(|axis| x.dim(axis));
+            let repeated =
+                x.unsqueeze(&[2]).broadcast(trace.vector(&[batch, heads, q.dim(1) / heads, steps, size]));
+            repeated.resized(&[batch, q.dim(1), steps, size])
+        });
+        // Each side takes a root of the scale, so that halves do not overflow.
+        let own = q.dim(3).cast(DType::F32).sqrt().reciprocal();
+        let scale = self.scale.map_or(own, |scale| trace.number(scale, DType::F32));
+        let [left, right] =
+            [scale.abs().sqrt() * scale.sign(), scale.abs().sqrt()].map(|root| root.cast(q.dtype()));
+        let product = (q * left).matmul(k.transpose_matrix()? * right);
+        let capped =
+            if self.softcap > 0.0 { (product / self.softcap).tanh() * self.softcap } else { product };
+        let bias = self.bias(args, q.dim(2), k.dim(2))?;
+        let scores = bias.map_or(capped, |bias| capped + bias);
+        let mut weights = scores.cast(self.precision.unwrap_or(q.dtype())).softmax(3, false).cast(q.dtype());
+        if let Some(bias) = bias {
+            let seen = bias.reduce_keeping(Reduction::Max, &[bias.rank()? - 1]);
+            weights = seen.equal(HIDDEN).select(trace.zero(q.dtype()), weights);
+        }
+        let y = join_heads(weights.cast(v.dtype()).matmul(v).cast(q.dtype()), args[0])?;
+        Ok(vec![y, keys, values, [product, capped, scores, weights][self.shown]])
+    }
+}
+
+fn rotary<'a>(args: &Args<'a>, heads: Option<usize>, interleaved: bool, width: usize) -> Result<Val<'a>> {
+    let (trace, x) = (args.trace, split_heads(args[0], heads)?);
+    let (start, end) = (trace.int(0), if width == 0 { x.dim(3) } else { trace.int(width as i64) });
+    let (turned, half) = (x.slice(3, start, end, 1), end / 2.0);
+    let [cos, sin] = [args[1], args[2]].map(|cache| {
+        let own = args.get(3).map_or(cache, |positions| cache.gather(positions, 0, 0, false));
+        own.check(own.dim(-1).equal(half), "the caches must be half as wide as what is turned")
+            .unsqueeze(&[1])
+    });
+    let y = if interleaved {
+        let [a, b] = [0, 1].map(|first| turned.slice(3, trace.int(first), end, 2));
+        let pairs = [a * cos - b * sin, a * sin + b * cos].map(|part| part.unsqueeze(&[4]));
+        trace.concat(&pairs, 4).reshape(turned.shape())
+    } else {
+        let [cos, sin] = [cos, sin].map(|part| trace.concat(&[part, part], 3));
+        turned * cos
+            + trace.concat(&[-turned.slice(3, half, end, 1), turned.slice(3, start, half, 1)], 3) * sin
+    };
+    join_heads(if width == 0 { y } else { trace.concat(&[y, x.slice(3, end, x.dim(3), 1)], 3) }, args[0])
+}
+
+pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
+    let attrs = &mut site.attrs;
+    Ok(Some(match op_type {
+        "Attention" => {
+            let [back, ahead] = [attrs.or("left_window_size", -1)?, attrs.or("right_window_size", -1i64)?];
+            ensure!(back.min(ahead) >= -1, "a window's size cannot be below -1");
+            let ahead = if attrs.or("is_causal", false)? { 0 } else { ahead };
+            let attention = Attention {
+                heads: [attrs.optional("q_num_heads")?, attrs.optional("kv_num_heads")?],
+                scale: attrs.optional("scale")?,
+                softcap: attrs.or("softcap", 0.0)?,
+                reach: [back, ahead].map(|reach| (reach >= 0).then_some(reach)),
+                shown: attrs.or("qk_matmul_output_mode", 0)?,
+                precision: site.dtype_attr("softmax_precision")?,
+            };
+            if attention.shown > 3 {
+                return Err(unsupported("qk_matmul_output_mode", attention.shown));
+            }
+            Rule::many(3..=7, 4, move |args| attention.lower(args))
+        }
+        "RotaryEmbedding" => {
+            let (heads, interleaved) = (attrs.optional("num_heads")?, attrs.or("interleaved", false)?);
+            let width = attrs.or("rotary_embedding_dim", 0)?;
+            Rule::new(3..=4, move |args| rotary(args, heads, interleaved, width))
+        }
+        _ => return Ok(None),
+    }))
+}

@@ -1,0 +1,175 @@
+//! Arithmetic, logic and activations.
+
+use hilt_core::{DType, Result, ensure, error};
+use hilt_graph::{Attrs, Rule, Val, ops};
+
+use super::Site;
+
+/// The exponent may be of another dtype than the base, which the result has.
+fn pow<'a>(base: Val<'a>, exponent: Val<'a>) -> Val<'a> {
+    match (base.dtype(), exponent.dtype()) {
+        (own, other) if own == other => base.pow(exponent),
+        (own, other) if own.is_int() && other.is_int() => base.index().pow(exponent.index()).cast(own),
+        (own, _) if exponent.is_literally(2.0) => base.pow(exponent.cast(own)),
+        (own, _) => base.cast(DType::F64).pow(exponent.cast(DType::F64)).cast(own),
+    }
+}
+
+/// The remainder with the sign of `x`.
+fn fmod<'a>(x: Val<'a>, y: Val<'a>) -> Val<'a> {
+    if x.dtype().is_int() { x - x / y * y } else { x.sign() * x.abs().floor_mod(y.abs()) }
+}
+
+/// A shift by less than nothing, or by all the bits, leaves only what the sign fills in.
+fn shift<'a>(x: Val<'a>, by: Val<'a>, left: bool) -> Val<'a> {
+    let (trace, dtype) = (x.trace, x.typed("integers", DType::is_int).dtype());
+    let bits = 8 * dtype.size() - usize::from(!left && !dtype.is_unsigned());
+    let within = by.greater_equal(0.0) & by.less(bits as f64);
+    let factor = trace.number(2.0, dtype).pow(within.select(by, 0.0));
+    match left {
+        true => within.select(x * factor, 0.0),
+        false => within.select(x.floor_div(factor), -x.less(0.0).cast(dtype)),
+    }
+}
+
+fn cast(x: Val, dtype: DType) -> Result<Val> {
+    let converts_text = dtype.is_object() != x.dtype().is_object();
+    ensure!(!converts_text, Unimplemented, "casts to and from strings are not supported");
+    Ok(x.cast(dtype))
+}
+
+fn variadic(join: for<'a> fn(Val<'a>, Val<'a>) -> Val<'a>) -> Rule {
+    Rule::new(1..=Rule::ANY, move |args| Ok(args.all()[1..].iter().copied().fold(args[0], join)))
+}
+
+/// A function of floats, of which halves are rounded once.
+fn formula(body: impl for<'a> Fn(Val<'a>) -> Val<'a> + Send + Sync + 'static) -> Rule {
+    Rule::unary(move |x| x.precisely(&body))
+}
+
+/// The activation of the first operand, times the second.
+fn gated(activation: impl for<'a> Fn(Val<'a>) -> Val<'a> + Send + Sync + 'static) -> Rule {
+    Rule::binary(move |a, b| {
+        let b = b.check(a.shape().same_sizes(b.shape()), "the inputs must have one shape");
+        a.precisely(|a| activation(a) * b.widen())
+    })
+}
+
+pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
+    let same_as = |tensorflow: &str| ops::rule(tensorflow, Attrs::default());
+    let attrs = &mut site.attrs;
+    Ok(Some(match op_type {
+        "Abs" | "Neg" | "Sign" | "Sqrt" | "Exp" | "Log" | "Log1p" | "Sin" | "Cos" | "Tanh" => {
+            same_as(op_type)?
+        }
+        "Erf" | "Floor" | "Ceil" | "Round" | "Relu" | "Sigmoid" | "Softplus" => same_as(op_type)?,
+        "Sub" | "Mul" | "Equal" | "Less" | "Greater" => same_as(op_type)?,
+        "BitwiseAnd" | "BitwiseOr" | "BitwiseXor" => same_as(op_type)?,
+        "Not" | "And" | "Or" | "Xor" => same_as(&format!("Logical{op_type}"))?,
+        "Add" => same_as("AddV2")?,
+        "StringConcat" => Rule::binary(|x, y| x.typed("strings", |dtype| dtype == DType::String) + y),
+        "LessOrEqual" => same_as("LessEqual")?,
+        "GreaterOrEqual" => same_as("GreaterEqual")?,
+        "BitwiseNot" => same_as("Invert")?,
+        "IsNaN" => same_as("IsNan")?,
+        "Where" => same_as("SelectV2")?,
+        "Div" => Rule::binary(|x, y| x / y),
+        "Pow" => Rule::binary(pow),
+        "Mod" if attrs.or("fmod", false)? => Rule::binary(fmod),
+        "Mod" => same_as("FloorMod")?,
+        "BitShift" => {
+            ensure!(
+                attrs.0.iter().any(|(name, _)| name == "direction"),
+                "attribute \"direction\" is missing"
+            );
+            let left = site.choice("direction", &[("LEFT", true), ("RIGHT", false)])?;
+            Rule::binary(move |x, by| shift(x, by, left))
+        }
+        "IsInf" => {
+            let signs = [attrs.or("detect_negative", true)?, attrs.or("detect_positive", true)?];
+            Rule::unary(move |x| {
+                let [low, high] = [-1.0, 1.0].map(|sign| sign * f64::INFINITY);
+                let ends = [(signs[0], low), (signs[1], high)];
+                let [low, high] = ends.map(|(wanted, end)| if wanted { end } else { f64::NAN });
+                x.typed("floats", DType::is_float).equal(low) | x.equal(high)
+            })
+        }
+        "Max" => variadic(|x, y| x.max(y)),
+        "Min" => variadic(|x, y| x.min(y)),
+        "Sum" => variadic(|x, y| x + y),
+        "Mean" => Rule::new(1..=Rule::ANY, |args| {
+            let all = args.all();
+            Ok(args[0].precisely(|x| all[1..].iter().fold(x, |sum, x| sum + x.widen()) / all.len() as f64))
+        }),
+        "Clip" => {
+            let rule = Rule::new(1..=3, |args| {
+                let limit = |index| args.get(index).map(|limit: Val| limit.only().cast(args[0].dtype()));
+                let x = limit(1).map_or(args[0], |low| args[0].max(low));
+                Ok(limit(2).map_or(x, |high| x.min(high)))
+            });
+            site.upgraded(11, &["min", "max"], rule)?
+        }
+        "Cast" | "CastLike" => {
+            // These concern only 8-bit floats, which are refused.
+            attrs.optional::<bool>("saturate")?;
+            attrs.optional::<String>("round_mode")?;
+            if op_type == "CastLike" {
+                return Ok(Some(Rule::new(2..=2, |args| cast(args[0], args[1].dtype())).like(1)));
+            }
+            let dtype = site.dtype_attr("to")?;
+            let dtype = dtype.ok_or_else(|| error!(InvalidArgument, "attribute \"to\" is missing"))?;
+            Rule::new(1..=1, move |args| cast(args[0], dtype)).giving(dtype)
+        }
+
+        "Reciprocal" => formula(|x| x.reciprocal()),
+        "Expm1" => formula(|x| x.expm1()),
+        "Tan" => formula(|x| x.sin() / x.cos()),
+        "Asin" => formula(|x| (x / ((-x + 1.0) * (x + 1.0)).sqrt()).atan()),
+        "Acos" => formula(|x| ((-x + 1.0) / (x + 1.0)).sqrt().atan() * 2.0),
+        "Atan" => formula(|x| x.atan()),
+        "Sinh" => formula(|x| x.tanh() * x.cosh()),
+        "Cosh" => formula(|x| x.cosh()),
+        "Asinh" => formula(|x| x.asinh()),
+        "Acosh" => formula(|x| x.acosh()),
+        "Atanh" => formula(|x| (x.log1p() - (-x).log1p()) * 0.5),
+
+        "Softsign" => formula(|x| x / (x.abs() + 1.0)),
+        "Mish" => formula(|x| x * x.softplus().tanh()),
+        "HardSwish" => formula(|x| x * x.hard_sigmoid(1.0 / 6.0, 0.5)),
+        "PRelu" => Rule::binary(|x, slope| x.less(0.0).select(x * slope, x)),
+        "HardSigmoid" => {
+            let (alpha, beta) = (attrs.or("alpha", 0.2)?, attrs.or("beta", 0.5)?);
+            formula(move |x| x.hard_sigmoid(alpha, beta))
+        }
+        "LeakyRelu" => {
+            let alpha = attrs.or("alpha", 0.01)?;
+            formula(move |x| x.leaky_relu(alpha))
+        }
+        "Selu" => {
+            let (alpha, gamma) = (attrs.or("alpha", 1.673_263_192)?, attrs.or("gamma", 1.050_701_022)?);
+            formula(move |x| x.elu(alpha) * gamma)
+        }
+        "Elu" | "Celu" | "ThresholdedRelu" | "Swish" | "SwiGLU" => {
+            let alpha = attrs.or("alpha", 1.0)?;
+            match op_type {
+                "Elu" => formula(move |x| x.elu(alpha)),
+                "Celu" => formula(move |x| x.max(0.0) + ((x / alpha).expm1() * alpha).min(0.0)),
+                "ThresholdedRelu" => formula(move |x| x.greater(alpha).select(x, 0.0)),
+                "Swish" => formula(move |x| x * (x * alpha).sigmoid()),
+                _ => gated(move |x| x * (x * alpha).sigmoid()),
+            }
+        }
+        "Gelu" | "GeGLU" => {
+            let rough = site.choice("approximate", &[("none", false), ("tanh", true)])?;
+            if op_type == "Gelu" { formula(move |x| x.gelu(rough)) } else { gated(move |x| x.gelu(rough)) }
+        }
+        "Shrink" => {
+            let (bias, limit) = (attrs.or("bias", 0.0)?, attrs.or("lambd", 0.5)?);
+            Rule::unary(move |given| {
+                let x = if given.dtype().is_int() { given.cast(DType::F64) } else { given.widen() };
+                x.less(-limit).select(x + bias, x.greater(limit).select(x - bias, 0.0)).cast(given.dtype())
+            })
+        }
+        _ => return Ok(None),
+    }))
+}

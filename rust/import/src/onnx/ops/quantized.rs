@@ -1,0 +1,152 @@
+//! Quantisation, and products of bytes.
+
+use hilt_core::prim::Reduction::{Max, Min, Sum};
+use hilt_core::{DType, Result, ensure};
+use hilt_graph::library::axis;
+use hilt_graph::{Args, Rule, Val};
+
+use super::Site;
+use super::conv::{Sliding, bias};
+use super::products::matmul;
+
+/// A scale or a zero point for all of `x`, for each entry along an axis, or for each `block` of entries.
+fn spread<'a>(given: Val<'a>, x: Val<'a>, along: i64, block: usize) -> Result<Val<'a>> {
+    if given.rank()? == 0 || (block == 0 && given.size().demand_one()? == 1) {
+        return Ok(given.only());
+    }
+    let (axis, size) = (axis(along, x.rank()?)?, x.dim(along));
+    if block > 0 {
+        return Ok(given.gather(size.iota() / x.trace.int(block as i64), axis, 0, false));
+    }
+    Ok(given.resized(&[size]).along(axis, x.rank()?))
+}
+
+/// Rounds to the nearest that `dtype` holds.
+fn quantize<'a>(steps: Val<'a>, zero: Option<Val<'a>>, dtype: DType) -> Val<'a> {
+    let count = 2f64.powi(8 * dtype.size() as i32);
+    let low = if dtype.is_unsigned() { 0.0 } else { -count / 2.0 };
+    let whole = steps.widen().round();
+    let shifted = zero.map_or(whole, |zero| whole + zero.cast(whole.dtype()));
+    shifted.clamp(low, low + count - 1.0).cast(dtype).typed("an integer type", DType::is_int)
+}
+
+/// `zero`, unless it is left out or is known to be all zeros.
+fn offset(zero: Option<Val>) -> Option<Val> {
+    zero.filter(|zero| !zero.cast(DType::Bool).flat().reduce(Max, &[0]).is_literally(0.0))
+}
+
+/// `(a - a_zero)(b - b_zero)`, multiplied out so that the product is one of bytes.
+fn product<'a>(a: Val<'a>, b: Val<'a>, zeros: [Option<Val<'a>>; 2]) -> Val<'a> {
+    let [a_zero, b_zero] = zeros.map(|zero| offset(zero).map(|zero| zero.cast(DType::I32)));
+    let total = |x: Val<'a>, from_end: usize| {
+        let axis =
+            x.rank().map(|rank| x.cast(DType::I32).reduce_keeping(Sum, &[rank.saturating_sub(from_end)]));
+        x.trace.or_fail(axis)
+    };
+    let y = a.byte_matmul(b);
+    let y = b_zero.map_or(y, |zero| y - total(a, 1) * zero);
+    let columns = b_zero.map_or(total(b, 2), |zero| total(b, 2) - zero * a.dim(-1).cast(DType::I32));
+    a_zero.map_or(y, |zero| y - zero * columns)
+}
+
+/// A left operand's scale or zero point, of which a vector has an entry for each row.
+fn by_row(given: Val) -> Result<Val> {
+    Ok(if given.rank()? == 1 { given.unsqueeze(&[1]) } else { given })
+}
+
+fn integer_matmul<'a>(args: &Args<'a>, [a, b, a_zero, b_zero]: [usize; 4]) -> Result<Val<'a>> {
+    let zeros = [args.get(a_zero).map(by_row).transpose()?, args.get(b_zero)];
+    matmul(args[a], args[b], |a, b| product(a, b, zeros))
+}
+
+fn integer_conv<'a>(
+    args: &Args<'a>,
+    [x, weights, x_zero, w_zero]: [usize; 4],
+    sliding: &Sliding,
+) -> Result<Val<'a>> {
+    let (trace, x, (weights, conv)) = (args.trace, args[x], sliding.with(args[weights])?);
+    let x_zero = args.get(x_zero).map_or(trace.zero(x.dtype()), Val::only);
+    let w_zero = args.get(w_zero).map(|zero| zero.flat().broadcast(weights.shape().part(0, 1)));
+    // `float32` holds every sum of this many products exactly, and has the faster kernels for short ones.
+    if weights.shape().part(1, i64::MAX).product().demand_one()? <= (1 << 24) / (255 * 255) {
+        let [x, x_zero, filters] = [x, x_zero, weights].map(|part| part.cast(DType::F32));
+        let filters =
+            w_zero.map_or(filters, |zero| filters - zero.cast(DType::F32).along(0, conv.strides.len() + 2));
+        return Ok((x - x_zero).conv(filters, None, conv)?.cast(DType::I32));
+    }
+    let groups = trace.int(conv.groups as i64);
+    let zeros =
+        [Some(x_zero), w_zero.map(|zero| zero.resized(&[groups, trace.int(1), weights.dim(0) / groups]))];
+    x.conv_by(weights, &conv, x_zero, |rows, filters| product(rows, filters, zeros))
+}
+
+pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
+    Ok(Some(match op_type {
+        "QuantizeLinear" => {
+            let (along, block) = (site.attrs.or("axis", 1)?, site.attrs.or("block_size", 0)?);
+            // It concerns only 8-bit floats, which are refused.
+            site.attrs.optional::<bool>("saturate")?;
+            let (stated, precision) = (site.dtype_attr("output_dtype")?, site.dtype_attr("precision")?);
+            let dtype = site.dtype(2).or(stated).unwrap_or(DType::U8);
+            ensure!(
+                stated.is_none_or(|stated| stated == dtype),
+                "output_dtype must be that of the zero point"
+            );
+            Rule::new(2..=3, move |args| {
+                let (x, precision) = (args[0], precision.unwrap_or(args[1].dtype()));
+                let zero = args.get(2).map(|zero| spread(zero, x, along, block)).transpose()?;
+                Ok(quantize(
+                    x.cast(precision) / spread(args[1], x, along, block)?.cast(precision),
+                    zero,
+                    dtype,
+                ))
+            })
+            .giving(dtype)
+        }
+        "DequantizeLinear" => {
+            let (along, block) = (site.attrs.or("axis", 1)?, site.attrs.or("block_size", 0)?);
+            let dtype = site.dtype_attr("output_dtype")?.or(site.dtype(1)).unwrap_or(DType::F32);
+            Rule::new(2..=3, move |args| {
+                let (x, scale) = (args[0].cast(DType::F32), spread(args[1], args[0], along, block)?);
+                let zero = offset(args.get(2)).map(|zero| spread(zero, x, along, block)).transpose()?;
+                Ok((zero.map_or(x, |zero| x - zero.cast(DType::F32)) * scale.cast(DType::F32)).cast(dtype))
+            })
+            .giving(dtype)
+        }
+        "DynamicQuantizeLinear" => Rule::many(1..=1, 3, |args| {
+            let (x, all) = (args[0], (0..args[0].rank()?).collect::<Vec<_>>());
+            let (low, high) = (x.reduce(Min, &all).min(0.0), x.reduce(Max, &all).max(0.0));
+            let scale = high.equal(low).select(args.trace.number(1.0, x.dtype()), (high - low) / 255.0);
+            let zero = quantize(-low / scale, None, DType::U8);
+            Ok(vec![quantize(x / scale, Some(zero), DType::U8), scale, zero])
+        })
+        .giving_from(0, DType::U8)
+        .giving_from(1, DType::F32)
+        .giving(DType::U8),
+        "MatMulInteger" => Rule::new(2..=4, |args| integer_matmul(args, [0, 1, 2, 3])).giving(DType::I32),
+        "QLinearMatMul" => Rule::new(8..=8, |args| {
+            let [a, b, y] = [by_row(args[1])?, args[4], args[6]].map(|scale| scale.cast(DType::F32));
+            let sums = integer_matmul(args, [0, 3, 2, 5])?.cast(DType::F32);
+            let factor = a * b / y.only();
+            let factor = if factor.size().demand_one()? == 1 { factor.only() } else { factor };
+            Ok(quantize(sums * factor, Some(args[7].only()), args[7].dtype()))
+        })
+        .like(7),
+        "ConvInteger" => {
+            let sliding = Sliding::read(site, true)?;
+            Rule::new(2..=4, move |args| integer_conv(args, [0, 1, 2, 3], &sliding)).giving(DType::I32)
+        }
+        "QLinearConv" => {
+            let sliding = Sliding::read(site, true)?;
+            Rule::new(8..=9, move |args| {
+                let (sums, rank) =
+                    (integer_conv(args, [0, 3, 2, 5], &sliding)?, args[0].rank_at_least(3, "the input")?);
+                let sums = bias(args, 8).map_or(sums, |bias| sums + bias.along(1, rank));
+                let factor = (args[1].only() * args[4].flat() / args[6].only()).along(1, rank);
+                Ok(quantize(sums.cast(DType::F32) * factor, Some(args[7].only()), args[7].dtype()))
+            })
+            .like(7)
+        }
+        _ => return Ok(None),
+    }))
+}

@@ -1,0 +1,212 @@
+//! `LSTM`, `GRU` and `RNN`. The input's share of every step is one matrix product; only the recurrence is
+//! sequential. All three use the primitive of four gates, and keep in its cell whatever state they have.
+
+use std::sync::Arc;
+
+use hilt_core::prim::{Lstm, Product};
+use hilt_core::{DType, Prim, Result, ensure, error};
+use hilt_graph::{Args, Attrs, Rule, Trace, Val};
+
+use super::{Site, unsupported};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// With `coupled`, the forget gate is one less the input gate.
+    Lstm {
+        coupled: bool,
+    },
+    /// With `linear`, the reset gate applies after the candidate's product rather than before.
+    Gru {
+        linear: bool,
+    },
+    Plain,
+}
+
+impl Kind {
+    /// For the input's and the state's weights, the block of ONNX's that each gate takes, if any.
+    fn blocks(self) -> [[Option<i64>; 4]; 2] {
+        match self {
+            Kind::Lstm { .. } => [[0, 1, 2, 3].map(Some); 2],
+            Kind::Gru { .. } => [[Some(0), Some(1), Some(2), None], [Some(0), Some(1), None, Some(2)]],
+            Kind::Plain => [[Some(0), None, None, None]; 2],
+        }
+    }
+}
+
+type Activation = Box<dyn for<'a> Fn(Val<'a>) -> Val<'a>>;
+
+/// Each function takes the next alpha, and the next beta, only if it has one.
+fn activations(attrs: &mut Attrs, defaults: Vec<&str>) -> Result<Vec<Activation>> {
+    let names: Vec<String> = attrs.or("activations", defaults.iter().map(|&name| name.into()).collect())?;
+    // The specification's own default for an RNN has two, also for one direction.
+    let suit = names.len() == defaults.len() || (defaults.len(), names.len()) == (1, 2);
+    ensure!(suit, "expected {} activations, but got {}", defaults.len(), names.len());
+    let mut alphas = attrs.or("activation_alpha", Vec::<f64>::new())?.into_iter();
+    let mut betas = attrs.or("activation_beta", Vec::<f64>::new())?.into_iter();
+    let activation = |name: &String| {
+        let next = |list: &mut dyn Iterator<Item = f64>, default: Option<f64>| {
+            list.next()
+                .or(default)
+                .ok_or_else(|| error!(InvalidArgument, "activation {name:?} needs an alpha and a beta"))
+        };
+        let (alpha, beta) = match name.as_str() {
+            "LeakyRelu" => (next(&mut alphas, Some(0.01))?, 0.0),
+            "ThresholdedRelu" | "Elu" => (next(&mut alphas, Some(1.0))?, 0.0),
+            "HardSigmoid" => (next(&mut alphas, Some(0.2))?, next(&mut betas, Some(0.5))?),
+            "Affine" | "ScaledTanh" => (next(&mut alphas, None)?, next(&mut betas, None)?),
+            _ => (0.0, 0.0),
+        };
+        Ok::<Activation, _>(match name.as_str() {
+            "Sigmoid" => Box::new(|x| x.sigmoid()),
+            "Tanh" => Box::new(|x| x.tanh()),
+            "Relu" => Box::new(|x| x.relu()),
+            "Softplus" => Box::new(|x| x.softplus()),
+            "Softsign" => Box::new(|x| x / (x.abs() + 1.0)),
+            "LeakyRelu" => Box::new(move |x| x.leaky_relu(alpha)),
+            "ThresholdedRelu" => Box::new(move |x| x.greater(alpha).select(x, 0.0)),
+            "Elu" => Box::new(move |x| x.elu(alpha)),
+            "HardSigmoid" => Box::new(move |x| x.hard_sigmoid(alpha, beta)),
+            "Affine" => Box::new(move |x| x * alpha + beta),
+            "ScaledTanh" => Box::new(move |x| (x * beta).tanh() * alpha),
+            other => return Err(unsupported("activation", other)),
+        })
+    };
+    names.iter().map(activation).collect()
+}
+
+/// An LSTM's gates and peepholes are in ONNX's order: input, output, forget, and then the candidate cell.
+fn recurrence(
+    kind: Kind,
+    functions: &[Activation],
+    clip: Option<f64>,
+    peepholes: bool,
+    reverse: bool,
+) -> Result<Arc<Lstm>> {
+    fn clipped(x: Val, clip: Option<f64>) -> Val {
+        clip.map_or(x, |limit| x.clamp(-limit, limit))
+    }
+    fn gate<'a>(operands: &[Val<'a>], index: usize, clip: Option<f64>, peepholes: bool) -> Val<'a> {
+        let x = operands[index];
+        clipped(if peepholes && index < 3 { x + operands[5 + index] * operands[4] } else { x }, clip)
+    }
+    let f = &functions[0];
+    let cell = Trace::program(8, |operands| {
+        let (first, state) = (f(gate(operands, 0, clip, peepholes)), operands[4]);
+        match kind {
+            Kind::Lstm { coupled } => {
+                let forget = if coupled { -first + 1.0 } else { f(gate(operands, 2, clip, peepholes)) };
+                forget * state + first * functions[1](gate(operands, 3, clip, peepholes))
+            }
+            Kind::Gru { linear } => {
+                let recurrent =
+                    if linear { f(gate(operands, 1, clip, false)) * operands[3] } else { operands[3] };
+                (-first + 1.0) * functions[1](clipped(operands[2] + recurrent, clip)) + first * state
+            }
+            Kind::Plain => first,
+        }
+    })?;
+    let hidden = Trace::program(8, |operands| match kind {
+        Kind::Lstm { .. } => f(gate(operands, 1, clip, peepholes)) * functions[2](operands[4]),
+        _ => operands[4],
+    })?;
+    let reset =
+        || Trace::program(8, |operands| f(gate(operands, 1, clip, false)) * operands[4]).map(Arc::new);
+    let reset = (kind == Kind::Gru { linear: false }).then(reset).transpose()?;
+    Ok(Arc::new(Lstm { cell: Arc::new(cell), hidden: Arc::new(hidden), reset, reverse }))
+}
+
+/// `directions` has each direction's recurrence without and with peepholes.
+fn lower<'a>(
+    args: &Args<'a>,
+    kind: Kind,
+    directions: &[[Arc<Lstm>; 2]],
+    stated_units: Option<i64>,
+    batch_first: bool,
+) -> Result<Vec<Val<'a>>> {
+    let (trace, dtype) = (args.trace, args[0].dtype());
+    ensure!(dtype != DType::F64, Unimplemented, "float64 is not supported");
+    let swap = |x: Val<'a>| if batch_first { x.transpose([1, 0, 2]) } else { x };
+    let x = swap(args[0].of_rank(3, "X must have rank 3").widen());
+    let (steps, batch, count) = (x.dim(0), x.dim(1), trace.int(directions.len() as i64));
+    let units = stated_units.map_or_else(|| args[2].dim(-1), |units| trace.int(units));
+    let rows = units * kind.blocks()[0].iter().flatten().count() as f64;
+    let as_gates = |all: Val<'a>, side: usize| {
+        let block = |index: i64| all.slice(0, units * index as f64, units * (index + 1) as f64, 1);
+        let zeros = trace.zero(DType::F32).broadcast(block(0).shape());
+        match kind {
+            Kind::Lstm { .. } => all,
+            _ => trace.concat(&kind.blocks()[side].map(|own| own.map_or(zeros, block)), 0),
+        }
+    };
+    // An operand that is left out is zeros.
+    let operand = |index: usize, name: &str, sizes: &[Val<'a>]| {
+        let sizes = trace.vector(sizes);
+        let checked = |given: Val<'a>| {
+            given.check(given.shape().same_sizes(sizes), &format!("{name} has the wrong shape")).widen()
+        };
+        args.get(index).map_or_else(|| trace.zero(DType::F32).broadcast(sizes), checked)
+    };
+    let w = args[1]
+        .check(args[1].shape().part(0, -1).same_sizes(trace.vector(&[count, rows])), "W has the wrong shape")
+        .widen();
+    let r = operand(2, "R", &[count, rows, units]);
+    let biases = operand(3, "B", &[count, rows * 2.0]);
+    let state_sizes = if batch_first { [batch, count, units] } else { [count, batch, units] };
+    let [h, c] =
+        [(5, "initial_h"), (6, "initial_c")].map(|(index, name)| swap(operand(index, name, &state_sizes)));
+    let c = if matches!(kind, Kind::Lstm { .. }) { c } else { h };
+    let peepholes = operand(7, "P", &[count, units * 3.0]);
+    let lengths = args.get(4).map_or_else(|| steps.broadcast(trace.vector(&[batch])), Val::index);
+
+    let mut outputs = [Vec::new(), Vec::new(), Vec::new()];
+    for (index, variants) in directions.iter().enumerate() {
+        let own = |x: Val<'a>| x.at(index as i64);
+        let halves = own(biases).split(0, &[rows; 2]);
+        let projected = x.matmul(as_gates(own(w), 0).transpose([1, 0]))
+            + (as_gates(halves[0], 0) + as_gates(halves[1], 1));
+        let prim = Prim::Lstm(variants[usize::from(args.get(7).is_some())].clone(), Product::default());
+        let peepholes = own(peepholes).reshape(trace.vector(&[trace.int(3), units]));
+        let all = projected
+            .then(prim, &[as_gates(own(r), 1).transpose([1, 0]), own(h), own(c), lengths, peepholes]);
+        outputs[0].push(all.part(0, -2).unsqueeze(&[1]));
+        for (last, start) in outputs[1..].iter_mut().zip([-2, -1]) {
+            let state = all.at(start).unsqueeze(&[0]);
+            // A sequence with no steps ends in zeros, as in onnxruntime.
+            last.push(args.get(4).map_or(state, |_| lengths.greater(0.0).unsqueeze(&[1]).select(state, 0.0)));
+        }
+    }
+    let join = |parts: &[Val<'a>], axis| if let [only] = parts { *only } else { trace.concat(parts, axis) };
+    let y = join(&outputs[0], 1);
+    let y = if batch_first { y.transpose([2, 0, 1, 3]) } else { y };
+    Ok([y, swap(join(&outputs[1], 0)), swap(join(&outputs[2], 0))].map(|output| output.cast(dtype)).into())
+}
+
+pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
+    let (kind, defaults): (_, &[&str]) = match op_type {
+        "LSTM" => {
+            (Kind::Lstm { coupled: site.attrs.or("input_forget", false)? }, &["Sigmoid", "Tanh", "Tanh"])
+        }
+        "GRU" => (Kind::Gru { linear: site.attrs.or("linear_before_reset", false)? }, &["Sigmoid", "Tanh"]),
+        "RNN" => (Kind::Plain, &["Tanh"]),
+        _ => return Ok(None),
+    };
+    let directions = [("forward", &[false][..]), ("reverse", &[true]), ("bidirectional", &[false, true])];
+    let (reversed, attrs) = (site.choice("direction", &directions)?, &mut site.attrs);
+    let batch_first = match attrs.or("layout", 0i64)? {
+        layout @ (0 | 1) => layout == 1,
+        other => return Err(unsupported("layout", other)),
+    };
+    let (units, clip) = (attrs.optional("hidden_size")?, attrs.optional("clip")?);
+    let functions = activations(attrs, defaults.repeat(reversed.len()))?;
+    let direction = |(functions, &reverse)| {
+        let [plain, peeping] =
+            [false, true].map(|peepholes| recurrence(kind, functions, clip, peepholes, reverse));
+        Ok([plain?, peeping?])
+    };
+    let directions =
+        functions.chunks(defaults.len()).zip(reversed).map(direction).collect::<Result<Vec<_>>>()?;
+    let (inputs, outputs) = if op_type == "LSTM" { (8, 3) } else { (6, 2) };
+    Ok(Some(Rule::many(3..=inputs, outputs, move |args| {
+        Ok(lower(args, kind, &directions, units, batch_first)?[..outputs].to_vec())
+    })))
+}

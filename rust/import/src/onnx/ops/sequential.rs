@@ -1,0 +1,149 @@
+//! Operators whose every step depends on the one before. They run on the host.
+
+use std::cmp::Ordering;
+
+use hilt_core::{DType, Fact, Result, Tensor, Tensors, UNKNOWN, ensure};
+use hilt_graph::effect::Hosted;
+use hilt_graph::library::axis;
+use hilt_graph::{Args, Rule, Val};
+
+use super::Site;
+
+fn vector(values: &[i64]) -> Result<Tensor> {
+    Tensor::from_slice(&[values.len()], values)
+}
+
+fn overlap(a: &[f32], b: &[f32]) -> f32 {
+    let shared: f32 =
+        (0..2).map(|axis| (a[axis + 2].min(b[axis + 2]) - a[axis].max(b[axis])).max(0.0)).product();
+    let area = |own: &[f32]| (own[2] - own[0]) * (own[3] - own[1]);
+    if shared > 0.0 { shared / (area(a) + area(b) - shared) } else { 0.0 }
+}
+
+/// The operands are the boxes as their low and high corners, the scores, and the three limits.
+fn suppress(call: &Hosted) -> Result<Tensors> {
+    let floats = |index: usize| (call.read)(&call.operands[index])?.to_vec::<f32>();
+    let (boxes, scores, limits) = (floats(0)?, floats(1)?, floats(2)?);
+    let (classes, count, mut chosen) = (call.operands[1].shape()[1], call.operands[1].shape()[2], Vec::new());
+    for (row, scores) in scores.chunks(count.max(1)).enumerate() {
+        let corners = |index: usize| &boxes[(row / classes * count + index) * 4..][..4];
+        let mut order: Vec<usize> = (0..count).filter(|&index| scores[index] > limits[2]).collect();
+        order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        let mut kept: Vec<usize> = Vec::new();
+        for index in order {
+            call.watch.check()?;
+            if kept.len() as f32 >= limits[0] {
+                break;
+            } else if kept.iter().all(|&other| overlap(corners(index), corners(other)) <= limits[1]) {
+                kept.push(index);
+            }
+        }
+        chosen.extend(
+            kept.into_iter().flat_map(|index| [row / classes, row % classes, index].map(|at| at as i64)),
+        );
+    }
+    Ok(Tensors::from_iter([Tensor::from_slice(&[chosen.len() / 3, 3], &chosen)?]))
+}
+
+fn non_max_suppression<'a>(args: &Args<'a>, centred: bool) -> Val<'a> {
+    let (trace, scores) = (args.trace, args[1].of_rank(3, "the scores must have rank 3"));
+    let shape = trace.vector(&[scores.dim(0), scores.dim(2), trace.int(4)]);
+    let boxes = args[0].check(args[0].shape().same_sizes(shape), "each score needs a box of 4 numbers");
+    let [a, b] = [0, 2].map(|start| boxes.slice(2, trace.int(start), trace.int(start + 2), 1));
+    let [a, b] = if centred { [a - b / 2.0, a + b / 2.0] } else { [a, b] };
+    let limits = [(2, 0.0), (3, 0.0), (4, f64::NEG_INFINITY)].map(|(index, default)| {
+        args.get(index).map_or(trace.number(default, DType::F32), |given| given.only().cast(DType::F32))
+    });
+    let operands = [trace.concat(&[a.min(b), a.max(b)], 2), scores, trace.vector(&limits)];
+    trace.on_host(&operands, &[Fact::new(DType::I64, Some([UNKNOWN, 3][..].into()))], suppress)[0]
+}
+
+/// Where each distinct row first is, which of those each row is, and how often each occurs.
+fn distinct_rows(call: &Hosted, sorted: bool) -> Result<Tensors> {
+    fn groups<T>(values: &[T], rows: usize, compare: impl Fn(&T, &T) -> Ordering) -> Vec<Vec<i64>> {
+        let row = |index: i64| &values[index as usize * (values.len() / rows)..][..values.len() / rows];
+        let order = |&a: &i64, &b: &i64| {
+            row(a)
+                .iter()
+                .zip(row(b))
+                .map(|(a, b)| compare(a, b))
+                .find(|order| order.is_ne())
+                .unwrap_or(Ordering::Equal)
+        };
+        let mut all: Vec<i64> = (0..rows as i64).collect();
+        all.sort_by(order);
+        all.chunk_by(|a, b| order(a, b).is_eq()).map(<[i64]>::to_vec).collect()
+    }
+    let x = (call.read)(&call.operands[0])?;
+    let rows = x.shape()[0];
+    let mut groups = match x.dtype() {
+        DType::String => groups(&x.objects().map(|own| own.bytes()).collect::<Vec<_>>(), rows, Ord::cmp),
+        DType::F64 => groups(&x.to_vec::<f64>()?, rows, |a, b| (a + 0.0).total_cmp(&(b + 0.0))),
+        DType::U64 => groups(&x.to_vec::<u64>()?, rows, Ord::cmp),
+        _ => groups(&x.to_vec::<i64>()?, rows, Ord::cmp),
+    };
+    if !sorted {
+        groups.sort_unstable_by_key(|group| group[0]);
+    }
+    let mut inverse = vec![0; rows];
+    for (number, group) in (0..).zip(&groups) {
+        group.iter().for_each(|&row| inverse[row as usize] = number);
+    }
+    let (firsts, counts): (Vec<i64>, Vec<i64>) =
+        groups.iter().map(|group| (group[0], group.len() as i64)).unzip();
+    [firsts, inverse, counts].iter().map(|values| vector(values)).collect()
+}
+
+fn unique<'a>(x: Val<'a>, along: Option<i64>, sorted: bool) -> Result<Vec<Val<'a>>> {
+    let (x, axis) = along.map_or(Ok((x.flat(), 0)), |along| axis(along, x.rank()?).map(|axis| (x, axis)))?;
+    let keys = match x.dtype() {
+        DType::String | DType::U64 => x,
+        dtype => x.cast(if dtype.is_float() { DType::F64 } else { DType::I64 }),
+    };
+    let facts = vec![Fact::new(DType::I64, Some([UNKNOWN][..].into())); 3];
+    let found = x.trace.on_host(&[keys.move_axis(axis, 0)?], &facts, move |call| distinct_rows(call, sorted));
+    Ok([vec![x.gather(found[0], axis, 0, false)], found].concat())
+}
+
+/// By elimination with partial pivoting.
+fn determinants(call: &Hosted) -> Result<Tensors> {
+    let x = (call.read)(&call.operands[0])?;
+    let (count, n, mut all) = (x.shape()[0], x.shape()[1], x.to_vec::<f64>()?);
+    ensure!(x.shape()[2] == n, "the matrices must be square");
+    let mut results = vec![1.0; count];
+    for (matrix, result) in all.chunks_mut((n * n).max(1)).zip(&mut results) {
+        for step in 0..n {
+            call.watch.check()?;
+            let size = |row: &usize| matrix[row * n + step].abs();
+            let best = (step..n).max_by(|a, b| size(a).total_cmp(&size(b))).unwrap_or(step);
+            (step..n).for_each(|column| matrix.swap(step * n + column, best * n + column));
+            let (above, below) = matrix.split_at_mut((step + 1) * n);
+            let pivot = &above[step * n + step..];
+            *result *= if best == step { pivot[0] } else { -pivot[0] };
+            for row in below.chunks_mut(n).filter(|_| pivot[0] != 0.0) {
+                let factor = row[step] / pivot[0];
+                row[step..].iter_mut().zip(pivot).for_each(|(x, above)| *x -= factor * above);
+            }
+        }
+    }
+    Ok(Tensors::from_iter([Tensor::from_slice(&[count], &results)?]))
+}
+
+pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
+    Ok(Some(match op_type {
+        "NonMaxSuppression" => {
+            let centred = site.attrs.or("center_point_box", false)?;
+            Rule::new(2..=5, move |args| Ok(non_max_suppression(args, centred)))
+        }
+        "Unique" => {
+            let (along, sorted) = (site.attrs.optional("axis")?, site.attrs.or("sorted", true)?);
+            Rule::many(1..=1, 4, move |args| unique(args[0], along, sorted)).giving_from(1, DType::I64)
+        }
+        "Det" => Rule::unary(|x| {
+            let (batch, fact) = (x.shape().part(0, -2), Fact::new(DType::F64, Some([UNKNOWN][..].into())));
+            let matrices = x.cast(DType::F64).resized(&[batch.product(), x.dim(-2), x.dim(-1)]);
+            x.trace.on_host(&[matrices], &[fact], determinants)[0].reshape(batch).cast(x.dtype())
+        }),
+        _ => return Ok(None),
+    }))
+}
