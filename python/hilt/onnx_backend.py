@@ -41,18 +41,25 @@ class BackendRep(base.BackendRep):
         self._inputs = {info.name: info.type for info in model.graph.input}
         self._outputs = [(info.name, info.type) for info in model.graph.output]
         if missing := self._session.graph.unsupported_ops():
-            raise UnimplementedError(None, None, f"the model needs what Hilt does not support: {'; '.join(missing)}")
+            raise UnimplementedError(
+                None, None, f"the model needs what Hilt does not support: {'; '.join(missing)}"
+            )
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Returns the outputs, by position or by name, given the inputs in order or by name."""
         if kwargs:
             raise _unsupported(f"the argument {next(iter(kwargs))!r}")
         if not isinstance(inputs, Mapping):
-            values, names = [inputs] if isinstance(inputs, np.ndarray) else list(inputs), self._session.graph.inputs
+            values, names = (
+                [inputs] if isinstance(inputs, np.ndarray) else list(inputs),
+                self._session.graph.inputs,
+            )
             if len(values) != len(names):
                 raise _invalid(f"expected {len(names)} inputs, but got {len(values)}")
             inputs = dict(zip(names, values, strict=True))
-        feeds = {name: _fed(value, self._inputs.get(name, onnx.TypeProto())) for name, value in inputs.items()}
+        feeds = {
+            name: _fed(value, self._inputs.get(name, onnx.TypeProto())) for name, value in inputs.items()
+        }
         names = [name for name, _ in self._outputs]
         results = map(_fetched, self._session.run(names, feeds), (declared for _, declared in self._outputs))
         return base.namedtupledict("Outputs", names)(*results)

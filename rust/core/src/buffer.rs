@@ -4,6 +4,7 @@ use std::any::Any;
 use std::borrow::Cow;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::pool::{Block, Pool};
 use crate::{DeviceMemory, Result};
@@ -31,8 +32,10 @@ enum Owner {
     Device { memory: Box<dyn DeviceMemory>, mirror: Option<Block> },
 }
 
-/// Host memory, a GPU's memory, or a list of objects. Once a tensor refers to a buffer, nothing writes to it.
+/// Host memory, a GPU's memory, or a list of objects. Nothing writes to the part that a tensor refers to.
 pub struct Buffer {
+    /// If it has room to spare, where that starts.
+    filled: AtomicUsize,
     ptr: NonNull<u8>,
     bytes: usize,
     owner: Owner,
@@ -40,7 +43,7 @@ pub struct Buffer {
 
 // SAFETY: `ptr` points into what `owner` keeps alive, and every owner is `Send`.
 unsafe impl Send for Buffer {}
-// SAFETY: a shared buffer is only read.
+// SAFETY: a shared buffer is only read, apart from a part that one thread has claimed.
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
@@ -52,7 +55,22 @@ impl Buffer {
             Some(pool) => Owner::Pooled(Some(block), pool.clone()),
             None => Owner::Heap { _block: block },
         };
-        Ok(Buffer { ptr, bytes, owner })
+        Ok(Buffer { filled: usize::MAX.into(), ptr, bytes, owner })
+    }
+
+    /// The same, with half as much again to spare for [`Buffer::claim`].
+    pub fn with_room(bytes: usize, pool: Option<&Arc<Pool>>) -> Result<Buffer> {
+        let mut buffer = Buffer::allocate(bytes + bytes / 2, pool)?;
+        buffer.filled = bytes.into();
+        Ok(buffer)
+    }
+
+    /// Whether the caller may write `range`, which starts where the buffer is filled to. Of several callers
+    /// that would go on from one tensor, only the first may.
+    pub fn claim(&self, range: std::ops::Range<usize>) -> bool {
+        let ordering = Ordering::Relaxed;
+        range.end <= self.bytes
+            && self.filled.compare_exchange(range.start, range.end, ordering, ordering).is_ok()
     }
 
     /// Memory that belongs to someone else, such as a numpy array.
@@ -60,11 +78,16 @@ impl Buffer {
     /// # Safety
     /// `bytes` bytes at `ptr` must stay readable for as long as `lender` lives.
     pub unsafe fn borrow(ptr: NonNull<u8>, bytes: usize, lender: Box<dyn Any + Send + Sync>) -> Buffer {
-        Buffer { ptr, bytes, owner: Owner::Borrowed { _lender: lender } }
+        Buffer { filled: usize::MAX.into(), ptr, bytes, owner: Owner::Borrowed { _lender: lender } }
     }
 
     pub(crate) fn of_objects(objects: Vec<Element>) -> Buffer {
-        Buffer { ptr: NonNull::dangling(), bytes: objects.len() * 8, owner: Owner::Objects(objects) }
+        Buffer {
+            filled: usize::MAX.into(),
+            ptr: NonNull::dangling(),
+            bytes: objects.len() * 8,
+            owner: Owner::Objects(objects),
+        }
     }
 
     /// `bytes` bytes of a GPU's `memory`. A `mirror` is a copy of them, which the host keeps.
@@ -77,7 +100,7 @@ impl Buffer {
         };
         let mirror = mirror.map(copy).transpose()?;
         let ptr = mirror.as_ref().map_or(NonNull::dangling(), Block::ptr);
-        Ok(Buffer { ptr, bytes, owner: Owner::Device { memory, mirror } })
+        Ok(Buffer { filled: usize::MAX.into(), ptr, bytes, owner: Owner::Device { memory, mirror } })
     }
 
     /// Its memory, if that is a GPU's.

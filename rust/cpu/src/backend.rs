@@ -41,7 +41,7 @@ impl Cpu {
         if let Some(result) = host::evaluate(self, prim, operands, watch)? {
             return Ok(result);
         }
-        let mut scheduler = Scheduler::default();
+        let mut scheduler = Scheduler::for_cpu();
         let operands: Vec<Operand> = operands.iter().cloned().map(Operand::constant).collect();
         let result = scheduler.apply(prim, &operands.iter().collect::<Vec<_>>(), 0)?;
         result.value().map_or_else(|| self.compute(scheduler, &result, watch), Ok)
@@ -53,7 +53,7 @@ impl Cpu {
         match tensor.layout().is_dense() {
             true => Ok(tensor),
             false if tensor.dtype().is_object() => tensor.copy(),
-            false => self.compute(Scheduler::default(), &Operand::constant(tensor), &Watch::default()),
+            false => self.compute(Scheduler::for_cpu(), &Operand::constant(tensor), &Watch::default()),
         }
     }
 

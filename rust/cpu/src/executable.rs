@@ -19,6 +19,9 @@ struct StackArena(MaybeUninit<[u8; 32 << 10]>);
 /// The cost after which a run looks whether it must stop: about a millisecond.
 const CHECK_EVERY: usize = 1 << 22;
 
+/// The bytes below which a tensor that grows is simply copied.
+const LEAST_GROWING: usize = 4 << 10;
+
 /// A position in one of a run's bases: its inputs, then its outputs' buffers, then the arena.
 enum Address {
     Based(usize, usize),
@@ -43,7 +46,8 @@ enum Output {
 pub(crate) struct Prepared {
     cpu: Cpu,
     inputs: Vec<(DType, Shape)>,
-    buffers: Vec<usize>,
+    /// The bytes of each output's buffer, and the input that it starts with if it is a growing copy of one.
+    buffers: Vec<(usize, Option<usize>)>,
     arena: usize,
     steps: Vec<Step>,
     outputs: Vec<Output>,
@@ -57,10 +61,20 @@ impl Prepared {
         for cell in &schedule.cells {
             if cell.escapes {
                 cells.push((first_buffer + buffers.len(), 0));
-                buffers.push(cell.bytes);
+                buffers.push((cell.bytes, None));
             } else {
                 cells.push((arena_base, arena));
                 arena = arena.saturating_add(cell.bytes.next_multiple_of(64));
+            }
+        }
+        for launch in &schedule.launches {
+            if let (Some(input), &Place::Cell(cell)) =
+                (launch.extends(&schedule.inputs), &launch.output.place)
+                && schedule.cells[cell].escapes
+                && 2 * launch.inputs[0].layout.len() > launch.output.layout.len()
+                && schedule.cells[cell].bytes >= LEAST_GROWING
+            {
+                buffers[cells[cell].0 - first_buffer].1 = Some(input);
             }
         }
         let address = |operand: &Operand| {
@@ -114,11 +128,18 @@ impl Executable for Prepared {
         let mut bases: SmallVec<[*mut u8; 16]> =
             inputs.iter().map(|input| input.as_ptr().cast_mut()).collect();
         let mut buffers = SmallVec::<[Arc<Buffer>; 4]>::new();
-        for &bytes in &self.buffers {
+        for &(bytes, extends) in &self.buffers {
             // The system allocator is faster than the pool's lock for the very smallest.
-            let buffer = Buffer::allocate(bytes, self.cpu.pool.as_ref().filter(|_| bytes >= 64))?;
+            let pool = self.cpu.pool.as_ref().filter(|_| bytes >= 64);
+            let buffer = match extends.map(|input| inputs[input]) {
+                Some(old) if old.layout().offset == 0 && old.buffer().claim(old.nbytes()..bytes) => {
+                    old.buffer().clone()
+                }
+                Some(old) if !old.buffer().is_borrowed() => Arc::new(Buffer::with_room(bytes, pool)?),
+                _ => Arc::new(Buffer::allocate(bytes, pool)?),
+            };
             bases.push(buffer.as_ptr());
-            buffers.push(Arc::new(buffer));
+            buffers.push(buffer);
         }
         let mut stack = StackArena(MaybeUninit::uninit());
         let large = self.arena > size_of::<StackArena>();

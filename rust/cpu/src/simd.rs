@@ -44,6 +44,24 @@ pub(crate) unsafe fn portable<F: SimdFn>(args: &F::Args) -> F::Output {
     unsafe { F::call(GenericIsa::new(), args) }
 }
 
+/// Marks a loop whose body is already a vector's worth of work. For AVX-512, the compiler would otherwise
+/// vectorise across its turns, with gathers that are many times slower.
+#[inline(always)]
+pub(crate) fn one_turn_at_a_time() {
+    std::hint::black_box(());
+}
+
+/// Starts to fetch `address` into the second-level cache.
+#[inline(always)]
+pub(crate) fn prefetch_far<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: any address may be prefetched.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
+    };
+    _ = address;
+}
+
 macro_rules! entry {
     ($name:ident, $arch:literal, $isa:ident, $features:literal) => {
         #[cfg(target_arch = $arch)]

@@ -46,6 +46,9 @@ pub enum Fetch {
     Keep(TensorId),
     /// A tensor behind a new handle, whatever it holds.
     Hold(TensorId),
+    /// The same for a tensor that adds to this feed along this axis. Both are held with that axis first, so
+    /// that the CPU can append in place.
+    Grow(TensorId, TensorId, usize),
     /// A node, for its effect.
     Run(NodeId),
 }
@@ -54,7 +57,7 @@ impl Fetch {
     /// The tensor or the node.
     pub fn target(self) -> Target {
         match self {
-            Fetch::Value(id) | Fetch::Keep(id) | Fetch::Hold(id) => Target::Tensor(id),
+            Fetch::Value(id) | Fetch::Keep(id) | Fetch::Hold(id) | Fetch::Grow(id, ..) => Target::Tensor(id),
             Fetch::Run(id) => Target::Node(id),
         }
     }
@@ -114,7 +117,7 @@ impl Callable {
         for &entry in given {
             let (id, by_user) = match entry {
                 Fetch::Value(id) | Fetch::Keep(id) => (id, true),
-                Fetch::Hold(id) => (id, false),
+                Fetch::Hold(id) | Fetch::Grow(id, ..) => (id, false),
                 Fetch::Run(id) => {
                     request.done.insert(id);
                     continue;
@@ -135,7 +138,7 @@ impl Callable {
         let mut destinations = Vec::new();
         for &fetch in fetches {
             let id = match fetch {
-                Fetch::Value(id) | Fetch::Keep(id) | Fetch::Hold(id) => id,
+                Fetch::Value(id) | Fetch::Keep(id) | Fetch::Hold(id) | Fetch::Grow(id, ..) => id,
                 Fetch::Run(id) => {
                     request.targets.push(id);
                     destinations.push(Destination::Nowhere);
@@ -143,7 +146,15 @@ impl Callable {
                 }
             };
             let node = graph.node(id.node);
-            let (op, always) = (node.name.clone(), fetch == Fetch::Hold(id));
+            let (op, always) = (node.name.clone(), matches!(fetch, Fetch::Hold(_) | Fetch::Grow(..)));
+            if let Fetch::Grow(_, from, axis) = fetch {
+                let feed = request.feeds.iter().position(|input| input.id == from);
+                let feed =
+                    feed.ok_or_else(|| error!(InvalidArgument, "{:?} is not fed", graph.name(from)))?;
+                request.feeds[feed].fact.dims.iter_mut().for_each(|dims| dims[..=axis].rotate_right(1));
+                request.moved[0].push((feed, axis));
+                request.moved[1].push((request.fetches.len(), axis));
+            }
             let (id, destination) = match (fetch, &node.inputs[..]) {
                 (Fetch::Value(_), _) => (id, Destination::Host),
                 (Fetch::Keep(_), &[Some(variable)])

@@ -59,6 +59,7 @@ impl Snapshot {
             let traffic =
                 self.origin.upgrade().map(|state| state.devices.traffic.clone()).unwrap_or_default();
             let tensor = tensor.clone().to_host(&traffic.to_host, &Watch::default())?;
+            let tensor = hilt_cpu::Cpu::plain().dense(tensor)?;
             let strings = || tensor.objects().map(|string| string.bytes().into_owned()).collect();
             let data = tensor.as_bytes().map_or_else(strings, |bytes| vec![bytes.to_vec()]);
             let shape = tensor.shape().iter().map(|&size| size as u64).collect();

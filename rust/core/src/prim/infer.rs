@@ -3,7 +3,7 @@
 
 use smallvec::smallvec;
 
-use super::{Conv, Padding, Prim, Reduction};
+use super::{Conv, Fused, Padding, Prim, Reduction};
 use crate::fact::show;
 use crate::{DType, Dims, Fact, MAX_RANK, Result, Shape, UNKNOWN, checked_len, ensure, error};
 
@@ -64,6 +64,7 @@ impl Prim {
             Prim::TopK => number().and(Ok(DType::I64)),
             Prim::NonZero => all(DType::Bool, operands).and(Ok(DType::I64)),
             Prim::Random => all(DType::U64, &operands[..1]).and(Ok(DType::F64)),
+            Prim::MatMul(_) if (first, operands[1].dtype) == (DType::U8, DType::I8) => Ok(DType::I32),
             Prim::MatMul(_) => all(number()?, operands),
             Prim::Conv(..) => all(DType::F32, operands),
             Prim::Lstm(..) => {
@@ -96,13 +97,7 @@ impl Prim {
                 }
                 target
             }
-            Prim::Map(_) => {
-                let mut dims = Dims::new();
-                for operand in operands {
-                    dims = broadcast(&dims, known!(&operand.dims))?;
-                }
-                dims
-            }
+            Prim::Map(_) => known!(broadcast_all(Dims::new(), operands)?),
             Prim::Check(message) => {
                 if let Some(condition) = &operands[1].value {
                     ensure!(!condition.to_ints()?.contains(&0), "{message}");
@@ -222,6 +217,15 @@ impl Prim {
                 dims
             }
             Prim::Lstm(..) => known!(lstm(x, operands)?),
+            Prim::Fused(Fused::Softmax | Fused::Normalize { .. }) => x.clone(),
+            Prim::Fused(Fused::Rotary) => {
+                let turned = known!(concat(&operands[3..], operands[3].rank().unwrap_or(1) - 1)?);
+                known!(broadcast_all(turned, &operands[..3])?)
+            }
+            Prim::Fused(Fused::Attention(_)) => {
+                let scores = known!(broadcast_all(matmul(x, known!(&operands[1].dims))?, &operands[3..])?);
+                matmul(&scores, known!(&operands[2].dims))?
+            }
             _ => return Err(error!(Internal, "{self:?} has no shape rule")),
         };
         Ok(Some(dims))
@@ -246,6 +250,13 @@ fn broadcast(a: &[i64], b: &[i64]) -> Result<Dims> {
     };
     let dims: Option<Dims> = (0..rank).map(join).collect();
     dims.ok_or_else(|| error!(InvalidArgument, "incompatible shapes: {} and {}", show(a), show(b)))
+}
+
+fn broadcast_all(mut dims: Dims, operands: &[&Fact]) -> Result<Option<Dims>> {
+    for operand in operands {
+        dims = broadcast(&dims, known!(&operand.dims))?;
+    }
+    Ok(Some(dims))
 }
 
 /// The entries of an integer vector, each if known; `None` if even its length is not.

@@ -1,6 +1,7 @@
 //! The closed set of primitives. Every op is written in these, and a back end implements only these.
 
 mod elementwise;
+mod fused;
 mod infer;
 mod product;
 
@@ -8,6 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use elementwise::{Elementwise, Program, Step};
+pub use fused::Fused;
 pub(crate) use infer::slice_range;
 pub use product::{Conv, Lstm, Padding, Product};
 
@@ -96,12 +98,15 @@ pub enum Prim {
     NonZero,
     /// `(key, sizes)`: `float64` in `[0, 1)`, a pure function of the `uint64` key and the position.
     Random,
-    /// `(a, b, bias?)`: matrix products over broadcast batch axes.
+    /// `(a, b, bias?)`: matrix products over broadcast batch axes. On the CPU, `uint8` times `int8` gives
+    /// `int32`.
     MatMul(Product),
     /// `(x, weights, bias?)`: see [`Conv`].
     Conv(Arc<Conv>, Product),
     /// See [`Lstm`].
     Lstm(Arc<Lstm>, Product),
+    /// See [`Fused`].
+    Fused(Fused),
 }
 
 impl Prim {

@@ -51,6 +51,11 @@ impl Conv {
         }
     }
 
+    /// Whether each channel has one filter of its own, given the weights' shape, over one or two axes.
+    pub fn is_depthwise(&self, weights: &[usize]) -> bool {
+        self.groups > 1 && weights[..2] == [self.groups, 1] && self.strides.len() <= 2
+    }
+
     /// The padding before and after spatial `axis`, for an input of `size` and a `kernel` before dilation.
     pub fn pads(&self, axis: usize, size: usize, kernel: usize) -> (usize, usize) {
         if let Padding::Explicit(pads) = &self.padding {

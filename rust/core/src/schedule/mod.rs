@@ -1,14 +1,16 @@
 //! From primitives on tensors of known shapes to a list of kernel launches. Views become layouts and cost
 //! nothing at run time; dead launches are dropped; temporaries share memory. No back end repeats this work.
 
+mod host;
 mod memory;
 mod view;
 
 use std::sync::{Arc, LazyLock};
 
+pub use host::Tail;
 use smallvec::SmallVec;
 
-use crate::prim::{Program, Reduction};
+use crate::prim::{Fused, Program, Reduction};
 use crate::{DType, Fact, Layout, Prim, Result, Shape, Tensor, ensure, error};
 
 /// The storage that an [`Operand`] views.
@@ -43,9 +45,15 @@ impl Operand {
     /// The value, if it is a constant.
     pub fn value(&self) -> Option<Tensor> {
         match &self.place {
+            Place::Constant(tensor) if *tensor.layout() == self.layout => Some(tensor.clone()),
             Place::Constant(tensor) => Some(tensor.view(self.layout.clone())),
             _ => None,
         }
+    }
+
+    /// Whether it is a constant that the host can read.
+    pub fn is_readable(&self) -> bool {
+        matches!(&self.place, Place::Constant(tensor) if tensor.is_readable())
     }
 
     /// The dtype and shape.
@@ -62,9 +70,11 @@ pub struct Launch {
     /// Its operands. Those of kernels that cannot follow strides are dense.
     pub inputs: Vec<Operand>,
     /// A whole cell, not empty, with no gaps. Its axes are in row-major order except for a convolution
-    /// (channels last) and a map (as its operands). Only a map's may share memory with an operand, and then
+    /// (channels last), a map (as its operands) and, on the CPU, a join or a fused kernel. Only a map's may share memory with an operand, and then
     /// they have the same layout.
     pub output: Operand,
+    /// For a product on the CPU, what is then done to its result.
+    pub tail: Option<Tail>,
     /// The caller's label, reported with errors.
     pub tag: usize,
 }
@@ -81,6 +91,9 @@ impl Launch {
             Prim::Conv(..) => written.saturating_mul(weights().len() / weights().shape[0] + 4) / 4,
             Prim::Lstm(..) => written.saturating_mul(weights().shape[1] + 4) / 4,
             Prim::Map(program) => written * (program.steps.len() + 1),
+            Prim::Fused(Fused::Attention(_)) => {
+                written.saturating_mul(weights().shape[weights().rank() - 1] + 4)
+            }
             Prim::Gather { .. } => written,
             _ => 4 * (written + read()),
         }
@@ -122,11 +135,17 @@ pub struct Scheduler {
     inputs: Vec<(DType, Shape)>,
     /// Until memory is planned, launch `i` writes cell `i`.
     launches: Vec<Launch>,
+    on_host: bool,
 }
 
 static COPY: LazyLock<Prim> = LazyLock::new(|| Prim::Map(Arc::new(Program::COPY)));
 
 impl Scheduler {
+    /// A scheduler for the CPU, whose kernels do more than the primitives ask.
+    pub fn for_cpu() -> Scheduler {
+        Scheduler { on_host: true, ..Scheduler::default() }
+    }
+
     /// Declares the next input.
     pub fn input(&mut self, dtype: DType, shape: &[usize]) -> Operand {
         self.inputs.push((dtype, shape.into()));
@@ -140,7 +159,7 @@ impl Scheduler {
             let sizes: SmallVec<[i64; 4]> = x.layout.shape.iter().map(|&size| size as i64).collect();
             return Ok(Operand::constant(Tensor::from_slice(&[sizes.len()], &sizes)?));
         }
-        let mut facts: Vec<Fact> = operands.iter().map(|operand| operand.fact()).collect();
+        let mut facts: SmallVec<[Fact; 3]> = operands.iter().map(|operand| operand.fact()).collect();
         for index in prim.host_operands() {
             facts[index].value = operands[index].value();
             ensure!(facts[index].value.is_some(), Internal, "operand {index} of {prim:?} is not on the host");
@@ -165,9 +184,16 @@ impl Scheduler {
             }
             return Ok(Operand { layout: Layout::dense(&shape), ..self.copy(x, tag) });
         }
-        let layout = output_layout(prim, operands, &shape);
+        let layout = match self.on_host.then(|| Scheduler::host_order(prim, operands, &shape)).flatten() {
+            Some(order) => Layout::dense_in_order(&shape, order.into_iter()),
+            None => output_layout(prim, operands, &shape),
+        };
         let inputs = operands.iter().enumerate().map(|(index, &operand)| {
-            if needs_dense(prim, index) && !operand.layout.is_dense() {
+            if let Some(own) =
+                self.on_host.then(|| self.for_host(prim, operands, index, &shape, tag)).flatten()
+            {
+                own
+            } else if needs_dense(prim, index) && !operand.layout.is_dense() {
                 self.copy(operand, tag)
             } else {
                 operand.clone()
@@ -186,7 +212,7 @@ impl Scheduler {
         tag: usize,
     ) -> Operand {
         let output = Operand { place: Place::Cell(self.launches.len()), dtype, layout };
-        self.launches.push(Launch { prim: prim.clone(), inputs, output: output.clone(), tag });
+        self.launches.push(Launch { prim: prim.clone(), inputs, output: output.clone(), tail: None, tag });
         output
     }
 
@@ -205,6 +231,9 @@ impl Scheduler {
             } else {
                 result.clone()
             });
+        }
+        if self.on_host {
+            self.attach_tails(&outputs);
         }
         let mut schedule =
             Schedule { inputs: self.inputs, cells: Vec::new(), launches: self.launches, outputs };

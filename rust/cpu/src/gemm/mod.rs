@@ -4,6 +4,9 @@
 //! cache while it meets a block of the right, which stays in the second. The left operand is never packed,
 //! so a convolution can make up its rows as they are needed.
 
+mod bytes;
+mod finish;
+mod stream;
 mod tile;
 mod weights;
 
@@ -12,13 +15,15 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::null;
 
+pub(crate) use bytes::multiply_bytes;
+pub(crate) use finish::Finish;
 use hilt_core::prim::{Elementwise, Product, Program};
+use hilt_core::schedule::Launch;
 use hilt_core::{Buffer, DType, Result};
 use tile::{Strip, Tiles};
 pub(crate) use weights::{Weights, prepack};
 
 use crate::kernels::Call;
-use crate::map::Code;
 use crate::simd::Level;
 
 /// The elements in a strip of the left operand, and in a block of the right.
@@ -30,6 +35,8 @@ const MAX_DEPTH: usize = STRIP / 6;
 const UNPACKED_DEPTH_BLOCK: usize = 16;
 /// Up to this depth, the far-apart columns of a transposed strip stay in cache, and are read where they are.
 const TRANSPOSED_DEPTH: usize = 128;
+/// The results that are finished together, while they are in the first-level cache.
+const FINISHED: usize = 3 << 10;
 /// Multiply-adds below which a product is not shared between threads, and above which a task is split so that
 /// a run can be stopped promptly.
 const SHARED_WORK: usize = 1 << 21;
@@ -52,6 +59,11 @@ pub(crate) trait Rows {
     unsafe fn strip(&self, rows: Range<usize>, depth: Range<usize>, scratch: *mut f32)
     -> (*const f32, isize);
 
+    /// If all its rows are dense in memory: the first, and the distance between them.
+    fn dense(&self) -> Option<(*const f32, isize)> {
+        None
+    }
+
     /// If its columns are dense instead: its first element, and the distance between them.
     fn transposed(&self) -> Option<(*const f32, isize)> {
         None
@@ -63,6 +75,10 @@ pub(crate) trait Rows {
 pub(crate) struct Matrix(pub *const f32, pub isize, pub isize);
 
 impl Rows for Matrix {
+    fn dense(&self) -> Option<(*const f32, isize)> {
+        (self.2 == 1).then_some((self.0, self.1))
+    }
+
     fn transposed(&self) -> Option<(*const f32, isize)> {
         (self.1 == 1 && self.2 != 1).then_some((self.0, self.2))
     }
@@ -115,7 +131,9 @@ pub(crate) struct Gemm {
     packed: bool,
     depth_block: usize,
     column_block: usize,
-    epilogue: Option<Code>,
+    finish: Finish,
+    /// The distance between the rows of the result.
+    pub result_stride: usize,
     /// The epilogue, if it only multiplies by a number. Tiles then do that themselves.
     scale: Option<f32>,
 }
@@ -136,9 +154,15 @@ thread_local! {
 }
 
 impl Gemm {
-    pub fn new(level: Level, rows: usize, weights: Weights, product: &Product) -> Result<Gemm> {
-        let epilogue =
-            product.epilogue.as_ref().map(|program| Code::new(level, program, &[DType::F32])).transpose()?;
+    /// The product of `launch`, whose weights are its second operand, with all that is fused into it.
+    pub fn of(level: Level, rows: usize, launch: &Launch, product: &Product) -> Result<Gemm> {
+        let scale = product.epilogue.as_deref().and_then(factor);
+        let finish = Finish::new(level, product.epilogue.as_deref().filter(|_| scale.is_none()), launch)?;
+        let weights = Weights::of(&launch.prim, &launch.inputs[1].layout);
+        Ok(Gemm { packed: product.packed, scale, finish, ..Gemm::new(level, rows, weights) })
+    }
+
+    pub fn new(level: Level, rows: usize, weights: Weights) -> Gemm {
         let (tiles, depth) = (Tiles::new(level), weights.rows.len());
         let depth_block = blocks(depth, STRIP / tiles.height)
             .next()
@@ -146,7 +170,8 @@ impl Gemm {
             .max(1)
             .next_multiple_of(16);
         let column_block = (BLOCK / depth_block).min(256) / 64 * 64;
-        Ok(Gemm {
+        let (result_stride, finish) = (weights.columns * weights.groups, Finish::default());
+        Gemm {
             depth_block,
             column_block,
             level,
@@ -154,10 +179,18 @@ impl Gemm {
             rows,
             depth,
             weights,
-            packed: product.packed,
-            epilogue,
-            scale: product.epilogue.as_deref().and_then(factor),
-        })
+            packed: false,
+            finish,
+            scale: None,
+            result_stride,
+        }
+    }
+
+    /// Takes the depth in blocks of `len`, if that is a good size for one.
+    pub fn prefer_depth(&mut self, len: usize) {
+        if (64..=(STRIP / self.tiles.height).min(BLOCK / self.column_block)).contains(&len) {
+            self.depth_block = len;
+        }
     }
 
     /// Computes `count` products.
@@ -172,17 +205,23 @@ impl Gemm {
     ) -> Result<()> {
         let (rows, columns) = (self.rows, self.weights.columns);
         // With few rows the time goes on reading weights, as if there were more.
-        let work = (count * rows.max(4)).saturating_mul(columns).saturating_mul(self.depth);
+        let work = (count * rows.max(20)).saturating_mul(columns).saturating_mul(self.depth);
         if work < SHARED_WORK {
             // SAFETY: the caller's contract.
             return (0..count)
-                .try_for_each(|index| unsafe { self.block(&operands(index), 0..rows, 0..columns) });
+                .try_for_each(|index| unsafe { self.block(call, &operands(index), 0..rows, 0..columns) });
         }
         let wanted = (4 * call.threads()).max(work / TASK_WORK);
         let long_rows = !self.packed && rows <= self.tiles.height;
         // Threads share out the longer side, so that the least is read twice.
         let narrow = columns.div_ceil(if rows > columns { 1 } else { call.threads() }).next_multiple_of(64);
-        let width = if long_rows {
+        let streams = self.streams(&operands(0));
+        let wanted = if streams { (wanted / 2).max(columns * self.depth / (1 << 21)) } else { wanted };
+        let width = if streams {
+            columns
+                .div_ceil(if rows == 1 && work < 32 * SHARED_WORK { call.threads() } else { wanted })
+                .next_multiple_of(self.tiles.width)
+        } else if long_rows {
             columns.div_ceil(wanted / 4).next_multiple_of(64)
         } else {
             self.column_block.min(narrow)
@@ -194,7 +233,7 @@ impl Gemm {
             let (row, column) = (task / across % down * height, task % across * width);
             let (rows, columns) = (row..rows.min(row + height), column..columns.min(column + width));
             // SAFETY: the caller's contract, and tasks write disjoint blocks.
-            unsafe { self.block(&operands(task / (across * down)), rows, columns) }
+            unsafe { self.block(call, &operands(task / (across * down)), rows, columns) }
         })
     }
 
@@ -208,9 +247,13 @@ impl Gemm {
         unsafe { self.run(call, 1, |_| *operands) }
     }
 
-    /// Chooses how to read the weights for one block of the result.
-    unsafe fn block(
+    /// Chooses how to read the weights for one block of the result, and computes it on this thread.
+    ///
+    /// # Safety
+    /// As for [`Gemm::run`].
+    pub unsafe fn block(
         &self,
+        call: &Call,
         operands: &Operands<impl Rows>,
         rows: Range<usize>,
         columns: Range<usize>,
@@ -224,15 +267,18 @@ impl Gemm {
             if self.packed {
                 let first =
                     operands.b.add(operands.group * weights.packed_len(width) + columns.start * self.depth);
+                if let Some(a) = operands.a.dense().filter(|_| self.streams(operands)) {
+                    return self.stream(call, operands, a, first, rows, columns);
+                }
                 let panels = |depth: Range<usize>| {
                     (first.add(depth.start * width), width as isize, self.depth * width)
                 };
-                return self.multiply(operands, rows, columns, self.depth_block, panels);
+                return self.multiply(call, operands, rows, columns, self.depth_block, panels);
             }
             let mut start = columns.start;
             match weights.rows.strides[..] {
                 [1] if rows.len() <= 3 || columns.len() <= 3 => {
-                    return self.dots(operands, source, rows, columns);
+                    return self.dots(call, operands, source, rows, columns);
                 }
                 // One strip reads each weight once, so packing them would not repay itself.
                 [stride] if few_rows && weights.column_stride == 1 && columns.len() >= width => {
@@ -245,6 +291,7 @@ impl Gemm {
                         )
                     };
                     self.multiply(
+                        call,
                         operands,
                         rows.clone(),
                         columns.start..start,
@@ -262,7 +309,7 @@ impl Gemm {
                 let target = buffer.as_ptr().cast::<f32>();
                 (start..columns.end).step_by(self.column_block).try_for_each(|start| {
                     let columns = start..columns.end.min(start + self.column_block);
-                    self.multiply(operands, rows.clone(), columns.clone(), self.depth_block, |depth| {
+                    self.multiply(call, operands, rows.clone(), columns.clone(), self.depth_block, |depth| {
                         let panel = depth.len() * width;
                         weights.pack(self.level, source, depth, columns.clone(), target, panel);
                         (target.cast_const(), width as isize, panel)
@@ -274,7 +321,7 @@ impl Gemm {
 
     /// The result's and the bias's addresses at `row` and `column`, and the distance between rows.
     fn at(&self, operands: &Operands<impl Rows>, row: usize, column: usize) -> (*mut f32, *const f32, usize) {
-        let c_row = self.weights.columns * self.weights.groups;
+        let c_row = self.result_stride;
         let column = operands.group * self.weights.columns + column;
         let bias = if operands.bias.is_null() { null() } else { operands.bias.wrapping_add(column) };
         (operands.c.wrapping_add(row * c_row + column), bias, c_row)
@@ -283,6 +330,7 @@ impl Gemm {
     /// `panels` gives the weights for a block of the depth: their address, row stride and panel stride.
     unsafe fn multiply(
         &self,
+        call: &Call,
         operands: &Operands<impl Rows>,
         rows: Range<usize>,
         columns: Range<usize>,
@@ -294,7 +342,7 @@ impl Gemm {
             let (b, b_row, b_panel) = panels(depth.clone());
             let (accumulate, last) = (depth.start > 0, depth.end == self.depth);
             let transposed = operands.a.transposed().filter(|_| depth.len() <= TRANSPOSED_DEPTH);
-            let mut row = rows.start;
+            let (mut row, mut finished) = (rows.start, rows.start);
             while row < rows.end {
                 let (tile, height) = self.tiles.best(rows.end - row, transposed.is_some());
                 let (c, bias, c_row) = self.at(operands, row, columns.start);
@@ -313,6 +361,7 @@ impl Gemm {
                         row + height < rows.end && a != scratch.as_ptr().cast() && transposed.is_none();
                     tile(&Strip {
                         continues,
+                        ahead: (b, 0),
                         a,
                         a_row,
                         b,
@@ -326,11 +375,18 @@ impl Gemm {
                         bias,
                         scale: self.scale.filter(|_| last),
                     });
-                    if last && self.scale.is_none() {
-                        self.finish(c, c_row, height, columns)?;
+                    row += height;
+                    if last && (row == rows.end || (row - finished) * columns >= FINISHED) {
+                        self.finish.run(
+                            call,
+                            c.sub((row - height - finished) * c_row),
+                            c_row,
+                            row - finished,
+                            columns,
+                        )?;
+                        finished = row;
                     }
                 }
-                row += height;
             }
         }
         Ok(())
@@ -339,6 +395,7 @@ impl Gemm {
     /// For weights whose columns are dense, when a tile would be mostly idle.
     unsafe fn dots(
         &self,
+        call: &Call,
         operands: &Operands<impl Rows>,
         weights: *const f32,
         rows: Range<usize>,
@@ -356,21 +413,14 @@ impl Gemm {
                         let sum = (self.tiles.dot)(&(a, b.wrapping_add(depth.start), depth.len()));
                         let sum = if depth.start > 0 { sum + c.add(index).read() } else { sum };
                         let biased = depth.end == self.depth && !bias.is_null();
-                        c.add(index).write(if biased { sum + bias.add(index).read() } else { sum });
+                        let sum = if biased { sum + bias.add(index).read() } else { sum };
+                        let scale = self.scale.filter(|_| depth.end == self.depth);
+                        c.add(index).write(scale.map_or(sum, |scale| sum * scale));
                     }
                 }
-                self.finish(c, c_row, 1, columns.len())?;
+                self.finish.run(call, c, c_row, 1, columns.len())?;
             }
         }
         Ok(())
-    }
-
-    /// Applies the epilogue to rows that have just been completed.
-    unsafe fn finish(&self, c: *mut f32, c_row: usize, rows: usize, columns: usize) -> Result<()> {
-        let Some(epilogue) = &self.epilogue else { return Ok(()) };
-        let (rows, len) = if columns == c_row { (1, rows * columns) } else { (rows, columns) };
-        // SAFETY: these rows belong to the caller's block.
-        (0..rows)
-            .try_for_each(|row| unsafe { epilogue.run_f32(&[c.add(row * c_row)], c.add(row * c_row), len) })
     }
 }

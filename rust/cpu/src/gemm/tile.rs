@@ -3,7 +3,7 @@
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps};
 
-use crate::simd::{Compiled, Level, SimdFn};
+use crate::simd::{Compiled, Level, SimdFn, prefetch_far};
 
 /// `c = (a b (+ c) (+ bias)) (* scale)` for a few rows. `b` is read in panels that are two vectors wide, and
 /// whole.
@@ -26,6 +26,8 @@ pub(super) struct Strip {
     pub scale: Option<f32>,
     /// Another strip follows `a` in memory, and is fetched meanwhile.
     pub continues: bool,
+    /// Weights that are needed next, and the bytes of them that the largest tiles fetch at each step.
+    pub ahead: (*const f32, usize),
 }
 
 /// Keeps `ROWS` by `PANELS` panels of the result in registers. Few rows take more panels, to have enough
@@ -57,7 +59,12 @@ impl<const ROWS: usize, const PANELS: usize, const TRANSPOSED: bool> SimdFn
 }
 
 #[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "plain counted loops unroll into registers")]
+#[allow(
+    clippy::needless_range_loop,
+    clippy::modulo_one,
+    clippy::erasing_op,
+    reason = "all is unrolled into registers"
+)]
 unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize, const TRANSPOSED: bool>(
     isa: I,
     strip: &Strip,
@@ -65,8 +72,22 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize, const TRANSPOSED:
 ) {
     let ops = isa.f32();
     let lanes = ops.len();
-    let Strip { a, a_row, b, b_row, b_panel, c, c_row, depth, columns, accumulate, bias, scale, continues } =
-        *strip;
+    let Strip {
+        a,
+        a_row,
+        b,
+        b_row,
+        b_panel,
+        c,
+        c_row,
+        depth,
+        columns,
+        accumulate,
+        bias,
+        scale,
+        continues,
+        ahead,
+    } = *strip;
     let mut sums = [[[ops.zero(); 2]; PANELS]; ROWS];
     // SAFETY: `Strip` describes what is read and written; masks keep the last vectors within `columns`.
     unsafe {
@@ -84,6 +105,11 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize, const TRANSPOSED:
             ($k:expr) => {
                 for panel in 0..PANELS {
                     let weights = b.add(panel * b_panel);
+                    if ROWS <= 5 && PANELS == 1 {
+                        // The processor's own prefetcher stops at the end of each page.
+                        let later = weights.wrapping_offset(16 * b_row);
+                        (0..2 * lanes).step_by(16).for_each(|line| ops.prefetch(later.wrapping_add(line)));
+                    }
                     let weights = [ops.load_ptr(weights), ops.load_ptr(weights.add(lanes))];
                     for row in 0..ROWS {
                         let x = ops.splat(a.offset(row as isize * down + $k as isize * along).read());
@@ -95,55 +121,52 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize, const TRANSPOSED:
                 b = b.wrapping_offset(b_row);
             };
         }
-        for _ in 0..depth / 4 {
+        // Unrolled, the largest tile's steps would be interleaved by the compiler until its sums spill.
+        let unrolled = if ROWS > 6 { 0 } else { depth / 4 * 4 };
+        let mut later = ahead.0;
+        for _ in 0..unrolled / 4 {
             step!(0);
             step!(1);
             step!(2);
             step!(3);
             a = a.wrapping_offset(4 * along);
+            if ROWS == 6 {
+                prefetch_far(later);
+                later = later.wrapping_byte_add(4 * ahead.1);
+            }
         }
-        for k in 0..depth % 4 {
-            step!(k);
+        for _ in 0..depth - unrolled {
+            prefetch_far(later);
+            later = later.wrapping_byte_add(ahead.1);
+            step!(0);
+            a = a.wrapping_offset(along);
         }
 
-        let start = first * 2 * lanes;
-        if start + PANELS * 2 * lanes <= columns {
-            for row in 0..ROWS {
-                for vector in 0..2 * PANELS {
-                    let column = start + vector * lanes;
-                    let (mut sum, target) = (sums[row][vector / 2][vector % 2], c.add(row * c_row + column));
-                    if accumulate {
-                        sum = ops.add(sum, ops.load_ptr(target));
-                    }
-                    if !bias.is_null() {
-                        sum = ops.add(sum, ops.load_ptr(bias.add(column)));
-                    }
-                    ops.store_ptr(
-                        scale.map_or(
-                            sum,
-                            #[inline(always)]
-                            |scale| ops.mul(sum, ops.splat(scale)),
-                        ),
-                        target,
-                    );
+        // Only constant indices keep the sums in registers, and a loop this long would not be unrolled.
+        macro_rules! store {
+            ($rows:tt, $($vector:literal)+) => { $(store!($vector $rows);)+ };
+            ($vector:literal [$($row:literal)+]) => {
+                let (vector, column) = ($vector % (2 * PANELS), (2 * first + $vector) * lanes);
+                if $vector < 2 * PANELS && column < columns {
+                    let (is_whole, mask) = (column + lanes <= columns, ops.first_n_mask(lanes.min(columns - column)));
+                    let bias = (!bias.is_null()).then(#[inline(always)] || ops.load_ptr_mask(bias.add(column), mask));
+                    $(if $row < ROWS {
+                        let (mut sum, target) = (sums[$row % ROWS][vector / 2][vector % 2], c.add($row * c_row + column));
+                        if accumulate {
+                            sum = ops.add(sum, if is_whole { ops.load_ptr(target) } else { ops.load_ptr_mask(target, mask) });
+                        }
+                        if let Some(bias) = bias {
+                            sum = ops.add(sum, bias);
+                        }
+                        if let Some(scale) = scale {
+                            sum = ops.mul(sum, ops.splat(scale));
+                        }
+                        if is_whole { ops.store_ptr(sum, target) } else { ops.store_ptr_mask(sum, target, mask) }
+                    })+
                 }
-            }
-        } else {
-            let spilled = sums;
-            for (row, sums) in spilled.iter().enumerate() {
-                for column in start..columns {
-                    let mut sum = sums.as_ptr().cast::<f32>().add(column - start).read();
-                    let target = c.add(row * c_row + column);
-                    if accumulate {
-                        sum += target.read();
-                    }
-                    if !bias.is_null() {
-                        sum += bias.add(column).read();
-                    }
-                    target.write(scale.map_or(sum, |scale| sum * scale));
-                }
-            }
+            };
         }
+        store!([0 1 2 3 4 5 6 7 8 9 10 11], 0 1 2 3 4 5 6 7);
     }
 }
 
@@ -188,6 +211,8 @@ pub(super) struct Tiles {
     pub height: usize,
     /// Plain, then transposed.
     by_rows: [[unsafe fn(&Strip); 7]; 2],
+    /// One row, which reads packed weights from front to back. Memory delivers one stream faster than four.
+    pub row: unsafe fn(&Strip),
     pub dot: Compiled<Dot>,
 }
 
@@ -210,6 +235,7 @@ impl Tiles {
             width: 2 * lanes,
             height: if registers >= 32 { 12 } else { 6 },
             by_rows,
+            row: level.compile::<Tile<1, 1, false>>(),
             dot: level.compile::<Dot>(),
         }
     }

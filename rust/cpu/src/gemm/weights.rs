@@ -121,8 +121,29 @@ pub(crate) fn prepack(level: Level, prim: &Prim, tensor: &Tensor) -> Result<Opti
         Prim::Conv(conv, _) => conv.strides.len() + 2,
         _ => 2,
     };
-    if tensor.dtype() != DType::F32 || tensor.shape().len() != rank || tensor.layout().is_empty() {
+    if !matches!(tensor.dtype(), DType::F32 | DType::I8)
+        || tensor.shape().len() != rank
+        || tensor.layout().is_empty()
+    {
         return Ok(None);
+    }
+    let packed = |buffer| {
+        let layout = Layout { strides: vec![0; rank].into(), ..Layout::dense(tensor.shape()) };
+        // SAFETY: the buffer is initialised, and the layout reaches only its first element.
+        Ok(Some(unsafe { Tensor::from_buffer(tensor.dtype(), layout, share(buffer)) }))
+    };
+    if let (DType::I8, &[depth, columns], &[down, across]) =
+        (tensor.dtype(), tensor.shape(), &tensor.layout().strides[..])
+    {
+        // SAFETY: that is the tensor's layout.
+        return packed(unsafe {
+            super::bytes::pack(tensor.as_ptr().cast(), [down, across], depth, 0..columns)?
+        });
+    }
+    if matches!(prim, Prim::Conv(conv, _) if conv.is_depthwise(tensor.shape())) {
+        // Its kernel takes them as any other operand, with the channels last.
+        let dense = tensor.view(tensor.layout().select((1..rank).chain([0]))).copy()?;
+        return Ok(Some(dense.view(dense.layout().select([rank - 1].into_iter().chain(0..rank - 1)))));
     }
     let weights = Weights::of(prim, tensor.layout());
     let (width, depth) = (2 * level.registers().0, weights.rows.len());
@@ -141,9 +162,7 @@ pub(crate) fn prepack(level: Level, prim: &Prim, tensor: &Tensor) -> Result<Opti
             }
         }
     }
-    let layout = Layout { strides: vec![0; rank].into(), ..Layout::dense(tensor.shape()) };
-    // SAFETY: the buffer is initialised, and the layout reaches only its first element.
-    Ok(Some(unsafe { Tensor::from_buffer(DType::F32, layout, share(buffer)) }))
+    packed(buffer)
 }
 
 /// An equal buffer that is already in use, if there is one, so that plans and sessions hold weights once.

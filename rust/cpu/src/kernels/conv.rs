@@ -1,4 +1,4 @@
-//! Convolution as a matrix product. Each output position is a row, gathered from the input as the product
+//! Convolution as a matrix product. Each output position is a row, read in place or gathered as the product
 //! needs it, so the unrolled input never exists in memory.
 
 use std::ops::Range;
@@ -6,10 +6,9 @@ use std::ops::Range;
 use hilt_core::Result;
 use hilt_core::prim::{Conv, Product};
 use hilt_core::schedule::Launch;
-use smallvec::SmallVec;
 
-use super::{Kernel, kernel};
-use crate::gemm::{Gemm, Operands, Rows, Weights};
+use super::{Call, Kernel, kernel};
+use crate::gemm::{Gemm, Matrix, Operands, Rows};
 use crate::simd::Level;
 use crate::strided::copy_run;
 
@@ -35,6 +34,60 @@ struct Geometry {
     run_stride: Option<isize>,
 }
 
+impl Geometry {
+    /// Where the input has line `index` of the windows of `outer`, which counts the outputs along all but the
+    /// innermost axis. `None` if that is padding.
+    #[inline]
+    fn line_start(&self, mut outer: usize, mut index: usize) -> Option<isize> {
+        let mut position = 0;
+        for axis in &self.axes[1..] {
+            let x = (outer % axis.outputs) as isize * axis.step - axis.before
+                + (index % axis.taps) as isize * axis.dilation;
+            position += (0..axis.size).contains(&x).then(|| x * axis.stride)?;
+            (outer, index) = (outer / axis.outputs, index / axis.taps);
+        }
+        Some(position + outer as isize * self.batch_stride)
+    }
+
+    /// Copies the part `within` of a line whose first tap is at `left`.
+    #[inline(always)]
+    unsafe fn copy_line(
+        &self,
+        start: Option<*const f32>,
+        left: isize,
+        within: Range<usize>,
+        mut target: *mut f32,
+    ) {
+        let Geometry { channels, channel_stride, run_stride, .. } = *self;
+        let inner = &self.axes[0];
+        // SAFETY: each run is inside the input, and the runs add up to `within`.
+        unsafe {
+            let Some(start) = start else { return target.write_bytes(0, within.len()) };
+            let is_inside = left >= 0 && left + (inner.taps as isize - 1) * inner.dilation < inner.size;
+            if let (Some(stride), true) = (run_stride, is_inside) {
+                let source = start.offset(left * inner.stride + within.start as isize * stride);
+                return copy_run(source, stride, within.len(), target);
+            }
+            let (mut tap, mut channel) =
+                if within.start == 0 { (0, 0) } else { (within.start / channels, within.start % channels) };
+            let mut rest = within.len();
+            while rest > 0 {
+                let (x, len) = (left + tap as isize * inner.dilation, rest.min(channels - channel));
+                match (0..inner.size).contains(&x) {
+                    true => copy_run(
+                        start.offset(x * inner.stride + channel as isize * channel_stride),
+                        channel_stride,
+                        len,
+                        target,
+                    ),
+                    false => target.write_bytes(0, len),
+                }
+                (tap, channel, rest, target) = (tap + 1, 0, rest - len, target.add(len));
+            }
+        }
+    }
+}
+
 struct Patches<'a>(&'a Geometry, *const f32);
 
 impl Rows for Patches<'_> {
@@ -44,51 +97,38 @@ impl Rows for Patches<'_> {
         depth: Range<usize>,
         scratch: *mut f32,
     ) -> (*const f32, isize) {
-        let Patches(Geometry { axes, batch_stride, channels, channel_stride, run_stride }, input) = *self;
-        let (inner, mut target) = (&axes[0], scratch);
-        let line = inner.taps * channels;
-        for mut row in rows {
-            let mut corner = SmallVec::<[isize; 3]>::new();
-            for axis in axes {
-                corner.push((row % axis.outputs) as isize * axis.step - axis.before);
-                row /= axis.outputs;
-            }
-            let mut at = depth.start;
-            while at < depth.end {
+        let Patches(geometry, input) = *self;
+        let (inner, mut row) = (&geometry.axes[0], rows.start);
+        while row < rows.end {
+            // The outputs along the innermost axis share all their other coordinates.
+            let (column, target) =
+                (row % inner.outputs, scratch.wrapping_add((row - rows.start) * depth.len()));
+            let count = (inner.outputs - column).min(rows.end - row);
+            let (left, step) = (column as isize * inner.step - inner.before, inner.step * inner.stride);
+            let line = inner.taps * geometry.channels;
+            for index in depth.start / line.max(1)..depth.end.div_ceil(line.max(1)) {
                 // One line of the window: every tap of the innermost axis, at one tap of each other axis.
-                let (mut taps, mut within) = (at / line, at % line);
-                let end = line.min(within + depth.end - at);
-                at += end - within;
-                let (mut position, mut inside) = (row as isize * batch_stride, true);
-                for (axis, corner) in axes.iter().zip(&corner).skip(1) {
-                    let x = corner + (taps % axis.taps) as isize * axis.dilation;
-                    inside &= (0..axis.size).contains(&x);
-                    position = position.wrapping_add(x.wrapping_mul(axis.stride));
-                    taps /= axis.taps;
+                let within = depth.start.saturating_sub(index * line)..line.min(depth.end - index * line);
+                let start = geometry
+                    .line_start(row / inner.outputs, index)
+                    .map(|position| input.wrapping_offset(position));
+                let last =
+                    left + (count as isize - 1) * inner.step + (inner.taps as isize - 1) * inner.dilation;
+                if let Some(start) = start
+                    && (geometry.run_stride, within.len(), count) == (Some(1), depth.len(), rows.len())
+                    && left >= 0
+                    && last < inner.size
+                {
+                    return (start.wrapping_offset(left * inner.stride).wrapping_add(within.start), step);
                 }
-                while within < end {
-                    let (tap, channel) = (within / channels, within % channels);
-                    let x = corner[0] + tap as isize * inner.dilation;
-                    let inside = inside && (0..inner.size).contains(&x);
-                    let taps = match run_stride {
-                        Some(_) if inside => ((inner.size - 1 - x) / inner.dilation) as usize + 1,
-                        _ => 1,
-                    };
-                    let len = (taps * channels - channel).min(end - within);
-                    // SAFETY: the run is inside the input, and the runs add up to the scratch's rows.
-                    unsafe {
-                        if inside {
-                            let source =
-                                input.offset(position + x * inner.stride + channel as isize * channel_stride);
-                            copy_run(source, run_stride.unwrap_or(*channel_stride), len, target);
-                        } else {
-                            target.write_bytes(0, len);
-                        }
-                        target = target.add(len);
-                    }
-                    within += len;
+                let target = target.wrapping_add(index * line + within.start - depth.start);
+                for own in 0..count {
+                    let left = left + own as isize * inner.step;
+                    // SAFETY: the lines add up to the scratch's rows.
+                    unsafe { geometry.copy_line(start, left, within.clone(), target.add(own * depth.len())) };
                 }
             }
+            row += count;
         }
         (scratch, depth.len() as isize)
     }
@@ -115,20 +155,29 @@ pub(super) fn prepare(level: Level, launch: &Launch, conv: &Conv, product: &Prod
         1 => Some(tap_stride),
         _ => (tap_stride == channels as isize * channel_stride).then_some(channel_stride),
     };
+    let (rows, groups, own) = (out.len() / out.shape[last], conv.groups, launch.own_inputs().len());
+    let mut gemm = Gemm::of(level, rows, launch, product)?;
+    // Most strips of a wide image can be read where they are, one line of the window at a time.
+    if run_stride == Some(1) && axes[0].outputs >= 48 {
+        gemm.prefer_depth(axes[0].taps * channels);
+    }
+    // Without a window, the input is the matrix already.
+    let pixels = x.select(0..last).merged();
+    let is_pointwise = axes.iter().all(|axis| axis.taps == 1 && axis.step == 1) && pixels.shape[..] == [rows];
     let geometry = Geometry { axes, batch_stride: x.strides[0], channels, channel_stride, run_stride };
-    let gemm = Gemm::new(level, out.len() / out.shape[last], Weights::of(&launch.prim, filters), product)?;
-    let groups = conv.groups;
     // SAFETY: each group has its own input channels, and its own columns of the channels-last output.
     kernel(move |call| unsafe {
-        gemm.run(call, groups, |group| Operands {
-            a: Patches(
-                &geometry,
-                call.input::<f32>(0).wrapping_offset((group * channels) as isize * channel_stride),
-            ),
-            b: call.input(1),
-            group,
-            c: call.output(),
-            bias: call.input(2),
-        })
+        let first =
+            |group: usize| call.input::<f32>(0).wrapping_offset((group * channels) as isize * channel_stride);
+        fn operands<A>(call: &Call, a: A, group: usize, own: usize) -> Operands<A> {
+            Operands { a, b: call.input(1), group, c: call.output(), bias: call.bias(own) }
+        }
+        let matrix = |group| Matrix(first(group), pixels.strides[0], channel_stride);
+        match is_pointwise {
+            true => gemm.run(call, groups, |group| operands(call, matrix(group), group, own)),
+            false => {
+                gemm.run(call, groups, |group| operands(call, Patches(&geometry, first(group)), group, own))
+            }
+        }
     })
 }

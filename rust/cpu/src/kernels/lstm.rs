@@ -8,14 +8,14 @@ use hilt_core::{DType, Result, ensure};
 use smallvec::SmallVec;
 
 use super::{Kernel, kernel};
-use crate::gemm::{Gemm, Matrix, Operands, Weights};
+use crate::gemm::{Gemm, Matrix, Operands};
 use crate::map::Code;
 use crate::simd::Level;
 
 pub(super) fn prepare(level: Level, launch: &Launch, lstm: &Lstm, product: &Product) -> Result<Kernel> {
     let shape = &launch.output.layout.shape;
     let (steps, batch, units, reverse) = (shape[0] - 2, shape[1], shape[2], lstm.reverse);
-    let gemm = Gemm::new(level, batch, Weights::of(&launch.prim, &launch.inputs[1].layout), product)?;
+    let gemm = Gemm::of(level, batch, launch, product)?;
     let next_cell = Code::new(level, &lstm.cell, &[DType::F32; 8])?;
     let next_hidden = Code::new(level, &lstm.hidden, &[DType::F32; 8])?;
     let reset = lstm.reset.as_ref().map(|reset| Code::new(level, reset, &[DType::F32; 8])).transpose()?;

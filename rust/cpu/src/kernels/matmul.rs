@@ -5,19 +5,19 @@ use hilt_core::schedule::Launch;
 use hilt_core::{DType, Layout, Result, ensure};
 
 use super::{Kernel, kernel};
-use crate::gemm::{Gemm, Matrix, Operands, Weights};
+use crate::gemm::{Gemm, Matrix, Operands, multiply_bytes};
 use crate::number::{Number, with_number};
 use crate::simd::Level;
 
 /// One operand: where each matrix of the batch starts, and the strides within a matrix.
-struct Batch {
-    starts: Layout,
-    row: isize,
-    column: isize,
+pub(crate) struct Batch {
+    pub starts: Layout,
+    pub row: isize,
+    pub column: isize,
 }
 
 impl Batch {
-    fn new(layout: &Layout, batch: &[usize]) -> Batch {
+    pub fn new(layout: &Layout, batch: &[usize]) -> Batch {
         let rank = layout.rank();
         let starts = layout.select(0..rank - 2).broadcast(batch).merged();
         Batch { starts, row: layout.strides[rank - 2], column: layout.strides[rank - 1] }
@@ -36,8 +36,10 @@ pub(super) fn prepare(level: Level, launch: &Launch, product: &Product) -> Resul
         (count, m, a.row) = (1, count * m, rows.strides[0]);
     }
 
-    if launch.output.dtype == DType::F32 {
-        let gemm = Gemm::new(level, m, Weights::of(&launch.prim, right), product)?;
+    if launch.inputs[0].dtype != launch.output.dtype {
+        return multiply_bytes(level, launch, product.packed, [count, m, k, n], a, b);
+    } else if launch.output.dtype == DType::F32 {
+        let (gemm, own) = (Gemm::of(level, m, launch, product)?, launch.own_inputs().len());
         // SAFETY: each product is one matrix of each operand, and its own part of the dense output.
         return kernel(move |call| unsafe {
             gemm.run(call, count, |index| Operands {
@@ -45,7 +47,7 @@ pub(super) fn prepare(level: Level, launch: &Launch, product: &Product) -> Resul
                 b: call.input::<f32>(1).wrapping_offset(b.starts.position(index)),
                 group: 0,
                 c: call.output::<f32>().add(index * m * n),
-                bias: call.input(2),
+                bias: call.bias(own),
             })
         });
     }

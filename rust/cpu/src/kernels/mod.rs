@@ -1,18 +1,23 @@
 //! One kernel for each primitive that is not a view. A kernel is a closure over all that could be worked out
 //! from shapes. It relies on the operands satisfying `Prim::infer`, which the scheduler has checked.
 
+mod attention;
 mod conv;
+mod depthwise;
 mod generate;
 mod lstm;
 mod matmul;
 mod movement;
 mod reduce;
+mod rows;
 mod search;
+
+pub(crate) use matmul::Batch;
 
 use std::ops::Range;
 use std::ptr::null;
 
-use hilt_core::prim::Reduction;
+use hilt_core::prim::{Fused, Reduction};
 use hilt_core::schedule::Launch;
 use hilt_core::{Buffer, Prim, Result, Watch, error};
 
@@ -39,6 +44,12 @@ impl Call<'_> {
     #[inline]
     pub fn input<T>(&self, index: usize) -> *const T {
         self.inputs.get(index).map_or(null(), |input| input.cast())
+    }
+
+    /// A product's bias, which is null unless its launch has `own` operands enough.
+    #[inline]
+    pub fn bias(&self, own: usize) -> *const f32 {
+        if own > 2 { self.input(2) } else { null() }
     }
 
     #[inline]
@@ -96,8 +107,17 @@ pub(crate) fn prepare(level: Level, launch: &Launch) -> Result<Kernel> {
         Prim::Iota => generate::iota(launch),
         Prim::Random => generate::random(launch),
         Prim::MatMul(product) => matmul::prepare(level, launch, product),
+        Prim::Conv(conv, product) if conv.is_depthwise(&launch.inputs[1].layout.shape) => {
+            depthwise::prepare(level, launch, conv, product)
+        }
         Prim::Conv(conv, product) => conv::prepare(level, launch, conv, product),
         Prim::Lstm(lstm, product) => lstm::prepare(level, launch, lstm, product),
+        Prim::Fused(Fused::Softmax) => rows::softmax(level, launch),
+        Prim::Fused(Fused::Normalize { centred, epsilon }) => {
+            rows::normalize(level, launch, *centred, f32::from_bits(*epsilon))
+        }
+        Prim::Fused(Fused::Rotary) => rows::rotary(level, launch),
+        Prim::Fused(Fused::Attention(programs)) => attention::prepare(level, launch, programs),
         other => Err(error!(Internal, "{other:?} has no kernel")),
     }
 }

@@ -2,25 +2,32 @@
 
 use hilt_core::prim::Reduction;
 use hilt_core::schedule::Launch;
-use hilt_core::{Result, ensure};
+use hilt_core::{Layout, Result, ensure};
 
 use super::{Kernel, kernel};
 use crate::number::{Number, with_number, with_size};
 use crate::strided;
 
 pub(super) fn concat(launch: &Launch, axis: usize) -> Result<Kernel> {
-    let (output, size) = (&launch.output.layout, launch.output.dtype.size());
+    let (order, size) = (launch.output.layout.memory_order(), launch.output.dtype.size());
+    let in_order = |layout: &Layout| layout.select(order.iter().copied());
+    let (output, axis) =
+        (in_order(&launch.output.layout), order.iter().take_while(|&&own| own != axis).count());
     let width: usize = output.shape[axis..].iter().product();
     let len = output.len();
     // Each part fills one range of columns in every row of the output.
     let (mut parts, mut column) = (Vec::new(), 0);
     for (index, part) in launch.inputs.iter().enumerate().filter(|(_, part)| !part.layout.is_empty()) {
-        let run: usize = part.layout.shape[axis..].iter().product();
-        parts.push((index, part.layout.merged(), column..column + run));
+        let run: usize = in_order(&part.layout).shape[axis..].iter().product();
+        parts.push((index, in_order(&part.layout).merged(), column..column + run));
         column += run;
     }
+    let first_len = launch.inputs[0].layout.len();
     kernel(move |call| {
-        call.split(len, 2, |range| {
+        // The first part is in place if the output has grown out of it.
+        let done = if std::ptr::eq(call.input::<u8>(0), call.output()) { first_len } else { 0 };
+        call.split(len - done, 2, |range| {
+            let range = done + range.start..done + range.end;
             for row in range.start / width..range.end.div_ceil(width) {
                 for (index, view, columns) in &parts {
                     let first = row * width + columns.start;

@@ -11,7 +11,7 @@ use rten_simd::Isa;
 
 use super::{Kernel, kernel};
 use crate::number::{AsPrimitive, Number, with_number};
-use crate::simd::{Level, SimdFn, portable};
+use crate::simd::{Level, SimdFn, one_turn_at_a_time, portable};
 use crate::strided::runs;
 
 /// How elements of `T` are combined.
@@ -88,16 +88,25 @@ impl<T: Number, F: Fold<T>> Reduce<T, F> {
     /// Adds a dense run to one output.
     #[inline(always)]
     fn along(state: &mut F::State, run: &[T]) {
-        const LANES: usize = 16;
+        // Several vectors at once overlap their chains of dependent steps.
+        let rest = if run.len() >= 512 { Self::in_lanes::<128>(state, run) } else { run };
+        let rest = Self::in_lanes::<16>(state, rest);
+        *state = rest.iter().fold(*state, |state, &x| F::join(state, F::enter(x)));
+    }
+
+    /// Adds the whole chunks of a dense run, and returns what is left.
+    #[inline(always)]
+    fn in_lanes<'a, const LANES: usize>(state: &mut F::State, run: &'a [T]) -> &'a [T] {
         let (chunks, rest) = run.as_chunks::<LANES>();
         if !chunks.is_empty() {
             let mut lanes = [F::START; LANES];
             for chunk in chunks {
+                one_turn_at_a_time();
                 Self::absorb(&mut lanes, chunk);
             }
             *state = lanes.into_iter().fold(*state, F::join);
         }
-        *state = rest.iter().fold(*state, |state, &x| F::join(state, F::enter(x)));
+        rest
     }
 }
 

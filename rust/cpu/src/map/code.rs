@@ -30,6 +30,8 @@ pub(crate) struct Code {
     register_bytes: usize,
     /// The most elements that one call of [`Frame::run`] takes.
     pub block: usize,
+    /// That of the result.
+    pub dtype: DType,
 }
 
 #[repr(align(64))]
@@ -111,7 +113,15 @@ impl Code {
         // Unless a step fetches the next block, the processor's own prefetcher does better with short ones.
         let most = if instructions.iter().any(|step| step.prefetches) { 512 } else { 256 };
         let block = (REGISTER_FILE / (slots * size)).min(most) / 16 * 16;
-        Ok(Code { instructions, literals, inputs: inputs.len(), slots, register_bytes: block * size, block })
+        Ok(Code {
+            dtype: dtypes[dtypes.len() - 1],
+            instructions,
+            literals,
+            inputs: inputs.len(),
+            slots,
+            register_bytes: block * size,
+            block,
+        })
     }
 
     /// A frame for blocks of at most `len` elements.

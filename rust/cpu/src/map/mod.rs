@@ -8,7 +8,7 @@ pub(crate) use code::Code;
 use code::Registers;
 use hilt_core::prim::Program;
 use hilt_core::schedule::Launch;
-use hilt_core::{Layout, Result};
+use hilt_core::{DType, Layout, Result};
 use smallvec::SmallVec;
 
 use crate::kernels::{Call, Kernel, kernel};
@@ -21,92 +21,148 @@ const LONG_ROW: usize = 48;
 enum Access {
     Dense,
     Scalar,
+    /// One short row, repeated, such as a value for each channel.
+    Cycle(Layout),
     Rows(Layout),
     Gathered(Layout),
 }
 
+/// A program with its operands' layouts, which computes any part of a result in the order of its memory.
+pub(crate) struct Mapper {
+    code: Code,
+    /// With the size of an element.
+    inputs: Vec<(usize, Access)>,
+    out_size: usize,
+    /// Where blocks must end, if they must.
+    row: Option<usize>,
+    /// The width of the cycles. Blocks are multiples of it, so that their registers are seldom refilled.
+    period: Option<usize>,
+}
+
+fn in_step(layout: &Layout, output: &Layout) -> Layout {
+    layout.broadcast(&output.shape).select(output.memory_order()).merged()
+}
+
+impl Mapper {
+    pub fn new<'a>(
+        level: Level,
+        program: &Program,
+        operands: impl Iterator<Item = (DType, &'a Layout)> + Clone,
+        output: &Layout,
+    ) -> Result<Mapper> {
+        let dtypes: SmallVec<[DType; 8]> = operands.clone().map(|(dtype, _)| dtype).collect();
+        let (code, mut row) = (Code::new(level, program, &dtypes)?, None::<usize>);
+        let mut period = None;
+        let access = |(dtype, layout): (DType, &Layout)| {
+            let layout = in_step(layout, output);
+            let access = match (&layout.shape[..], &layout.strides[..]) {
+                (_, [1]) => Access::Dense,
+                (_, [0]) => Access::Scalar,
+                (&[_, width], [0, 1]) if 2 * width <= code.block && *period.get_or_insert(width) == width => {
+                    // Any block of it may be read.
+                    Access::Cycle(Layout { shape: [code.block, width][..].into(), ..layout })
+                }
+                // Every such width is a product of the output's last sizes, so the least divides the others.
+                (&[.., width], [.., 1]) if width >= LONG_ROW => {
+                    row = Some(row.map_or(width, |row| row.min(width)));
+                    Access::Rows(layout)
+                }
+                _ => Access::Gathered(layout),
+            };
+            (dtype.size(), access)
+        };
+        let inputs = operands.map(access).collect();
+        Ok(Mapper { out_size: code.dtype.size(), code, inputs, row, period })
+    }
+
+    /// Computes `count` runs of `len` elements, which start at `first` and are `step` apart.
+    ///
+    /// # Safety
+    /// The pointers must be those of whole operands of the prepared layouts, as far as the runs reach.
+    #[inline]
+    pub unsafe fn run(
+        &self,
+        inputs: &[*const u8],
+        output: *mut u8,
+        [first, len, count, step]: [usize; 4],
+    ) -> Result<()> {
+        let (code, mut registers) = (&self.code, Registers::new());
+        let mut frame = code.frame(&mut registers, len);
+        let mut ahead = SmallVec::<[*const f32; 8]>::new();
+        if len > code.block && count == 1 {
+            let dense =
+                self.inputs.iter().zip(inputs).filter(|(input, _)| matches!(input, (4, Access::Dense)));
+            let streams =
+                dense.map(|(_, input)| *input).chain((self.out_size == 4).then_some(output.cast_const()));
+            ahead.extend(streams.map(|stream| stream.cast::<f32>().wrapping_add(first)));
+        }
+        let (period, mut phase) = (self.period.unwrap_or(1), usize::MAX);
+        let block = code.block - self.period.map_or(0, |period| code.block % period);
+        for run in 0..count {
+            let (mut start, end) = (first + run * step, first + run * step + len);
+            while start < end {
+                let count = block.min(end - start).min(self.row.map_or(len, |row| row - start % row));
+                let is_out_of_step = self.period.is_some() && phase != start % period;
+                phase = if is_out_of_step { start % period } else { phase };
+                // SAFETY: each input is read at the same positions of its broadcast view, and a register holds
+                // one block.
+                unsafe {
+                    for (index, ((size, access), &source)) in self.inputs.iter().zip(inputs).enumerate() {
+                        match access {
+                            Access::Dense => frame.bind(index, source.wrapping_add(start * size)),
+                            Access::Rows(view) => {
+                                frame.bind(index, source.offset(view.position(start) * *size as isize))
+                            }
+                            Access::Gathered(view) => {
+                                strided::read(*size, source, view, start, count, frame.register(index))
+                            }
+                            Access::Scalar if start == first => crate::number::with_size!(*size, T => {
+                                let register = frame.register(index).cast();
+                                strided::copy_run(source.cast::<T>(), 0, code.block.min(len), register);
+                            }),
+                            Access::Cycle(view) if is_out_of_step => strided::read(
+                                *size,
+                                source,
+                                view,
+                                phase,
+                                block.min(len),
+                                frame.register(index),
+                            ),
+                            Access::Scalar | Access::Cycle(_) => {}
+                        }
+                    }
+                    ahead.iter_mut().for_each(|stream| *stream = stream.wrapping_add(count));
+                    frame.run(output.wrapping_add(start * self.out_size), count, &ahead)?;
+                }
+                start += count;
+            }
+        }
+        Ok(())
+    }
+}
+
 pub(crate) fn prepare(level: Level, program: &Program, launch: &Launch) -> Result<Kernel> {
-    let (output, out_size) = (&launch.output.layout, launch.output.dtype.size());
-    let (len, order) = (output.len(), output.memory_order());
-    let in_step = |layout: &Layout| layout.broadcast(&output.shape).select(order.iter().copied()).merged();
+    let (output, size) = (&launch.output.layout, launch.output.dtype.size());
+    let (len, cost) = (output.len(), program.steps.len() + 1);
     if program.steps.is_empty() {
-        let source = in_step(&launch.inputs[0].layout);
+        let source = in_step(&launch.inputs[0].layout, output);
         return kernel(move |call| {
             // SAFETY: the ranges partition the output, which has the shape of `source`.
             call.split(len, 2, |range| unsafe {
-                let target = call.output::<u8>().add(range.start * out_size);
+                let target = call.output::<u8>().add(range.start * size);
                 if !std::ptr::eq(call.input::<u8>(0), call.output()) {
-                    strided::read(out_size, call.input(0), &source, range.start, range.len(), target);
+                    strided::read(size, call.input(0), &source, range.start, range.len(), target);
                 }
                 Ok(())
             })
         });
     }
-
-    let dtypes: Vec<_> = launch.inputs.iter().map(|input| input.dtype).collect();
-    let code = Code::new(level, program, &dtypes)?;
-    let mut row = len;
-    let mut inputs = Vec::new();
-    for input in &launch.inputs {
-        let layout = in_step(&input.layout);
-        let access = match (&layout.shape[..], &layout.strides[..]) {
-            (_, [1]) => Access::Dense,
-            (_, [0]) => Access::Scalar,
-            // Every such width is a product of the output's last sizes, so the least divides the others.
-            (&[.., width], [.., 1]) if width >= LONG_ROW => {
-                row = row.min(width);
-                Access::Rows(layout)
-            }
-            _ => Access::Gathered(layout),
-        };
-        inputs.push((input.dtype.size(), access));
-    }
-    let cost = program.steps.len() + 1;
+    let mapper =
+        Mapper::new(level, program, launch.inputs.iter().map(|input| (input.dtype, &input.layout)), output)?;
     kernel(move |call: &Call| {
-        // SAFETY: the ranges partition the output, each input is read at the same positions of its broadcast
-        // view, and a register holds one block.
+        // SAFETY: the ranges partition the output.
         call.split(len, cost, |range| unsafe {
-            let mut registers = Registers::new();
-            let mut frame = code.frame(&mut registers, range.len());
-            let mut start = range.start;
-            let mut ahead = SmallVec::<[*const f32; 8]>::new();
-            if range.len() > code.block {
-                let dense =
-                    inputs.iter().enumerate().filter(|(_, input)| matches!(input, (4, Access::Dense)));
-                let output = (out_size == 4).then_some(call.output::<f32>().cast_const());
-                ahead.extend(
-                    dense
-                        .map(|(index, _)| call.input(index))
-                        .chain(output)
-                        .map(|first: *const f32| first.add(start)),
-                );
-            }
-            while start < range.end {
-                let count =
-                    code.block.min(range.end - start).min(if row < len { row - start % row } else { len });
-                for (index, (size, access)) in inputs.iter().enumerate() {
-                    let source = call.input::<u8>(index);
-                    match access {
-                        Access::Dense => frame.bind(index, source.add(start * size)),
-                        Access::Rows(view) => {
-                            frame.bind(index, source.offset(view.position(start) * *size as isize))
-                        }
-                        Access::Gathered(view) => {
-                            strided::read(*size, source, view, start, count, frame.register(index))
-                        }
-                        Access::Scalar if start == range.start => crate::number::with_size!(*size, T => {
-                            let len = code.block.min(range.len());
-                            strided::copy_run(source.cast::<T>(), 0, len, frame.register(index).cast());
-                        }),
-                        Access::Scalar => {}
-                    }
-                }
-                let out = call.output::<u8>().add(start * out_size);
-                ahead.iter_mut().for_each(|stream| *stream = stream.wrapping_add(count));
-                frame.run(out, count, &ahead)?;
-                start += count;
-            }
-            Ok(())
+            mapper.run(call.inputs, call.output, [range.start, range.len(), 1, 0])
         })
     })
 }

@@ -10,7 +10,7 @@ use rten_simd::{Isa, SimdUnaryOp};
 
 use super::math;
 use crate::number::{AsPrimitive, Number, with_number, with_size};
-use crate::simd::{Level, SimdFn, portable};
+use crate::simd::{Level, SimdFn, one_turn_at_a_time, portable};
 
 /// `len` dense elements at each pointer that the step uses. `out` may equal an operand.
 pub(super) struct Block {
@@ -34,6 +34,7 @@ impl Block {
         let Block { len, out, args, .. } = *self;
         let whole = len - len % CHUNK;
         for start in (0..whole).step_by(CHUNK) {
+            one_turn_at_a_time();
             let mut chunk = [R::default(); CHUNK];
             for (lane, result) in chunk.iter_mut().enumerate() {
                 *result = compute(args, start + lane)?;
@@ -161,7 +162,7 @@ pub(super) fn select(level: Level, op: Elementwise, dtype: DType) -> Result<Step
         (BitAnd, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x & y)),
         (BitOr, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x | y)),
         (BitXor, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x ^ y)),
-        (Not, _) => step!(|x: u8| x == 0),
+        (Not, _) => step!(level, |x: u8| x == 0),
         (InRange, _) => step!(|index: i64, size: i64| {
             ensure!((0..size).contains(&index), "index {index} is out of range for an axis of size {size}");
             index
@@ -175,6 +176,8 @@ pub(super) fn select(level: Level, op: Elementwise, dtype: DType) -> Result<Step
         (Tanh, DType::F32) => level.compile::<Vectorised<math::Tanh>>(),
         (Sigmoid, DType::F32) => level.compile::<Vectorised<math::Sigmoid>>(),
         (Erf, DType::F32) => level.compile::<Vectorised<math::Erf>>(),
+        (Add, DType::I32) => step!(level, |x: i32, y: i32| x.wrapping_add(y)),
+        (Sub, DType::I32) => step!(level, |x: i32, y: i32| x.wrapping_sub(y)),
         (Sqrt, DType::F32) => step!(level, |x: f32| x.sqrt()),
         (Floor, DType::F32) => step!(level, |x: f32| x.floor()),
         (Ceil, DType::F32) => step!(level, |x: f32| x.ceil()),
@@ -197,12 +200,24 @@ pub(super) fn select(level: Level, op: Elementwise, dtype: DType) -> Result<Step
     })
 }
 
+/// `x` without its fraction and within these limits, in the low byte.
+#[inline(always)]
+fn truncated(x: f32, low: f32, high: f32) -> u32 {
+    (if x.is_nan() { 0.0 } else { x }.larger(low).smaller(high).trunc() + (3 << 22) as f32).to_bits()
+}
+
 fn cast(level: Level, from: DType, to: DType) -> Result<StepFn> {
     Ok(match (from, to) {
         (DType::F16, _) => step!(level, |x: f16| x.to_f32()),
         (DType::BF16, _) => step!(level, |x: bf16| x.to_f32()),
         (_, DType::F16) => step!(level, |x: f32| f16::from_f32(x)),
         (_, DType::BF16) => step!(level, |x: f32| bf16::from_f32(x)),
+        // Quantised models make these for every element. Rust's own saturating casts do not vectorise.
+        (DType::I32, DType::F32) => step!(level, |x: i32| x as f32),
+        (DType::U8, DType::F32) => step!(level, |x: u8| f32::from(x)),
+        (DType::I8, DType::F32) => step!(level, |x: i8| f32::from(x)),
+        (DType::F32, DType::U8) => step!(level, |x: f32| truncated(x, 0.0, 255.0) as u8),
+        (DType::F32, DType::I8) => step!(level, |x: f32| truncated(x, -128.0, 127.0) as i8),
         (_, DType::Bool) => with_number!(from, T => step!(|x: T| x != T::ZERO)),
         _ => with_number!(from, T => with_number!(to, U => step!(|x: T| AsPrimitive::<U>::as_(x)))),
     })

@@ -66,7 +66,13 @@ pub(super) fn primitive<'a>(
         Prim::MatMul(_) => matmul(index, all[0], all[1], dy)?,
         Prim::Lstm(..) => return Err(error!(Unimplemented, "an LSTM has no gradient")),
         // A convolution is differentiated as a product of windows, and the rest take or give no floats.
-        Prim::Conv(..) | Prim::Shape | Prim::Iota | Prim::TopK | Prim::NonZero | Prim::Random => {
+        Prim::Conv(..)
+        | Prim::Fused(_)
+        | Prim::Shape
+        | Prim::Iota
+        | Prim::TopK
+        | Prim::NonZero
+        | Prim::Random => {
             return Ok(None);
         }
     }))

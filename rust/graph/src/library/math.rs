@@ -88,9 +88,12 @@ impl<'a> Val<'a> {
         self.then(Prim::MatMul(Product::default()), &[other])
     }
 
-    /// The `int32` product of matrices of `int8` or `uint8`.
+    /// The `int32` product of matrices of `uint8` by matrices of `int8`.
     pub fn byte_matmul(self, other: Self) -> Self {
-        self.cast(DType::I32).matmul(other.cast(DType::I32))
+        match self.trace.device().is_gpu() {
+            true => self.cast(DType::I32).matmul(other.cast(DType::I32)),
+            false => self.matmul(other),
+        }
     }
 
     /// `start + i * delta` for as long as it is short of `limit`.

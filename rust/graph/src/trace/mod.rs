@@ -130,13 +130,19 @@ impl Trace {
         trace
     }
 
-    pub(crate) fn for_inference() -> Trace {
+    /// A trace for shapes alone.
+    pub fn for_inference() -> Trace {
         Trace { inferring: true, ..Trace::new(Cpu::plain().clone()) }
     }
 
     /// Attributes the entries that follow to `node`, on `device`, in `lane`.
     pub fn enter(&self, node: NodeId, device: Device, lane: usize) {
         self.state.borrow_mut().origin = (node, device, lane);
+    }
+
+    /// Where the entries that follow are computed.
+    pub fn device(&self) -> Device {
+        self.state.borrow().origin.1
     }
 
     /// Appends an entry as it is.
@@ -154,7 +160,7 @@ impl Trace {
     }
 
     /// A value of which `fact` is all that is known.
-    pub(crate) fn given(&self, fact: Fact) -> ValueId {
+    pub fn given(&self, fact: Fact) -> ValueId {
         self.push(if fact.value.is_some() { Def::Constant } else { Def::Feed(0) }, &[], fact)
     }
 

@@ -197,12 +197,15 @@ impl<'a> Val<'a> {
         other.beside(self).less_equal(self)
     }
 
-    /// [`Elementwise::Pow`]; a square is a product.
+    /// [`Elementwise::Pow`]; a square or a cube is a product.
     pub fn pow(self, exponent: Val<'a>) -> Self {
         let rank = |x: Val| x.fact().rank();
         let scalar = rank(exponent) == Some(0) || rank(exponent) <= rank(self);
-        if exponent.is_literally(2.0) && scalar && exponent.dtype() == self.dtype() {
+        let plain = scalar && exponent.dtype() == self.dtype();
+        if plain && exponent.is_literally(2.0) {
             return self * self;
+        } else if plain && exponent.is_literally(3.0) {
+            return (self.widen() * self.widen() * self.widen()).cast(self.dtype());
         }
         self.then(Prim::elementwise(Elementwise::Pow), &[exponent])
     }

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::fuse::Fuser;
 use super::lower::Lowered;
+use super::recognise::recognise;
 use super::{Memo, Plan, Segment, Source, Stage, Work, stages};
 use crate::Context;
 
@@ -51,7 +52,8 @@ pub(super) fn assemble(
     let mut roots = vec![false; entries.len()];
     results.iter().chain(&forced).for_each(|&id| roots[id] = true);
     let live = stages::liveness(&entries, &roots);
-    let (mut kept, mut placements) = (live.clone(), stages::place(&entries, &forced));
+    recognise(&mut entries, &live, &roots);
+    let (mut kept, mut placements) = (stages::liveness(&entries, &roots), stages::place(&entries, &forced));
     Fuser { entries: &mut entries, live: &mut kept, placements: &mut placements, roots: &roots }
         .run(&context.devices().cpu, watch)?;
 

@@ -195,7 +195,10 @@ impl Fuser<'_> {
         let mut packed = FxHashMap::<(ValueId, Option<usize>), Option<ValueId>>::default();
         for id in self.ids() {
             let Def::Prim(mut prim) = self.entries[id].def.clone() else { continue };
-            if prim.product().is_none() || self.entries[id].device.is_gpu() {
+            let Entry { fact, operands, device, .. } = &self.entries[id];
+            let has_layout =
+                |x: &ValueId| fact.dtype == DType::F32 || fact.dtype != self.entries[*x].fact.dtype;
+            if prim.product().is_none() || device.is_gpu() || !has_layout(&operands[0]) {
                 continue;
             }
             let weights = self.entries[id].operands[1];

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lanes::Lanes;
 use super::survey::Survey;
-use super::{Call, Lane, Region, Request};
+use super::{Call, Input, Lane, Region, Request};
 use crate::Context;
 
 /// The nodes between two looks at whether the run must stop. A small plan is built even under the shortest
@@ -71,6 +71,11 @@ pub(super) fn lower(
         trace.enter(input.id.node, input.device, 0);
         values.insert(input.id, trace.push(Def::Feed(index), &[], Fact::new(input.fact.dtype, Some(dims))));
     }
+    for &(index, axis) in &request.moved[0] {
+        let Input { id, device, .. } = request.feeds[index];
+        trace.enter(id.node, device, 0);
+        values.insert(id, trace.value(values[&id]).move_axis(0, axis)?.id());
+    }
     values.extend(request.known.iter().map(|(id, value)| (*id, trace.constant(value.clone()).id())));
     let mut lowerer = Lowerer {
         context,
@@ -118,7 +123,13 @@ pub(super) fn lower(
             stack.extend(needs.into_iter().rev());
         }
     }
-    let results = request.fetches.iter().map(|id| lowerer.values[id]).collect();
+    let mut results: Vec<ValueId> = request.fetches.iter().map(|id| lowerer.values[id]).collect();
+    for &(index, axis) in &request.moved[1] {
+        let trace = &lowerer.out.trace;
+        let (node, device, lane) = trace.with(results[index], |entry| (entry.node, entry.device, entry.lane));
+        trace.enter(node, device, lane);
+        results[index] = trace.value(results[index]).move_axis(axis, 0)?.id();
+    }
     Ok(Lowered { results, lanes: lowerer.lanes.all, ..lowerer.out })
 }
 

@@ -1,8 +1,8 @@
 //! From a graph and a set of feeds and fetches to an immutable plan.
 //!
 //! `survey` finds the nodes that may be needed, `lower` traces them into primitives, `calls` leaves branches
-//! and loops to plans of their own, `lanes` keeps apart what a queue could hold up, `stages` decides what
-//! must happen on the host in between, `fuse` merges and packs the rest, and `assemble` lays the result out.
+//! and loops to plans of their own, `lanes` keeps apart what a queue could hold up, `recognise` finds the layers
+//! that have kernels, `stages` decides what must happen on the host in between, `fuse` merges and packs the rest, and `assemble` lays the result out.
 //! A plan depends on dtypes, ranks and its guesses; `segment` binds it to sizes.
 
 mod assemble;
@@ -11,6 +11,7 @@ mod fuse;
 mod lanes;
 mod lower;
 mod memo;
+mod recognise;
 mod segment;
 mod signature;
 mod stages;
@@ -69,6 +70,8 @@ pub(crate) struct Request {
     pub done: FxHashSet<NodeId>,
     pub fetches: Vec<TensorId>,
     pub targets: Vec<NodeId>,
+    /// Feeds and fetches, by position, that have this axis first. See [`crate::Fetch::Grow`].
+    pub moved: [Vec<(usize, usize)>; 2],
 }
 
 impl Request {
@@ -86,6 +89,7 @@ impl Request {
             done: FxHashSet::default(),
             fetches: Vec::new(),
             targets: Vec::new(),
+            moved: Default::default(),
         }
     }
 

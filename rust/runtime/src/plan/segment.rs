@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hilt_core::schedule::{Operand, Scheduler};
-use hilt_core::{Device, Executable, LaunchError, Prim, Result, Tensor, Watch, error};
+use hilt_core::{Device, Executable, LaunchError, Prim, Result, Tensor, Tensors, Watch, error};
 use hilt_graph::trace::{Def, Entry, ValueId, is_small};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -115,27 +115,39 @@ impl Segment {
         if let Some(binding) = self.bindings.get(&key) {
             return Ok(binding);
         }
-        let mut scheduler = Scheduler::default();
+        let mut scheduler = if self.device.is_gpu() { Scheduler::default() } else { Scheduler::for_cpu() };
         let declared: Vec<Operand> =
             inputs.iter().map(|input| scheduler.input(input.dtype(), input.shape())).collect();
         let mut values: Vec<Operand> = Vec::with_capacity(self.slots.len());
-        for (slot, id) in &self.slots {
+        // A model's layers work out the same sizes, so each value is numbered by the first slot that has it.
+        let (mut numbers, mut firsts) = (Vec::with_capacity(self.slots.len()), FxHashMap::default());
+        for (index, (slot, id)) in self.slots.iter().enumerate() {
+            let mut number = index;
             let value = match slot {
                 Slot::Input(input) if self.bindings.by_value.contains(input) => {
                     Ok(Operand::constant(inputs[*input].clone()))
                 }
                 Slot::Input(input) => Ok(declared[*input].clone()),
                 Slot::Constant(tensor) => Ok(Operand::constant(tensor.clone())),
-                Slot::Computed { prim, operands, small } => {
-                    let operands: SmallVec<[&Operand; 3]> =
-                        operands.iter().map(|&operand| &values[operand]).collect();
-                    let known = |operand: &&Operand| operand.value().filter(Tensor::is_readable);
-                    match small.then(|| operands.iter().map(known).collect::<Option<Vec<_>>>()).flatten() {
-                        Some(known) => devices.cpu.evaluate(prim, &known, watch).map(Operand::constant),
-                        None => scheduler.apply(prim, &operands, *id),
+                Slot::Computed { prim, operands: slots, small } => {
+                    let operands: SmallVec<[&Operand; 3]> = slots.iter().map(|&slot| &values[slot]).collect();
+                    let is_known = *small && operands.iter().all(|operand| operand.is_readable());
+                    let key = match prim {
+                        Prim::Shape => Some(operands[0].layout.shape.clone()),
+                        _ => is_known.then(|| slots.iter().map(|&slot| numbers[slot]).collect()),
+                    };
+                    number = key.map_or(index, |key| *firsts.entry((prim, key)).or_insert(index));
+                    if number < index {
+                        Ok(values[number].clone())
+                    } else if is_known {
+                        let known: Tensors = operands.iter().filter_map(|operand| operand.value()).collect();
+                        devices.cpu.evaluate(prim, &known, watch).map(Operand::constant)
+                    } else {
+                        scheduler.apply(prim, &operands, *id)
                     }
                 }
             };
+            numbers.push(number);
             values.push(value.map_err(|error| LaunchError { tag: Some(*id), error })?);
         }
         let schedule = scheduler.finish(self.outputs.iter().map(|&slot| (&values[slot], self.slots[slot].1)));

@@ -139,8 +139,13 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
         "AveragePool" => {
             let (pool, counts_pads) = (Pool::read(site)?, site.attrs.or("count_include_pad", false)?);
             // The standard's tests and onnxruntime divide a last window by different counts.
-            let is_disputed = pool.ceil && counts_pads && pool.geometry.dilations.iter().any(|&step| step > 1);
-            ensure!(!is_disputed, Unimplemented, "dilations with ceil_mode and count_include_pad are not supported");
+            let is_disputed =
+                pool.ceil && counts_pads && pool.geometry.dilations.iter().any(|&step| step > 1);
+            ensure!(
+                !is_disputed,
+                Unimplemented,
+                "dilations with ceil_mode and count_include_pad are not supported"
+            );
             Rule::new(1..=1, move |args| {
                 pool.leave(pool.enter(args[0])?.precisely(|x| {
                     let one = args.trace.number(1.0, x.dtype());

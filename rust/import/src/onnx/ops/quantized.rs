@@ -37,7 +37,17 @@ fn offset(zero: Option<Val>) -> Option<Val> {
 
 /// `(a - a_zero)(b - b_zero)`, multiplied out so that the product is one of bytes.
 fn product<'a>(a: Val<'a>, b: Val<'a>, zeros: [Option<Val<'a>>; 2]) -> Val<'a> {
-    let [a_zero, b_zero] = zeros.map(|zero| offset(zero).map(|zero| zero.cast(DType::I32)));
+    // The kernel takes unsigned bytes by signed ones. Flipping the top bit moves the others by 128.
+    let [(a, a_zero), (b, b_zero)] =
+        [(a, zeros[0], DType::U8, 128.0), (b, zeros[1], DType::I8, -128.0)].map(|(x, zero, dtype, shift)| {
+            let x = x.typed("bytes", |dtype| matches!(dtype, DType::U8 | DType::I8));
+            let zero = zero.map_or(x.trace.zero(DType::I32), |zero| zero.cast(DType::I32));
+            if x.dtype() == dtype {
+                (x, offset(Some(zero)))
+            } else {
+                (x.cast(dtype) ^ shift, offset(Some(zero + shift)))
+            }
+        });
     let total = |x: Val<'a>, from_end: usize| {
         let axis =
             x.rank().map(|rank| x.cast(DType::I32).reduce_keeping(Sum, &[rank.saturating_sub(from_end)]));

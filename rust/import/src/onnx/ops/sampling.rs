@@ -115,7 +115,11 @@ fn roi_align(site: &mut Site) -> Result<Rule> {
             let [start, end] =
                 [1, 3].map(|corner| boxes.take(1, trace.int(corner - axis as i64)).along(0, 5));
             let bin = if centred { end - start } else { (end - start).max(1.0) } / bins[axis] as f64;
-            let count = if ratio > 0 { trace.number(ratio as f64, x.dtype()).broadcast(bin.shape()) } else { bin.ceil() };
+            let count = if ratio > 0 {
+                trace.number(ratio as f64, x.dtype()).broadcast(bin.shape())
+            } else {
+                bin.ceil()
+            };
             let most = count.flat().reduce(Reduction::Max, &[0]).max(1.0).cast(DType::I64);
             let [own, sample] = [(trace.int(bins[axis]), 1), (most, 2)]
                 .map(|(size, at)| size.iota().cast(x.dtype()).along(2 * axis + at, 5));

@@ -1,8 +1,11 @@
 //! A loop whose state is fed back by handle.
 
+mod growth;
+
 use std::sync::Arc;
 
-use hilt_core::{Error, Result, Shape, Tensor, Tensors, Watch, ensure, error};
+use growth::{growing_axis, moved};
+use hilt_core::{Result, Shape, Tensor, Tensors, Watch, ensure, error};
 use hilt_graph::TensorId;
 use smallvec::SmallVec;
 
@@ -20,6 +23,8 @@ struct Loop {
     inputs: Vec<Input>,
     initial: Vec<TensorHandle>,
     states: usize,
+    /// The axis of each state that is held first.
+    axes: Vec<usize>,
 }
 
 /// Steps a graph, feeding some of its outputs back to inputs. A call that fails leaves the state as it was.
@@ -64,10 +69,18 @@ impl Stream {
         let given: Vec<Fetch> = initial.iter().map(|(id, _)| Fetch::Value(*id)).collect();
         let inputs = Callable::new(session, &[], &given)?.signature.request.feeds.clone();
         let hold = |((_, feed), input): ((TensorId, Feed), &Input)| session.hold_feed(input, feed);
-        let initial = initial.into_iter().zip(&inputs).map(hold).collect::<Result<Vec<_>>>()?;
-        let fetches =
-            fetches.iter().copied().chain(state.iter().map(|(_, output)| Fetch::Hold(*output))).collect();
-        let shared = Loop { session: session.clone(), fetches, inputs, initial, states: state.len() };
+        let mut initial = initial.into_iter().zip(&inputs).map(hold).collect::<Result<Vec<_>>>()?;
+        let (mut fetches, mut axes) = (fetches.to_vec(), Vec::new());
+        for (index, &(input, output)) in state.iter().enumerate() {
+            let axis = growing_axis(graph, input, output).filter(|_| !inputs[index].device.is_gpu());
+            fetches.push(axis.map_or(Fetch::Hold(output), |axis| Fetch::Grow(output, input, axis)));
+            axes.push(axis.unwrap_or(0));
+            if let Some(axis) = axis {
+                let held = context.devices().cpu.dense(moved(initial[index].tensor()?, axis, 0))?;
+                initial[index] = session.hold(&inputs[index], held)?;
+            }
+        }
+        let shared = Loop { session: session.clone(), fetches, inputs, initial, states: state.len(), axes };
         Ok(Stream { state: shared.initial[..shared.states].to_vec(), shared: Arc::new(shared) })
     }
 
@@ -152,7 +165,7 @@ impl Stream {
             current.iter_mut().zip(&sequences).for_each(|(feed, sequence)| *feed = sequence.row(step));
             let mut results = executor.run(&callable.signature, &current, None, Journaling::Off)?;
             for (index, next) in results.drain(columns.len()..).enumerate() {
-                shared.inputs[index].fact.check(&next).map_err(|error| shared.blame_state(index, error))?;
+                shared.check_state(index, &moved(next.clone(), 0, shared.axes[index]))?;
                 current[sequences.len() + index] = next;
             }
             columns.iter_mut().zip(results).for_each(|(column, result)| column.push(result));
@@ -188,9 +201,9 @@ impl Stream {
         let first = results.len() - shared.states;
         for (index, (next, input)) in results[first..].iter().zip(&shared.inputs).enumerate() {
             if let Fetched::Handle(next) = next
-                && !input.fact.admits(&next.about().shape)
+                && (shared.axes[index] > 0 || !input.fact.admits(&next.about().shape))
             {
-                input.fact.check(&next.tensor()?).map_err(|error| shared.blame_state(index, error))?;
+                shared.check_state(index, &moved(next.tensor()?, 0, shared.axes[index]))?;
             }
         }
         for (state, next) in self.state.iter_mut().zip(results.drain(first..)) {
@@ -203,11 +216,16 @@ impl Stream {
 
     /// Each state's input, with a new handle to its value.
     pub fn state(&self) -> Result<Vec<(TensorId, TensorHandle)>> {
-        self.shared
-            .inputs
+        let Loop { session, inputs, axes, .. } = &*self.shared;
+        let handle = |index: usize, held: &TensorHandle| match axes[index] {
+            0 => held.to(held.about().device),
+            axis => session
+                .hold(&inputs[index], session.context.devices().cpu.dense(moved(held.tensor()?, 0, axis))?),
+        };
+        self.state
             .iter()
-            .zip(&self.state)
-            .map(|(input, held)| Ok((input.id, held.to(held.about().device)?)))
+            .enumerate()
+            .map(|(index, held)| Ok((inputs[index].id, handle(index, held)?)))
             .collect()
     }
 
@@ -227,10 +245,17 @@ impl Stream {
     /// The state as it is now.
     pub fn snapshot(&self) -> Result<Snapshot> {
         let context = &self.session().context;
-        let entry = |(input, held): (&Input, &TensorHandle)| {
-            Ok((self.session().graph().name(input.id), held.tensor()?))
+        let entry = |((input, held), &axis): ((&Input, &TensorHandle), &usize)| {
+            Ok((self.session().graph().name(input.id), moved(held.tensor()?, 0, axis)))
         };
-        let values = self.shared.inputs.iter().zip(&self.state).map(entry).collect::<Result<_>>()?;
+        let values = self
+            .shared
+            .inputs
+            .iter()
+            .zip(&self.state)
+            .zip(&self.shared.axes)
+            .map(entry)
+            .collect::<Result<_>>()?;
         Ok(Snapshot { values, origin: Arc::downgrade(&context.state) })
     }
 
@@ -250,11 +275,16 @@ impl Stream {
                 .find(|(own, _)| own == name)
                 .filter(|_| snapshot.values.len() == *states);
             let (tensor, input): (&Tensor, &Input) = (&found.ok_or_else(mismatch)?.1, &inputs[index]);
-            input.fact.check(tensor).map_err(|error| self.shared.blame_state(index, error))?;
-            match std::ptr::eq(snapshot.origin.as_ptr(), &*context.state) {
-                true => session.hold(input, tensor.clone()),
-                false => session.hold(input, context.devices().upload(tensor.clone(), input.device)?),
-            }
+            self.shared.check_state(index, tensor)?;
+            let (devices, axis) = (context.devices(), self.shared.axes[index]);
+            let tensor = match std::ptr::eq(snapshot.origin.as_ptr(), &*context.state) {
+                true => tensor.clone(),
+                false if tensor.gpu().is_none() && !input.device.is_gpu() => {
+                    devices.upload(tensor.clone(), input.device)?
+                }
+                false => devices.upload(devices.cpu.dense(tensor.clone())?, input.device)?,
+            };
+            session.hold(input, devices.cpu.dense(moved(tensor, axis, 0))?)
         };
         self.state = ours.iter().enumerate().map(restore).collect::<Result<_>>()?;
         Ok(())
@@ -262,8 +292,10 @@ impl Stream {
 }
 
 impl Loop {
-    fn blame_state(&self, index: usize, error: Error) -> Error {
-        error.about(format_args!("state {:?}", self.session.graph().name(self.inputs[index].id)))
+    fn check_state(&self, index: usize, value: &Tensor) -> Result<()> {
+        let Input { id, fact, .. } = &self.inputs[index];
+        fact.check(value)
+            .map_err(|error| error.about(format_args!("state {:?}", self.session.graph().name(*id))))
     }
 }
 

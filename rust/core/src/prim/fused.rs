@@ -1,0 +1,25 @@
+//! Compositions that the CPU runs as one kernel. Only the planner makes them, where it recognises their
+//! decompositions, so no other back end and no gradient meets one. All give `float32`.
+
+use std::sync::Arc;
+
+use super::Program;
+
+/// A composition, with its operands in brackets.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Fused {
+    /// `(x)`: along the last axis.
+    Softmax,
+    /// `(x, scale?, bias?)`: over the root mean square of the last axis, times and plus a vector.
+    Normalize {
+        /// The mean is taken off first.
+        centred: bool,
+        /// The bits of what is added under the root.
+        epsilon: u32,
+    },
+    /// `(x, cos, sin, a, b)`: `x * cos + concat(-a, b) * sin`, whose last axes are not broadcast.
+    Rotary,
+    /// `(queries, transposed keys, values, others...)`: `softmax(queries @ keys) @ values`, with a program
+    /// before the softmax and one after it. Each takes the scores, and then the next of the others.
+    Attention([Option<Arc<Program>>; 2]),
+}

@@ -1,0 +1,88 @@
+//! Products of a few rows by packed weights that come from memory, as in a transformer.
+
+use std::ops::Range;
+use std::ptr::null;
+
+use hilt_core::Result;
+
+use super::tile::Strip;
+use super::{Gemm, Operands, Rows, blocks};
+use crate::kernels::Call;
+
+/// The most rows whose block of the depth stays in the second-level cache while the weights pass.
+const STREAMED_ROWS: usize = 256;
+/// The weights above which a few layers no longer fit that cache.
+const LARGE: usize = 96 << 10;
+
+impl Gemm {
+    /// Whether the weights are so large, and the rows so few, that the time would go on waiting for the weights.
+    pub(super) fn streams(&self, operands: &Operands<impl Rows>) -> bool {
+        let is_few = self.rows == 1 || (2 * self.tiles.height..=STREAMED_ROWS).contains(&self.rows);
+        self.packed && is_few && self.depth * self.weights.columns > LARGE && operands.a.dense().is_some()
+    }
+
+    /// Takes one panel at a time past all the rows, and meanwhile fetches the next.
+    pub(super) unsafe fn stream(
+        &self,
+        call: &Call,
+        operands: &Operands<impl Rows>,
+        (a, a_row): (*const f32, isize),
+        panels: *const f32,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Result<()> {
+        let (width, strips) = (self.tiles.width, rows.len().div_ceil(self.tiles.height));
+        let (b_panel, share) = (self.depth * width, (width * size_of::<f32>()).div_ceil(strips));
+        // One row takes all its columns and all the depth in one call.
+        let (step, depth_block) =
+            if self.rows == 1 { (columns.len(), self.depth) } else { (width, self.depth_block) };
+        let mut finished = columns.start;
+        for depth in blocks(self.depth, depth_block) {
+            let last = depth.end == self.depth;
+            for start in columns.clone().step_by(step) {
+                let (b, end) = (
+                    panels.wrapping_add((start - columns.start) * self.depth + depth.start * width),
+                    columns.end.min(start + step),
+                );
+                let next = if end < columns.end || last {
+                    b.wrapping_add(b_panel)
+                } else {
+                    panels.wrapping_add(depth.end * width)
+                };
+                let (mut row, mut ahead) = (rows.start, (next, share));
+                while row < rows.end {
+                    let ((tile, height), (c, bias, c_row)) =
+                        (self.tiles.best(rows.end - row, false), self.at(operands, row, start));
+                    let tile = if self.rows == 1 { self.tiles.row } else { tile };
+                    // SAFETY: the strip is within the block.
+                    unsafe {
+                        tile(&Strip {
+                            a: a.offset(row as isize * a_row).add(depth.start),
+                            a_row,
+                            b,
+                            b_row: width as isize,
+                            b_panel,
+                            c,
+                            c_row,
+                            depth: depth.len(),
+                            columns: end - start,
+                            accumulate: depth.start > 0,
+                            bias: if last { bias } else { null() },
+                            scale: self.scale.filter(|_| last),
+                            continues: false,
+                            ahead,
+                        })
+                    };
+                    (row, ahead.0) = (row + height, ahead.0.wrapping_byte_add(share * depth.len()));
+                }
+                if last && (end == columns.end || end - finished >= 256) {
+                    let (c, _, c_row) = self.at(operands, rows.start, finished);
+                    // SAFETY: these columns are complete.
+                    unsafe { self.finish.run(call, c, c_row, rows.len(), end - finished)? };
+                    finished = end;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,226 @@
+//! Attention. A task's scores stay in cache from the first product to the second.
+
+use std::ops::Range;
+use std::ptr::null;
+use std::sync::Arc;
+
+use hilt_core::prim::Program;
+use hilt_core::schedule::Launch;
+use hilt_core::{DType, Layout, Result};
+use rten_simd::Isa;
+use rten_simd::ops::{BitOps, NumOps};
+use smallvec::SmallVec;
+
+use super::rows::{Softmax, vectors};
+use super::{Batch, Call, Kernel, kernel};
+use crate::gemm::{Gemm, Matrix, Operands, Weights};
+use crate::map::Mapper;
+use crate::simd::{Compiled, Level, SimdFn};
+
+/// The most scores of one task, unless they are few rows.
+const SCORES: usize = 64 << 10;
+/// The multiply-adds that are worth a second thread.
+const SHARED: usize = 1 << 16;
+
+/// One query for each of several heads. The keys or values of all are read step by step, which is the order
+/// of a stream's cache.
+struct Sweep<'a> {
+    /// Each head's query or result, and its first key or value.
+    heads: &'a [(*mut f32, *const f32)],
+    stride: isize,
+    size: usize,
+    /// A row of `steps` for each head.
+    scores: *mut f32,
+    steps: usize,
+}
+
+/// With `MIXES`, the results from the scores; otherwise, the scores from the queries.
+struct Sweeper<const MIXES: bool>;
+
+impl<const MIXES: bool> SimdFn for Sweeper<MIXES> {
+    type Args = *const Sweep<'static>;
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn call<I: Isa>(isa: I, sweep: &Self::Args) {
+        let ops = isa.f32();
+        // SAFETY: `Sweep` describes what is read and written.
+        unsafe {
+            let Sweep { heads, stride, size, scores, steps } = **sweep;
+            heads.iter().filter(|_| MIXES).for_each(|head| head.0.write_bytes(0, size));
+            for step in 0..steps {
+                for (head, &(own, first)) in heads.iter().enumerate() {
+                    let (row, score) =
+                        (first.offset(step as isize * stride), scores.add(head * steps + step));
+                    (0..size)
+                        .step_by(16)
+                        .for_each(|line| ops.prefetch(row.wrapping_offset(4 * stride).wrapping_add(line)));
+                    if MIXES {
+                        let weight = ops.splat(score.read());
+                        vectors!(ops, size, |load, store, keep| {
+                            store(ops.mul_add(load(row), weight, load(own)), own)
+                        });
+                    } else {
+                        let mut sum = ops.zero();
+                        vectors!(ops, size, |load, store, keep| {
+                            sum = ops.mul_add(load(row), load(own), sum)
+                        });
+                        score.write(ops.sum(sum));
+                    }
+                }
+            }
+        }
+    }
+}
+
+struct Attention {
+    /// The queries, the keys, the values and the result.
+    operands: [Batch; 4],
+    /// The queries and the keys of one head, and the sizes of a key and of a value.
+    sizes: [usize; 4],
+    /// Each with the inputs of the launch that it takes.
+    maps: [Option<(Mapper, Range<usize>)>; 2],
+    softmax: Compiled<Softmax>,
+}
+
+impl Attention {
+    fn start(&self, call: &Call, operand: usize, head: usize) -> *mut f32 {
+        let first = if operand < 3 { call.input::<f32>(operand).cast_mut() } else { call.output() };
+        first.wrapping_offset(self.operands[operand].starts.position(head))
+    }
+
+    /// Makes weights of `scores`, which are these `rows` of all the heads'.
+    unsafe fn weigh(&self, call: &Call, scores: *mut f32, rows: Range<usize>) -> Result<()> {
+        let keys = self.sizes[1];
+        let whole = scores.wrapping_sub(rows.start * keys).cast::<u8>();
+        let map = |index: usize| {
+            let Some((mapper, others)) = &self.maps[index] else { return Ok(()) };
+            let inputs: SmallVec<[_; 8]> =
+                [whole.cast_const()].iter().chain(&call.inputs[others.clone()]).copied().collect();
+            // SAFETY: the run is exactly the part of the whole that is in memory.
+            unsafe { mapper.run(&inputs, whole, [rows.start * keys, rows.len() * keys, 1, 0]) }
+        };
+        map(0)?;
+        for row in (0..rows.len()).map(|row| scores.wrapping_add(row * keys)) {
+            // SAFETY: the caller's contract.
+            unsafe { (self.softmax)(&(row, row, keys)) };
+        }
+        map(1)
+    }
+
+    fn by_sweeps(self, level: Level, count: usize) -> Result<Kernel> {
+        let ([_, steps, size, value_size], [_, keys, values, _]) = (self.sizes, &self.operands);
+        let (score, mix) = (level.compile::<Sweeper<false>>(), level.compile::<Sweeper<true>>());
+        let strides = [keys.column, values.row];
+        kernel(move |call| {
+            let threads = if count * steps * (size + value_size) < SHARED { 1 } else { call.threads() };
+            let together = count.div_ceil(threads).min(SCORES / steps.max(1)).max(1);
+            call.tasks(count.div_ceil(together), &|task| {
+                let own = task * together..count.min((task + 1) * together);
+                let scratch = call.scratch(own.len() * steps * size_of::<f32>())?;
+                let scores = scratch.as_ptr().cast();
+                let heads = |[near, far]: [usize; 2]| -> SmallVec<[_; 32]> {
+                    own.clone()
+                        .map(|head| (self.start(call, near, head), self.start(call, far, head).cast_const()))
+                        .collect()
+                };
+                // SAFETY: the rows are dense, and each head has its own scores and result.
+                unsafe {
+                    let sweep = Sweep { heads: &heads([0, 1]), stride: strides[0], size, scores, steps };
+                    score(&(&raw const sweep).cast());
+                    self.weigh(call, scores, own.clone())?;
+                    let sweep =
+                        Sweep { heads: &heads([3, 2]), stride: strides[1], size: value_size, scores, steps };
+                    mix(&(&raw const sweep).cast());
+                }
+                Ok(())
+            })
+        })
+    }
+
+    fn by_products(self, level: Level, count: usize) -> Result<Kernel> {
+        let [queries, keys, size, value_size] = self.sizes;
+        let gemm = |Batch { row, column, .. }: &Batch, depth: usize, columns: usize| {
+            let rows = Layout { strides: [*row][..].into(), ..Layout::dense(&[depth]) }.merged();
+            Gemm::new(level, queries, Weights { rows, columns, column_stride: *column, groups: 1 })
+        };
+        let (score, mut mix) =
+            (gemm(&self.operands[1], size, keys), gemm(&self.operands[2], keys, value_size));
+        mix.result_stride = self.operands[3].row as usize;
+        let height = queries.div_ceil(queries.div_ceil((SCORES / keys.max(1)).max(48))).next_multiple_of(12);
+        let down = queries.div_ceil(height);
+        kernel(move |call| {
+            call.split(
+                count * down,
+                (height.min(queries) * keys + 1) * (size + value_size + 16) / 4,
+                |mut range| {
+                    let scratch = call.scratch(height.min(queries) * keys * size_of::<f32>())?;
+                    let scores = scratch.as_ptr().cast::<f32>();
+                    range.try_for_each(|index| {
+                        let (head, top) = (index / down, index % down * height);
+                        let (rows, Batch { row, column, .. }) =
+                            (height.min(queries - top), &self.operands[0]);
+                        let operands = |a, b: usize, c| Operands {
+                            a,
+                            b: self.start(call, b, head),
+                            group: 0,
+                            c,
+                            bias: null(),
+                        };
+                        let a = Matrix(
+                            self.start(call, 0, head).wrapping_offset(top as isize * row),
+                            *row,
+                            *column,
+                        );
+                        let result = self.start(call, 3, head).wrapping_add(top * mix.result_stride);
+                        // SAFETY: each block is its own rows of one head.
+                        unsafe {
+                            score.block(call, &operands(a, 1, scores), 0..rows, 0..keys)?;
+                            self.weigh(call, scores, head * queries + top..head * queries + top + rows)?;
+                            mix.block(
+                                call,
+                                &operands(Matrix(scores, keys as isize, 1), 2, result),
+                                0..rows,
+                                0..value_size,
+                            )
+                        }
+                    })
+                },
+            )
+        })
+    }
+}
+
+pub(super) fn prepare(level: Level, launch: &Launch, programs: &[Option<Arc<Program>>; 2]) -> Result<Kernel> {
+    let (inputs, output) = (&launch.inputs, &launch.output.layout);
+    let (batch, &[queries, value_size]) = output.shape.split_last_chunk().unwrap_or((&[], &[1; 2]));
+    let from_end = |index: usize, back: usize| inputs[index].layout.shape[inputs[index].layout.rank() - back];
+    let (keys, size, count) = (from_end(2, 2), from_end(0, 1), batch.iter().product());
+    // A mask may stretch the queries or the keys. Repeated heads may have batch axes of their own.
+    let matrices = |layout: &Layout, matrix: [usize; 2]| {
+        let own = if layout.rank() > output.rank() { &layout.shape[..layout.rank() - 2] } else { batch };
+        Batch::new(&layout.broadcast(&[own, &matrix].concat()), own)
+    };
+    let layouts = [&inputs[0].layout, &inputs[1].layout, &inputs[2].layout, output];
+    let shapes = [[queries, size], [size, keys], [keys, value_size], [queries, value_size]];
+    let operands: [Batch; 4] = std::array::from_fn(|index| matrices(layouts[index], shapes[index]));
+
+    let (scores, mut next) = (Layout::dense(&[batch, &[queries, keys]].concat()), 3);
+    let [before, after] = programs.each_ref().map(|program| {
+        program.as_ref().map(|program| {
+            let others = next..next + program.inputs - 1;
+            next = others.end;
+            let given = inputs[others.clone()].iter().map(|input| (input.dtype, &input.layout));
+            Mapper::new(level, program, [(DType::F32, &scores)].into_iter().chain(given), &scores)
+                .map(|own| (own, others))
+        })
+    });
+    let is_dense = [operands[0].column, operands[1].row, operands[2].column] == [1; 3];
+    let (sizes, maps) = ([queries, keys, size, value_size], [before.transpose()?, after.transpose()?]);
+    let attention = Attention { operands, sizes, maps, softmax: level.compile::<Softmax>() };
+    if queries == 1 && is_dense {
+        attention.by_sweeps(level, count)
+    } else {
+        attention.by_products(level, count)
+    }
+}

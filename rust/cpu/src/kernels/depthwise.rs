@@ -1,0 +1,174 @@
+//! Convolution with one filter for each channel. The channels are dense in all operands, and are the lanes.
+
+use std::ops::Range;
+
+use hilt_core::Result;
+use hilt_core::prim::{Conv, Product};
+use hilt_core::schedule::Launch;
+use rten_simd::Isa;
+use rten_simd::ops::{BitOps, NumOps};
+
+use super::{Kernel, kernel};
+use crate::gemm::Finish;
+use crate::simd::{Level, SimdFn};
+
+/// The neighbouring outputs that share each load of a weight.
+const TOGETHER: usize = 8;
+
+#[derive(Clone, Copy)]
+struct Axis {
+    size: isize,
+    outputs: usize,
+    taps: usize,
+    step: isize,
+    dilation: isize,
+    before: isize,
+    /// In the input, and in the weights.
+    strides: [isize; 2],
+}
+
+impl Axis {
+    /// Where the window of `output` starts, and its taps that are within the input.
+    #[inline(always)]
+    fn window(&self, output: usize) -> (isize, Range<usize>) {
+        let start = output as isize * self.step - self.before;
+        if start >= 0 && start + (self.taps as isize - 1) * self.dilation < self.size {
+            return (start, 0..self.taps);
+        }
+        let reach =
+            |distance: isize| (distance.max(0) as usize).div_ceil(self.dilation as usize).min(self.taps);
+        (start, reach(-start)..reach(self.size - start))
+    }
+}
+
+/// Some columns of one row of the result.
+struct Line {
+    axes: [Axis; 2],
+    channels: usize,
+    image: *const f32,
+    weights: *const f32,
+    bias: *const f32,
+    row: usize,
+    columns: Range<usize>,
+    /// The start of the row.
+    result: *mut f32,
+}
+
+impl Line {
+    /// `COUNT` outputs from `column` on, whose windows have the same taps.
+    #[inline(always)]
+    unsafe fn pixels<I: Isa, const COUNT: usize>(&self, isa: I, column: usize) {
+        let (ops, [down, across]) = (isa.f32(), &self.axes);
+        let ((top, rows), (left, taps)) = (down.window(self.row), across.window(column));
+        for channel in (0..self.channels).step_by(ops.len()) {
+            let mask = ops.first_n_mask(ops.len().min(self.channels - channel));
+            // SAFETY: the taps are within the input, and the mask keeps the lanes within the channels.
+            unsafe {
+                let start = if self.bias.is_null() {
+                    ops.zero()
+                } else {
+                    ops.load_ptr_mask(self.bias.add(channel), mask)
+                };
+                let mut sums = [start; COUNT];
+                for y in rows.start as isize..rows.end as isize {
+                    let line = self.image.add(channel).offset((top + y * down.dilation) * down.strides[0]);
+                    for x in taps.start as isize..taps.end as isize {
+                        let weight =
+                            self.weights.add(channel).offset(y * down.strides[1] + x * across.strides[1]);
+                        let weight = ops.load_ptr_mask(weight, mask);
+                        let mut source = line.offset((left + x * across.dilation) * across.strides[0]);
+                        for sum in &mut sums {
+                            *sum = ops.mul_add(ops.load_ptr_mask(source, mask), weight, *sum);
+                            source = source.wrapping_offset(across.step * across.strides[0]);
+                        }
+                    }
+                }
+                for (pixel, sum) in sums.into_iter().enumerate() {
+                    ops.store_ptr_mask(
+                        sum,
+                        self.result.add((column + pixel) * self.channels + channel),
+                        mask,
+                    );
+                }
+            }
+        }
+    }
+}
+
+impl SimdFn for Line {
+    type Args = Line;
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn call<I: Isa>(isa: I, line: &Line) {
+        let (across, Range { start: mut column, end }) = (&line.axes[1], line.columns.clone());
+        let is_whole = |column| column < end && across.window(column).1.len() == across.taps;
+        while column < end {
+            let count = [TOGETHER, TOGETHER / 2]
+                .into_iter()
+                .find(|count| is_whole(column) && is_whole(column + count - 1));
+            // SAFETY: the columns are within the line.
+            unsafe {
+                match count {
+                    Some(TOGETHER) => line.pixels::<I, TOGETHER>(isa, column),
+                    Some(_) => line.pixels::<I, { TOGETHER / 2 }>(isa, column),
+                    None => line.pixels::<I, 1>(isa, column),
+                }
+            }
+            column += count.unwrap_or(1);
+        }
+    }
+}
+
+pub(super) fn prepare(level: Level, launch: &Launch, conv: &Conv, product: &Product) -> Result<Kernel> {
+    let (order, filters, channels) = (conv.axes(), &launch.inputs[1].layout, conv.groups);
+    let [x, out] = [&launch.inputs[0], &launch.output].map(|own| own.layout.select(order.iter().copied()));
+    let mut axes =
+        [Axis { size: 1, outputs: 1, taps: 1, step: 1, dilation: 1, before: 0, strides: [0; 2] }; 2];
+    for (index, axis) in axes[2 - conv.strides.len()..].iter_mut().enumerate() {
+        *axis = Axis {
+            size: x.shape[index + 1] as isize,
+            outputs: out.shape[index + 1],
+            taps: filters.shape[index + 2],
+            step: conv.strides[index] as isize,
+            dilation: conv.dilations[index] as isize,
+            before: conv.pads(index, x.shape[index + 1], filters.shape[index + 2]).0 as isize,
+            strides: [x.strides[index + 1], filters.strides[index + 2]],
+        };
+    }
+    let (finish, compute) =
+        (Finish::new(level, product.epilogue.as_deref(), launch)?, level.compile::<Line>());
+    let ([height, width], own) = (axes.map(|axis| axis.outputs), launch.own_inputs().len());
+    // A long row is cut, so that it is still in cache when it is finished.
+    let (piece, batch_stride) = (width.min((32 << 10) / channels + TOGETHER), x.strides[0]);
+    let (pieces, cost) = (width.div_ceil(piece), piece * channels * (axes[0].taps * axes[1].taps + 4) / 2);
+    kernel(move |call| {
+        call.split(out.shape[0] * height * pieces, cost, |mut range| {
+            range.try_for_each(|index| {
+                let (line, start) = (index / pieces, index % pieces * piece);
+                let (columns, result) = (
+                    start..width.min(start + piece),
+                    call.output::<f32>().wrapping_add(line * width * channels),
+                );
+                let (image, count) = (
+                    call.input::<f32>(0).wrapping_offset((line / height) as isize * batch_stride),
+                    columns.len(),
+                );
+                // SAFETY: each piece is its own part of the dense, channels-last output.
+                unsafe {
+                    compute(&Line {
+                        axes,
+                        channels,
+                        image,
+                        weights: call.input(1),
+                        bias: call.bias(own),
+                        row: line % height,
+                        columns,
+                        result,
+                    });
+                    finish.run(call, result.add(start * channels), channels, count, channels)
+                }
+            })
+        })
+    })
+}

@@ -1,0 +1,205 @@
+//! Softmax, normalisation and rotary embedding. Each row is dense, and is read from memory once.
+
+use hilt_core::schedule::Launch;
+use hilt_core::{Layout, Result};
+use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::{Isa, Simd, SimdUnaryOp};
+
+use super::{Call, Kernel, kernel};
+use crate::simd::{Level, SimdFn};
+
+/// Runs `$body` for each vector of a row of `$len`, with `$load` and `$store` for the one at a pointer.
+/// `$keep` puts its second argument in the lanes that are past the end.
+macro_rules! vectors {
+    ($ops:ident, $len:expr, |$load:ident, $store:ident, $keep:ident| $body:block) => {{
+        let whole = $len - $len % $ops.len();
+        for at in (0..whole).step_by($ops.len()) {
+            #[allow(unused_variables, reason = "a body need not use all three")]
+            let ($load, $store, $keep) = (
+                #[inline(always)]
+                |row: *const f32| $ops.load_ptr(row.add(at)),
+                #[inline(always)]
+                |vector: I::F32, row: *mut f32| $ops.store_ptr(vector, row.add(at)),
+                #[inline(always)]
+                |vector: I::F32, _: I::F32| vector,
+            );
+            $body
+        }
+        if whole < $len {
+            let mask = $ops.first_n_mask($len - whole);
+            #[allow(unused_variables, reason = "a body need not use all three")]
+            let ($load, $store, $keep) = (
+                #[inline(always)]
+                |row: *const f32| $ops.load_ptr_mask(row.add(whole), mask),
+                #[inline(always)]
+                |vector: I::F32, row: *mut f32| $ops.store_ptr_mask(vector, row.add(whole), mask),
+                #[inline(always)]
+                |vector: I::F32, other: I::F32| $ops.select(vector, other, mask),
+            );
+            $body
+        }
+    }};
+}
+pub(super) use vectors;
+
+/// The elements that are added in `f32` before their sum joins a wider one.
+const SUMMED: usize = 1 << 10;
+
+/// The sum of `$term` over a row, in which `$row` and `$result` are moved on from part to part.
+macro_rules! total {
+    ($ops:ident, $len:expr, [$($row:ident),+], |$load:ident, $store:ident| $term:block) => {{
+        let mut total = 0f64;
+        for start in (0..$len).step_by(SUMMED) {
+            $(let $row = $row.add(start);)+
+            let mut sum = $ops.zero();
+            vectors!($ops, SUMMED.min($len - start), |$load, $store, keep| {
+                sum = $ops.add(sum, keep($term, $ops.zero()));
+            });
+            total += f64::from($ops.sum(sum));
+        }
+        total as f32
+    }};
+}
+
+/// From a row to one of this length, which may be the same.
+pub(super) struct Softmax;
+
+impl SimdFn for Softmax {
+    type Args = (*const f32, *mut f32, usize);
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn call<I: Isa>(isa: I, &(x, y, len): &Self::Args) {
+        let ops = isa.f32();
+        let mut largest = ops.splat(f32::NEG_INFINITY);
+        // SAFETY: both rows have `len` elements. A NaN that the maximum misses reaches the sum.
+        unsafe {
+            vectors!(ops, len, |load, store, keep| { largest = ops.max(largest, keep(load(x), largest)) });
+            let (mut lanes, mut width) = (largest.to_array(), ops.len() / 2);
+            while width > 0 {
+                (0..width).for_each(|lane| {
+                    lanes[lane] =
+                        if lanes[lane] > lanes[lane + width] { lanes[lane] } else { lanes[lane + width] }
+                });
+                width /= 2;
+            }
+            let largest = ops.splat(lanes[0]);
+            let total = total!(ops, len, [x, y], |load, store| {
+                let power = rten_vecmath::Exp::apply(isa, ops.sub(load(x), largest));
+                store(power, y);
+                power
+            });
+            let share = ops.splat(1.0 / total);
+            vectors!(ops, len, |load, store, keep| { store(ops.mul(load(y), share), y) });
+        }
+    }
+}
+
+struct Normalize {
+    /// The row, and the scale and the bias or null.
+    inputs: [*const f32; 3],
+    y: *mut f32,
+    len: usize,
+    centred: bool,
+    epsilon: f32,
+}
+
+impl SimdFn for Normalize {
+    type Args = Normalize;
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn call<I: Isa>(
+        isa: I,
+        &Normalize { inputs: [x, scale, bias], y, len, centred, epsilon }: &Normalize,
+    ) {
+        let ops = isa.f32();
+        // SAFETY: each has `len` elements.
+        unsafe {
+            let mean = ops.splat(if centred {
+                total!(ops, len, [x], |load, store| { load(x) }) / len as f32
+            } else {
+                0.0
+            });
+            let squares = total!(ops, len, [x], |load, store| {
+                ops.mul(ops.sub(load(x), mean), ops.sub(load(x), mean))
+            });
+            let factor = ops.splat(1.0 / (squares / len as f32 + epsilon).sqrt());
+            vectors!(ops, len, |load, store, keep| {
+                let unit = ops.mul(ops.sub(load(x), mean), factor);
+                let scaled = if scale.is_null() { unit } else { ops.mul(unit, load(scale)) };
+                store(if bias.is_null() { scaled } else { ops.add(scaled, load(bias)) }, y)
+            });
+        }
+    }
+}
+
+/// `y = x * cos + sign * other * sin`, with the operands in that order.
+struct Turn;
+
+impl SimdFn for Turn {
+    type Args = ([*const f32; 4], f32, *mut f32, usize);
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn call<I: Isa>(isa: I, &([x, cos, other, sin], sign, y, len): &Self::Args) {
+        let ops = isa.f32();
+        // SAFETY: each has `len` elements.
+        unsafe {
+            vectors!(ops, len, |load, store, keep| {
+                let turned = ops.mul(ops.mul(load(other), ops.splat(sign)), load(sin));
+                store(ops.add(ops.mul(load(x), load(cos)), turned), y)
+            })
+        }
+    }
+}
+
+/// A kernel that gives `work` each row of the result, and the same row of the first `N` operands.
+fn by_rows<const N: usize>(
+    launch: &Launch,
+    work: impl Fn(&Call, [*const f32; N], *mut f32, usize) + Send + Sync + 'static,
+) -> Result<Kernel> {
+    let output = &launch.output.layout;
+    let (last, mut order) = (output.rank() - 1, output.memory_order());
+    order.retain(|axis| *axis != last);
+    let starts = |layout: &Layout| {
+        layout.select(0..layout.rank() - 1).broadcast(&output.shape[..last]).select(order.clone()).merged()
+    };
+    let starts: [Layout; N] = std::array::from_fn(|index| starts(&launch.inputs[index].layout));
+    let (len, rows) = (output.shape[last], output.len() / output.shape[last]);
+    kernel(move |call| {
+        call.split(rows, 8 * len, |range| {
+            for row in range {
+                let inputs = std::array::from_fn(|index| {
+                    call.input::<f32>(index).wrapping_offset(starts[index].position(row))
+                });
+                work(call, inputs, call.output::<f32>().wrapping_add(row * len), len);
+            }
+            Ok(())
+        })
+    })
+}
+
+pub(super) fn softmax(level: Level, launch: &Launch) -> Result<Kernel> {
+    let compute = level.compile::<Softmax>();
+    // SAFETY: they are whole rows.
+    by_rows(launch, move |_, [x], y, len| unsafe { compute(&(x, y, len)) })
+}
+
+pub(super) fn normalize(level: Level, launch: &Launch, centred: bool, epsilon: f32) -> Result<Kernel> {
+    let compute = level.compile::<Normalize>();
+    // SAFETY: they are whole rows, and the planner has seen that the vectors are as long.
+    by_rows(launch, move |call, [x], y, len| unsafe {
+        compute(&Normalize { inputs: [x, call.input(1), call.input(2)], y, len, centred, epsilon })
+    })
+}
+
+pub(super) fn rotary(level: Level, launch: &Launch) -> Result<Kernel> {
+    let (compute, first) = (level.compile::<Turn>(), &launch.inputs[3].layout);
+    let half = first.shape[first.rank() - 1];
+    // SAFETY: the two parts make up a row, and the planner has seen that the others are whole rows.
+    by_rows(launch, move |_, [x, cos, sin, a, b], y, len| unsafe {
+        compute(&([x, cos, a, sin], -1.0, y, half));
+        compute(&([x.add(half), cos.add(half), b, sin.add(half)], 1.0, y.add(half), len - half));
+    })
+}
