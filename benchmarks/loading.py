@@ -45,6 +45,14 @@ def load_silero(rounds: int) -> Iterator[Row]:
         yield from _rows(asset, _measure(call.model, "output", [call.feeds()], rounds))
 
 
+def compare(name: str, model: Path, output: str, feeds: dict[str, Array], rounds: int) -> Iterator[Row]:
+    """The rows for one model."""
+    loads = _measure(model, output, [feeds], rounds)
+    yield from _rows(name, loads)
+    held, peer = (share / model.stat().st_size for share in _medians(loads, "steady_anonymous_bytes"))
+    yield Row(f"{name}, steady memory / file", f"{held:.2f} ({PEER} {peer:.2f})")
+
+
 def load_large(rounds: int) -> Iterator[Row]:
     """Loading a generated 100 MB model of MatMul and Gemm layers and running it once."""
     random = np.random.default_rng(0)

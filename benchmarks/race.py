@@ -32,6 +32,7 @@ class Workload:
     peers: Mapping[str, Contender]
     hilt: Mapping[str, Contender]
     checked_steps: int = 3
+    tolerance: float = TOLERANCE
 
 
 def race(workload: Workload, rounds: int) -> Iterator[Row]:
@@ -39,7 +40,10 @@ def race(workload: Workload, rounds: int) -> Iterator[Row]:
     with ExitStack() as stack:
         contenders = {**workload.peers, **workload.hilt}
         workers = [stack.enter_context(Worker(name, setup)) for name, setup in contenders.items()]
-        check_agreement({worker.name: worker.apply(_result, workload.checked_steps) for worker in workers})
+        check_agreement(
+            {worker.name: worker.apply(_result, workload.checked_steps) for worker in workers},
+            workload.tolerance,
+        )
         steps = {worker: worker.apply(steps_per_round) for worker in workers}
         times: dict[str, list[float]] = {name: [] for name in contenders}
         for worker in alternate(workers, rounds):
@@ -64,13 +68,13 @@ def alternate(contenders: Sequence[T], rounds: int) -> Iterator[T]:
         yield from reversed(contenders) if index % 2 else contenders
 
 
-def check_agreement(results: Mapping[str, Array]) -> None:
+def check_agreement(results: Mapping[str, Array], tolerance: float = TOLERANCE) -> None:
     """Raise unless every result is float32 and close to the first."""
     reference, expected = next(iter(results.items()))
     for name, actual in results.items():
         if actual.dtype != np.float32 or actual.shape != expected.shape:
             raise BenchmarkError(f"{name} gave {actual.dtype} {actual.shape}, not float32 {expected.shape}")
-        if not np.allclose(actual, expected, rtol=TOLERANCE, atol=TOLERANCE):
+        if not np.allclose(actual, expected, rtol=tolerance, atol=tolerance):
             raise BenchmarkError(f"{name} and {reference} differ by {np.abs(actual - expected).max():.3g}")
 
 

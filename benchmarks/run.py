@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 import footprint
 import handle_step
 import loading
+import models
 import package
 import silero
 import stateful
@@ -34,6 +35,12 @@ RACES: dict[str, Callable[[], Workload]] = {
     "eager": stateful.eager,
     "queue": stateful.queue,
     "sgd": stateful.sgd,
+    "minilm": models.minilm,
+    "minilm-int8": models.minilm_int8,
+    "gpt2-32": models.distilgpt2_early,
+    "gpt2-900": models.distilgpt2_late,
+    "smollm2": models.smollm2,
+    "ocr": models.ocr,
 }
 # Each takes the number of rounds, which those that are not timings ignore.
 COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
@@ -43,6 +50,7 @@ COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "slow-stream": footprint.slow_stream,
     "load-silero": loading.load_silero,
     "load-large": loading.load_large,
+    "load-models": models.load_models,
     "stepper": stepping.stepper,
     "import": package.import_time,
     "wheel": package.wheel_size,

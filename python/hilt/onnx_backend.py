@@ -50,10 +50,8 @@ class BackendRep(base.BackendRep):
         if kwargs:
             raise _unsupported(f"the argument {next(iter(kwargs))!r}")
         if not isinstance(inputs, Mapping):
-            values, names = (
-                [inputs] if isinstance(inputs, np.ndarray) else list(inputs),
-                self._session.graph.inputs,
-            )
+            values = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
+            names = list(self._session.graph.inputs)
             if len(values) != len(names):
                 raise _invalid(f"expected {len(names)} inputs, but got {len(values)}")
             inputs = dict(zip(names, values, strict=True))

@@ -1,8 +1,10 @@
-"""The `onnx` package's node suite. As a program, it prints the counts on a device, and each failure."""
+"""The `onnx` package's node suite. As a program, it prints the manual's page, or a device's counts."""
 
 import collections
 import functools
+import re
 import sys
+import textwrap
 import warnings
 
 import numpy as np
@@ -10,8 +12,23 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
+import hilt
 from hilt import onnx_backend
 from hilt.errors import UnimplementedError
+
+# The cases that cannot match exactly, by their reasons.
+DRAWS = "They expect numpy's random draws."
+LAST_BIT = "They are within a rounding error of the result's largest value, but the tolerance is tighter."
+FORMULA = "They spell out `log(sum(exp(x)))`, where 1 plus a tiny term rounds to 1. The operator passes."
+INEXACT = {
+    r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?": DRAWS,
+    r"test_dft_inverse(_opset19)?|test_attention_4d_causal_fp16(_expanded)?": LAST_BIT,
+    r"test_logsoftmax_small_log_probability_.*_expanded.*": FORMULA,
+}
+
+
+def reason(name):
+    return next((text for pattern, text in INEXACT.items() if re.fullmatch(pattern, name)), None)
 
 
 @functools.cache
@@ -25,7 +42,7 @@ def arrays(values):
 
 
 def leaves(value):
-    """The arrays, and the length of each list. The suite's own comparison cannot take a sequence of scalars."""
+    """The arrays, and the length of each list. The suite's comparison cannot take a list of scalars."""
     if isinstance(value, list | tuple):
         return [np.array(len(value)), *(leaf for item in value for leaf in leaves(item))]
     return [np.asarray(value)]
@@ -50,8 +67,54 @@ def outcome(case, device):
     return "passed"
 
 
+def is_known(op_type):
+    """Whether Hilt has the operator in some form. A node without inputs is refused, but not as unknown."""
+    graph = onnx.helper.make_graph([onnx.helper.make_node(op_type, [], ["y"])], "graph", [], [])
+    try:
+        missing = hilt.load(onnx.helper.make_model(graph).SerializeToString()).unsupported_ops()
+    except hilt.errors.InvalidArgumentError:
+        return True
+    return not missing or ": " in missing[0]
+
+
+def page(outcomes):
+    def listed(names):
+        return textwrap.fill(" ".join(f"`{name}`" for name in names), 120, break_on_hyphens=False)
+
+    names = sorted({own.name for own in onnx.defs.get_all_schemas() if not own.domain})
+    counts = collections.Counter("inexact" if reason(name) else text for name, text in outcomes.items())
+    inexact = [
+        f"{text}\n\n{listed(name for name in outcomes if reason(name) == text)}" for text in INEXACT.values()
+    ]
+    paragraphs = [
+        "# ONNX operators",
+        "`tests/onnx_import/node_suite.py` writes this page. [The ONNX page](onnx.md) has the limits.",
+        "## Supported",
+        listed(filter(is_known, names)),
+        "## Not supported",
+        listed(name for name in names if not is_known(name)),
+        "Nor is any other domain, unless the model defines its operators as functions.",
+        "## The node suite",
+        f"Of the {len(outcomes):,} cases in onnx {onnx.__version__.rpartition('.')[0]}, "
+        f"{counts['passed']:,} pass on the CPU and {counts['unimplemented']} raise `UnimplementedError`.\n"
+        f"The other {counts['inexact']} cannot match exactly, and have tests of their own.",
+        *inexact,
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
 if __name__ == "__main__":
-    outcomes = {name: outcome(case, sys.argv[1]) for name, case in cases().items()}
-    failures = {name: text for name, text in outcomes.items() if text not in ("passed", "unimplemented")}
-    print(*(f"{name}: {text}" for name, text in failures.items()), sep="\n")
-    print(collections.Counter("failed" if name in failures else text for name, text in outcomes.items()))
+    device = sys.argv[1] if sys.argv[1:] else None
+    outcomes = {name: outcome(case, device or "cpu") for name, case in cases().items()}
+    kinds = ("passed", "unimplemented")
+    failures = {name: text for name, text in outcomes.items() if text not in kinds and not reason(name)}
+    if device:
+        print(*(f"{name}: {text}" for name, text in failures.items()), sep="\n")
+        print(
+            collections.Counter(
+                text if text in kinds else "failed" if name in failures else "inexact"
+                for name, text in outcomes.items()
+            )
+        )
+    else:
+        print(page(outcomes), end="")

@@ -93,7 +93,7 @@ def _previous_users(walk: Walk, ran: list[Operation]) -> dict[Operation, Operati
 
 
 def _by_likeness(walk: Walk, element: _Element, previous: Operation | None) -> _Element | None:
-    """For an op that cannot run again: the like of `element` in what it was given, or found in its resource."""
+    """For an op that cannot run again: the like of `element` in its inputs, or in its resource."""
     tensor, operands = element.tensor, walk.operands(element.tensor.op)
     own = widened(walk.values([tensor])[tensor])
     given = [operands[tensor.value_index]] if tensor.op._kind().body else operands

@@ -81,7 +81,7 @@ class Walk:
         return {tensor: value for tensor in tensors if (value := self.value(tensor)) is not None}
 
     def try_with(self, tensor: Tensor, changed: Mapping[Tensor, Array]) -> Array | None:
-        """What `tensor` would be if its op, which `is_repeatable`, had read other values, if it takes them."""
+        """What `tensor` would be had its repeatable op read other values, if it takes them."""
         # A loop might never end on made-up values.
         timeout = 10 * self._seconds[tensor.op] + 1
         try:

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use hilt_core::prim::{Conv, Elementwise, Padding, Product, Program, Reduction};
+use hilt_core::prim::{Conv, Elementwise, Fused, Padding, Product, Program, Reduction};
 use hilt_core::{DType, Prim, Tensor, Watch};
 use hilt_cpu::{Cpu, Level};
 use proptest::prelude::*;
@@ -139,5 +139,69 @@ fn exact_elementwise_steps() {
             at_every_level(&Prim::Map(Arc::new(program)), &[column.clone(), row.clone()]).len(),
             11 * 55
         );
+    }
+}
+
+fn cast(x: Tensor, dtype: DType) -> Tensor {
+    Cpu::plain().evaluate(&Prim::elementwise(Elementwise::Cast(dtype)), &[x], &Watch::default()).unwrap()
+}
+
+#[test]
+fn products_of_bytes_do_not_saturate() {
+    for [m, k, n] in [[1, 3, 5], [5, 64, 32], [29, 131, 70]] {
+        let a: Vec<u8> = (0..m * k).map(|index| 255 - (index * 7 % 11) as u8).collect();
+        let b: Vec<i8> = (0..k * n).map(|index| if index % 7 < 2 { 127 } else { -128 }).collect();
+        let [a, b] = [Tensor::from_slice(&[m, k], &a).unwrap(), Tensor::from_slice(&[k, n], &b).unwrap()];
+        let (prim, wide) = (Prim::MatMul(Product::default()), [&a, &b].map(|x| cast(x.clone(), DType::I32)));
+        assert_eq!(at_every_level(&prim, &[a, b]), at_every_level(&prim, &wide));
+    }
+}
+
+#[test]
+fn large_packed_weights_are_streamed() {
+    for rows in [1, 31] {
+        at_every_level(
+            &Prim::MatMul(Product::default()),
+            &[data(&[rows, 1100], 1), data(&[1100, 300], 2), data(&[300], 3)],
+        );
+    }
+}
+
+#[test]
+fn depthwise_convolutions_agree() {
+    for (channels, step) in [(3, 1), (21, 2)] {
+        let (strides, dilations) = ([1, step][..].into(), [step, 1][..].into());
+        let conv =
+            Conv { strides, dilations, padding: Padding::SameUpper, groups: channels, channels_last: false };
+        let operands = [data(&[2, channels, 5, 31], 1), data(&[channels, 1, 3, 3], 2), data(&[channels], 3)];
+        at_every_level(&Prim::Conv(Arc::new(conv), Product::default()), &operands);
+    }
+}
+
+#[test]
+fn fused_kernels_agree_to_rounding() {
+    let (attention, row) = (Fused::Attention([None, None]), |seed| data(&[3, 37], seed));
+    for (fused, operands) in [
+        (Fused::Softmax, vec![data(&[2, 1500], 1)]),
+        (
+            Fused::Normalize { centred: true, epsilon: 1e-5f32.to_bits() },
+            vec![row(1), data(&[37], 2), data(&[37], 3)],
+        ),
+        (Fused::Rotary, vec![row(1), row(2), row(3), data(&[3, 18], 4), data(&[3, 19], 5)]),
+        (attention.clone(), vec![data(&[1, 19], 1), laid_out(&[19, 50], 2, true), data(&[50, 21], 3)]),
+        (attention, vec![data(&[2, 13, 3], 1), data(&[3, 50], 2), data(&[50, 21], 3)]),
+    ] {
+        let prim = Prim::Fused(fused);
+        let run = |level| {
+            Cpu::new(level, None)
+                .evaluate(&prim, &operands, &Watch::default())
+                .unwrap()
+                .to_vec::<f32>()
+                .unwrap()
+        };
+        let results: Vec<Vec<f32>> = Level::available().into_iter().map(run).collect();
+        for result in &results {
+            assert!(result.iter().zip(&results[0]).all(|(a, b)| (a - b).abs() < 1e-5), "{prim:?}");
+        }
     }
 }

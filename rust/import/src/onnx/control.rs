@@ -27,6 +27,9 @@ struct Repetition {
     scanned: Vec<(TensorId, Rule)>,
 }
 
+/// Lists, with what is known of their items.
+type Lists = Vec<(TensorId, Fact)>;
+
 /// A loop, and what is known of the results of its body: those that it carries, and the others.
 type Body = (Loop, [Vec<(Fact, Option<Holder>)>; 2]);
 
@@ -191,11 +194,7 @@ impl Importer<'_> {
     ///
     /// The loop carries the step, the condition, the body's own values and the lists. What stays the same is
     /// the number of steps, the scanned inputs, and what the body reads from around it.
-    fn repeat(
-        &mut self,
-        node: &proto::Node,
-        given: Repetition,
-    ) -> Result<(Vec<TensorId>, Vec<(TensorId, Fact)>)> {
+    fn repeat(&mut self, node: &proto::Node, given: Repetition) -> Result<(Vec<TensorId>, Lists)> {
         let (body, own) = (subgraph_of(node, "body")?.1, given.carried.len());
         let lists = body.output.len().checked_sub(own + usize::from(given.condition.is_some()));
         let lists =
