@@ -97,7 +97,7 @@ def page(outcomes):
         "## The node suite",
         f"Of the {len(outcomes):,} cases in onnx {onnx.__version__.rpartition('.')[0]}, "
         f"{counts['passed']:,} pass on the CPU and {counts['unimplemented']} raise `UnimplementedError`.\n"
-        f"The other {counts['inexact']} cannot match exactly, and have tests of their own.",
+        f"The other {counts['inexact']} may not match exactly, and have tests of their own.",
         *inexact,
     ]
     return "\n\n".join(paragraphs) + "\n"

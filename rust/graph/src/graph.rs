@@ -189,8 +189,8 @@ impl Graph {
         nodes
     }
 
-    /// What `node` may need, in the order of a run: its branch's predicate, its controls, its inputs, and for an
-    /// `If` the results of both branches.
+    /// What `node` may need, in the order of a run: its branch's predicate, its controls, its inputs, and for
+    /// an `If` the results of both branches.
     pub fn needs(&self, node: &Node) -> Vec<Target> {
         let predicate = node.branch.map(|branch| Target::Tensor(self.cond(branch.cond).predicate));
         let results = if let Op::If(_, branches) = &node.op { &branches[..] } else { &[] };

@@ -55,7 +55,8 @@ impl Scheduler {
         self.launch(&COPY, vec![operand.clone()], operand.dtype, layout, tag)
     }
 
-    /// Operand `index` of `prim`, whose result has `shape`, as the CPU's kernel wants it; `None` for as usual.
+    /// Operand `index` of `prim`, whose result has `shape`, as the CPU's kernel wants it; `None` for as
+    /// usual.
     pub(super) fn for_host(
         &mut self,
         prim: &Prim,

@@ -70,8 +70,8 @@ pub struct Launch {
     /// Its operands. Those of kernels that cannot follow strides are dense.
     pub inputs: Vec<Operand>,
     /// A whole cell, not empty, with no gaps. Its axes are in row-major order except for a convolution
-    /// (channels last), a map (as its operands) and, on the CPU, a join or a fused kernel. Only a map's may share memory with an operand, and then
-    /// they have the same layout.
+    /// (channels last), a map (as its operands) and, on the CPU, a join or a fused kernel. Only a map's may
+    /// share memory with an operand, and then they have the same layout.
     pub output: Operand,
     /// For a product on the CPU, what is then done to its result.
     pub tail: Option<Tail>,

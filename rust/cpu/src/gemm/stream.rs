@@ -15,7 +15,8 @@ const STREAMED_ROWS: usize = 256;
 const LARGE: usize = 96 << 10;
 
 impl Gemm {
-    /// Whether the weights are so large, and the rows so few, that the time would go on waiting for the weights.
+    /// Whether the weights are so large, and the rows so few, that the time would go on waiting for the
+    /// weights.
     pub(super) fn streams(&self, operands: &Operands<impl Rows>) -> bool {
         let is_few = self.rows == 1 || (2 * self.tiles.height..=STREAMED_ROWS).contains(&self.rows);
         self.packed && is_few && self.depth * self.weights.columns > LARGE && operands.a.dense().is_some()

@@ -104,8 +104,8 @@ impl Mapper {
                 let count = block.min(end - start).min(self.row.map_or(len, |row| row - start % row));
                 let is_out_of_step = self.period.is_some() && phase != start % period;
                 phase = if is_out_of_step { start % period } else { phase };
-                // SAFETY: each input is read at the same positions of its broadcast view, and a register holds
-                // one block.
+                // SAFETY: each input is read at the same positions of its broadcast view, and a register
+                // holds one block.
                 unsafe {
                     for (index, ((size, access), &source)) in self.inputs.iter().zip(inputs).enumerate() {
                         match access {

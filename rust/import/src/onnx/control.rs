@@ -20,7 +20,8 @@ const LOOP_DEPTH: usize = 4;
 struct Repetition {
     /// An `int64` scalar: the most steps.
     trips: Option<TensorId>,
-    /// Only a `Loop` has one. Its body is also given the step and the condition, and gives the next condition.
+    /// Only a `Loop` has one. Its body is also given the step and the condition, and gives the next
+    /// condition.
     condition: Option<TensorId>,
     carried: Vec<TensorId>,
     /// What each step is handed an item of, with the rule that picks it from that and the step.
@@ -189,8 +190,8 @@ impl Importer<'_> {
         Ok(lists.into_iter().map(|(list, _)| list).collect())
     }
 
-    /// Returns the last values of what is carried; and for each further result of the body, a list of them all
-    /// and what is known of each.
+    /// Returns the last values of what is carried; and for each further result of the body, a list of them
+    /// all and what is known of each.
     ///
     /// The loop carries the step, the condition, the body's own values and the lists. What stays the same is
     /// the number of steps, the scanned inputs, and what the body reads from around it.

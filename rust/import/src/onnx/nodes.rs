@@ -1,5 +1,5 @@
-//! Adding one of the file's nodes. What Hilt lacks, and a fault in a branch that may never be taken, fail only
-//! when they run.
+//! Adding one of the file's nodes. What Hilt lacks, and a fault in a branch that may never be taken, fail
+//! only when they run.
 
 use hilt_core::{DType, Error, ErrorKind, Fact, Result, ensure, error};
 use hilt_graph::{Attr, Attrs, NewNode, Op, Rule, Site, TensorId};

@@ -1,9 +1,10 @@
 //! From a graph and a set of feeds and fetches to an immutable plan.
 //!
 //! `survey` finds the nodes that may be needed, `lower` traces them into primitives, `calls` leaves branches
-//! and loops to plans of their own, `lanes` keeps apart what a queue could hold up, `recognise` finds the layers
-//! that have kernels, `stages` decides what must happen on the host in between, `fuse` merges and packs the rest, and `assemble` lays the result out.
-//! A plan depends on dtypes, ranks and its guesses; `segment` binds it to sizes.
+//! and loops to plans of their own, `lanes` keeps apart what a queue could hold up, `recognise` finds the
+//! layers that have kernels, `stages` decides what must happen on the host in between, `fuse` merges and
+//! packs the rest, and `assemble` lays the result out. A plan depends on dtypes, ranks and its guesses;
+//! `segment` binds it to sizes.
 
 mod assemble;
 mod calls;

@@ -159,7 +159,8 @@ impl Patterns<'_> {
         })
     }
 
-    /// The steps that lead to `end` from the nearest entry that `is_source`, if nothing else reads any of them.
+    /// The steps that lead to `end` from the nearest entry that `is_source`, if nothing else reads any of
+    /// them.
     fn chain(&self, end: ValueId, is_source: impl Fn(&Prim) -> bool) -> Option<Chain> {
         let (mut seen, mut next) = (vec![end], 0);
         while let (Some(&id), true) = (seen.get(next), next < 4 * MAX_STEPS) {

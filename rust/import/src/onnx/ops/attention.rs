@@ -1,4 +1,5 @@
-//! Attention and rotary embeddings, written as exporters decompose them, so that the planner fuses both alike.
+//! Attention and rotary embeddings, written as exporters decompose them, so that the planner fuses both
+//! alike.
 
 use hilt_core::prim::Reduction;
 use hilt_core::{DType, Result, ensure, error};

@@ -10,8 +10,8 @@ use super::resize::Filter;
 
 /// The weighted elements, as `[points..., channels]`, whose sum is the value of `images` at some points.
 ///
-/// `images` is `[batch, channels, space...]`. `place` puts a position along one of its axes within it, or else
-/// leaves it outside, where all is zero.
+/// `images` is `[batch, channels, space...]`. `place` puts a position along one of its axes within it, or
+/// else leaves it outside, where all is zero.
 fn neighbours<'a>(
     images: Val<'a>,
     image: Val<'a>,
