@@ -36,6 +36,14 @@ def test_a_loop_whose_value_grows_ends_by_its_count_or_its_condition():
     check_model(parse(LOOP), *runs)
 
 
+def test_a_loop_of_no_steps_stacks_items_of_the_declared_shape():
+    proto = parse("""model (int64 n, float[2] x) => (float[2] y, float[m, 2] all) {
+        y, all = Loop (n, "", x) <body = body (int64 i, bool c, float[2] v)
+                => (bool d, float[2] w, float[2] item) { d = Identity (c) w = Add (v, v) item = Neg (v) }>
+    }""")
+    check_model(proto, *({"n": np.array(n), "x": np.float32([1, 2])} for n in (0, 2)))
+
+
 def test_a_loop_may_change_a_rank():
     proto = parse("""model (int64 n, float[2] x) => (float[] y) {
         y = Loop (n, "", x) <body = body (int64 i, bool c, float[] v) => (bool c, float[] w) {

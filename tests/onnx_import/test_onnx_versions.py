@@ -19,6 +19,7 @@ class At(Case):
 
 
 X, IMAGE = uniform((2, 3, 4)), uniform((2, 4, 5, 7))
+CEILED = {"ceil_mode": 1, "count_include_pad": 1}
 
 
 def floats(*values):
@@ -28,6 +29,12 @@ def floats(*values):
 @each(
     [
         At(7, "Clip", X, min=-1.0),
+        At(7, "Clip", np.float32([-np.inf, 0, np.inf]), max=1.0),
+        *(At(13, "Clip", np.array([-np.inf, 0, np.inf], dtype)) for dtype in ("float32", "float64")),
+        *(
+            At(19, "AveragePool", IMAGE, kernel_shape=[2, 3], strides=[2, 3], pads=pads, ulps=8, **CEILED)
+            for pads in ([0, 1, 0, 0], [1, 0, 0, 0], [0, 2, 0, 1])
+        ),
         At(7, "Slice", X, starts=[1, -3], ends=[9, -1], axes=[0, 2]),
         At(7, "Pad", X, pads=[0, 1, 2, 0, 0, 1], value=2.5),
         At(7, "TopK", X, k=2, axis=1, outputs=("y", "i")),

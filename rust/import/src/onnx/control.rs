@@ -124,10 +124,17 @@ impl Importer<'_> {
         let condition = Some(condition.unwrap_or_else(|| self.constant(node, Tensor::boolean(true)))?);
         let (mut results, lists) =
             self.repeat(node, Repetition { trips, condition, carried, ..Default::default() })?;
-        for (list, item) in lists {
-            results.push(self.step(node, "Stack", ops::stack(item), &[list])?);
-        }
+        results.extend(self.stacks(node, lists)?);
         Ok(results)
+    }
+
+    fn stacks(&mut self, node: &proto::Node, lists: Lists) -> Result<Vec<TensorId>> {
+        let outputs = &subgraph_of(node, "body")?.1.output;
+        let declared = outputs[outputs.len() - lists.len()..].iter().map(values::declared);
+        let stack = |((list, item), declared): (_, Result<(Fact, _)>)| {
+            self.step(node, "Stack", ops::stack(item, declared.ok().map(|own| own.0)), &[list])
+        };
+        lists.into_iter().zip(declared).map(stack).collect()
     }
 
     fn scan(&mut self, node: &proto::Node, inputs: &[TensorId], attrs: &mut Attrs) -> Result<Vec<TensorId>> {
@@ -165,8 +172,8 @@ impl Importer<'_> {
         let scanned = scanned.iter().copied().zip(forward.iter().map(pick)).collect();
         let (mut results, lists) =
             self.repeat(node, Repetition { trips, condition: None, carried: carried.into(), scanned })?;
-        for ((along, backward), (list, item)) in ways("output", lists.len())?.into_iter().zip(lists) {
-            let stacked = self.step(node, "Stack", ops::stack(item), &[list])?;
+        let stacks = self.stacks(node, lists)?;
+        for ((along, backward), stacked) in ways("output", stacks.len())?.into_iter().zip(stacks) {
             let arrange = Rule::new(1..=1, move |args| {
                 if backward { args[0].reverse(0) } else { args[0] }
                     .move_axis(0, axis(along, args[0].rank()?)?)

@@ -103,9 +103,21 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
         }),
         "Clip" => {
             let rule = Rule::new(1..=3, |args| {
-                let limit = |index| args.get(index).map(|limit: Val| limit.only().cast(args[0].dtype()));
-                let x = limit(1).map_or(args[0], |low| args[0].max(low));
-                Ok(limit(2).map_or(x, |high| x.min(high)))
+                // A limit that is left out is the largest finite number, so infinities are clipped too.
+                let dtype = args[0].dtype();
+                let largest = match dtype {
+                    DType::F16 => Some(65504.0),
+                    DType::BF16 => Some(f32::from_bits(0x7f7f_0000).into()),
+                    DType::F32 => Some(f32::MAX.into()),
+                    DType::F64 => Some(f64::MAX),
+                    _ => None,
+                };
+                let limit = |index, sign: f64| {
+                    let given = args.get(index).map(|limit: Val| limit.only().cast(dtype));
+                    given.or_else(|| Some(args.trace.number(sign * largest?, dtype)))
+                };
+                let x = limit(1, -1.0).map_or(args[0], |low| args[0].max(low));
+                Ok(limit(2, 1.0).map_or(x, |high| x.min(high)))
             });
             site.upgraded(11, &["min", "max"], rule)?
         }

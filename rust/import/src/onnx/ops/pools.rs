@@ -46,6 +46,7 @@ impl Pool {
     /// `fills` are for the stated padding, and for what a last window needs beyond it.
     fn windows<'a>(&self, mut x: Val<'a>, mode: PadMode, fills: [f64; 2]) -> Val<'a> {
         let (trace, fills) = (x.trace, fills.map(|fill| x.trace.number(fill, x.dtype())));
+        let mut rest = Vec::new();
         for (index, &size) in self.kernel.iter().enumerate() {
             let (axis, stride, dilation) =
                 (index + 1, self.geometry.strides[index], self.geometry.dilations[index]);
@@ -58,15 +59,19 @@ impl Pool {
                 Padding::SameLower => [total - total / 2.0, total / 2.0],
             };
             x = x.pad(axis, pads, mode, fills[0]);
-            if self.ceil && matches!(self.geometry.padding, Padding::Explicit(_)) {
+            let beyond = (self.ceil && matches!(self.geometry.padding, Padding::Explicit(_))).then(|| {
                 let padded = x.dim(axis as i64);
                 let last = (padded - span + step - 1.0).floor_div(step) * step;
-                let beyond = last.less(len + pads[0]).select(last + span - padded, 0.0).max(0.0);
-                x = x.pad(axis, [trace.int(0), beyond], mode, fills[1]);
-            }
-            x = x.then(Prim::Window { axis, size, stride, dilation }, &[]);
+                last.less(len + pads[0]).select(last + span - padded, 0.0).max(0.0)
+            });
+            rest.push((axis, beyond, Prim::Window { axis, size, stride, dilation }));
         }
-        x
+        // A corner that is padding along one axis and beyond another is beyond. Padding copies, so it comes
+        // before any window multiplies the elements.
+        for &(axis, beyond, _) in &rest {
+            x = beyond.map_or(x, |beyond| x.pad(axis, [trace.int(0), beyond], mode, fills[1]));
+        }
+        rest.into_iter().fold(x, |x, (_, _, window)| x.then(window, &[]))
     }
 
     fn sum<'a>(&self, x: Val<'a>, padding: f64) -> Val<'a> {

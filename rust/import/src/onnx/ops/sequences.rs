@@ -73,18 +73,24 @@ pub fn append() -> Rule {
     })
 }
 
-/// The rule that stacks a list of tensors like `item` along a new first axis.
-pub fn stack(item: Fact) -> Rule {
+/// The rule that stacks a list of tensors like `item` along a new first axis. If the list is empty, only
+/// what is `declared` of an item can give the sizes that were not inferred.
+pub fn stack(item: Fact, declared: Option<Fact>) -> Rule {
+    let stated =
+        declared.and_then(|own| own.dims).filter(|own| item.rank().is_none_or(|rank| rank == own.len()));
+    let size = |(axis, &size): (usize, &i64)| match &stated {
+        Some(stated) if size == UNKNOWN => stated[axis].max(0) as usize,
+        _ => size.max(0) as usize,
+    };
+    let sizes = item.dims.as_ref().or(stated.as_ref()).into_iter().flatten().enumerate().map(size);
+    let empty: Vec<usize> = [0].into_iter().chain(sizes).collect();
     let dims = item.dims.as_ref().map(|dims| [UNKNOWN].iter().chain(dims).copied().collect());
     let fact = Fact::new(item.dtype, dims);
     Rule::unary(move |list| {
-        let own = fact.clone();
+        let empty = empty.clone();
         on_host(&[list], fact.clone(), move |call| {
             let items = List::of(&call.operands[0])?.to_vec();
-            let Some(first) = items.first() else {
-                let sizes = own.dims.iter().flatten().map(|&size| size.max(0) as usize).collect::<Vec<_>>();
-                return Tensor::empty(own.dtype, if sizes.is_empty() { &[0] } else { &sizes });
-            };
+            let Some(first) = items.first() else { return Tensor::empty(item.dtype, &empty) };
             match items.iter().all(|item| item.gpu() == first.gpu()) {
                 true => Tensor::stack(&items),
                 false => Tensor::stack(&items.iter().map(call.read).collect::<Result<Vec<_>>>()?),
