@@ -79,7 +79,9 @@ def _measure(model: Path, output: str, feeds: list[dict[str, Array]], rounds: in
     loads: dict[str, list[Load]] = {PEER: [], HILT: []}
     for engine in alternate(list(loads), rounds):
         loads[engine].append(in_fresh_process(engine, partial(_load, engine, model, output, feeds)))
-    check_agreement({engine: each[0].result for engine, each in loads.items()})
+    # A logit's error follows the largest of them, not its own size.
+    scale = max(np.abs(loads[PEER][0].result).max(), 1)
+    check_agreement({engine: each[0].result / scale for engine, each in loads.items()})
     return loads
 
 

@@ -188,7 +188,7 @@ impl Gemm {
 
     /// Takes the depth in blocks of `len`, if that is a good size for one.
     pub fn prefer_depth(&mut self, len: usize) {
-        if (64..=(STRIP / self.tiles.height).min(BLOCK / self.column_block)).contains(&len) {
+        if (24..=(STRIP / self.tiles.height).min(BLOCK / self.column_block)).contains(&len) {
             self.depth_block = len;
         }
     }

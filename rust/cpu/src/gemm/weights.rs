@@ -100,15 +100,18 @@ impl SimdFn for Pack {
             }
             for index in copied..columns.div_ceil(width) {
                 let count = width.min(columns - index * width);
-                for (row, &position) in (*positions).iter().enumerate() {
-                    let source = source.offset(position + (index * width) as isize * stride);
-                    let target = target.add(index * panel + row * width);
+                // Columns may be far apart and share few cache sets, so each line is used up at once.
+                for (block, positions) in (*positions).chunks(16).enumerate() {
+                    let target = target.add(index * panel + block * 16 * width);
                     if count < width {
-                        target.write_bytes(0, width);
+                        target.write_bytes(0, positions.len() * width);
                     }
-                    (0..count).for_each(|column| {
-                        target.add(column).write(source.offset(column as isize * stride).read())
-                    });
+                    for column in 0..count {
+                        let source = source.wrapping_offset((index * width + column) as isize * stride);
+                        for (row, &position) in positions.iter().enumerate() {
+                            target.add(row * width + column).write(source.wrapping_offset(position).read());
+                        }
+                    }
                 }
             }
         }

@@ -114,14 +114,40 @@ impl Rows for Patches<'_> {
                     .map(|position| input.wrapping_offset(position));
                 let last =
                     left + (count as isize - 1) * inner.step + (inner.taps as isize - 1) * inner.dilation;
+                let is_inside = left >= 0 && last < inner.size;
                 if let Some(start) = start
                     && (geometry.run_stride, within.len(), count) == (Some(1), depth.len(), rows.len())
-                    && left >= 0
-                    && last < inner.size
+                    && is_inside
                 {
                     return (start.wrapping_offset(left * inner.stride).wrapping_add(within.start), step);
                 }
                 let target = target.wrapping_add(index * line + within.start - depth.start);
+                if let Some(start) = start
+                    && is_inside
+                    && geometry.channel_stride > step
+                    && within.len() == line
+                {
+                    // Each channel is a plane of its own, as in a model's input, so the outputs are the
+                    // longest run.
+                    let taps =
+                        (0..inner.taps as isize).map(|tap| (left + tap * inner.dilation) * inner.stride);
+                    for (tap, position) in taps.enumerate() {
+                        for channel in 0..geometry.channels {
+                            // SAFETY: every tap of these outputs is inside the input.
+                            unsafe {
+                                let source =
+                                    start.offset(position + channel as isize * geometry.channel_stride);
+                                let target = target.add(tap * geometry.channels + channel);
+                                for own in 0..count {
+                                    target
+                                        .add(own * depth.len())
+                                        .write(source.offset(own as isize * step).read());
+                                }
+                            }
+                        }
+                    }
+                    continue;
+                }
                 for own in 0..count {
                     let left = left + own as isize * inner.step;
                     // SAFETY: the lines add up to the scratch's rows.
