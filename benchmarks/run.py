@@ -23,7 +23,10 @@ from processes import BenchmarkError, prepare_environment
 from race import Workload, race
 from report import Row, machine
 
-FEWEST_ROUNDS, DEFAULT_ROUNDS = 5, 7
+# A shared machine can change speed by half for a second at a time, which decides a median of few rounds.
+FEWEST_ROUNDS, DEFAULT_ROUNDS = 5, 21
+# Each round of a load starts two processes.
+MOST_COST_ROUNDS = 7
 
 RACES: dict[str, Callable[[], Workload]] = {
     "run": stateless.run_overhead,
@@ -79,12 +82,15 @@ def main() -> int:
     """Run the chosen workloads, printing each as it finishes, and return the exit status."""
     arguments = parse_arguments()
     prepare_environment()
-    print(f"{machine()}\nMedians of {arguments.rounds} rounds")
+    print(f"{machine()}\nMedians of {arguments.rounds} rounds, and of at most {MOST_COST_ROUNDS} for costs")
     verdicts, failed = [], []
     for name in arguments.names or TITLES:
         print(f"\n{name}: {TITLES[name]}", flush=True)
         try:
-            rows = race(RACES[name](), arguments.rounds) if name in RACES else COSTS[name](arguments.rounds)
+            if name in RACES:
+                rows = race(RACES[name](), arguments.rounds)
+            else:
+                rows = COSTS[name](min(arguments.rounds, MOST_COST_ROUNDS))
             for row in rows:
                 print(row, flush=True)
                 verdicts.append(row.met)
