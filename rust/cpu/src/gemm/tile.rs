@@ -43,16 +43,21 @@ impl<const ROWS: usize, const PANELS: usize, const TRANSPOSED: bool> SimdFn
     #[inline(always)]
     unsafe fn call<I: Isa>(isa: I, strip: &Strip) {
         let width = 2 * isa.f32().len();
-        let (mut panel, panels) = (0, strip.columns.div_ceil(width));
+        // The high tiles skip the second vector of a last panel that has no columns there.
+        let half = ROWS >= 6 && (1..=width / 2).contains(&(strip.columns % width));
+        let (mut panel, panels) = (0, strip.columns.div_ceil(width) - usize::from(half));
         // SAFETY: the panels are within the strip.
         unsafe {
             while panel + PANELS <= panels {
-                tile::<I, ROWS, PANELS, TRANSPOSED>(isa, strip, panel);
+                tile::<I, ROWS, PANELS, 2, TRANSPOSED>(isa, strip, panel);
                 panel += PANELS;
             }
             while PANELS > 1 && panel < panels {
-                tile::<I, ROWS, 1, TRANSPOSED>(isa, strip, panel);
+                tile::<I, ROWS, 1, 2, TRANSPOSED>(isa, strip, panel);
                 panel += 1;
+            }
+            if half {
+                tile::<I, ROWS, 1, 1, TRANSPOSED>(isa, strip, panel);
             }
         }
     }
@@ -65,7 +70,13 @@ impl<const ROWS: usize, const PANELS: usize, const TRANSPOSED: bool> SimdFn
     clippy::erasing_op,
     reason = "all is unrolled into registers"
 )]
-unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize, const TRANSPOSED: bool>(
+unsafe fn tile<
+    I: Isa,
+    const ROWS: usize,
+    const PANELS: usize,
+    const VECTORS: usize,
+    const TRANSPOSED: bool,
+>(
     isa: I,
     strip: &Strip,
     first: usize,
@@ -113,7 +124,7 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize, const TRANSPOSED:
                     let weights = [ops.load_ptr(weights), ops.load_ptr(weights.add(lanes))];
                     for row in 0..ROWS {
                         let x = ops.splat(a.offset(row as isize * down + $k as isize * along).read());
-                        for half in 0..2 {
+                        for half in 0..VECTORS {
                             sums[row][panel][half] = ops.mul_add(x, weights[half], sums[row][panel][half]);
                         }
                     }
@@ -147,7 +158,7 @@ unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize, const TRANSPOSED:
             ($rows:tt, $($vector:literal)+) => { $(store!($vector $rows);)+ };
             ($vector:literal [$($row:literal)+]) => {
                 let (vector, column) = ($vector % (2 * PANELS), (2 * first + $vector) * lanes);
-                if $vector < 2 * PANELS && column < columns {
+                if $vector < VECTORS * PANELS && column < columns {
                     let (is_whole, mask) = (column + lanes <= columns, ops.first_n_mask(lanes.min(columns - column)));
                     let bias = (!bias.is_null()).then(#[inline(always)] || ops.load_ptr_mask(bias.add(column), mask));
                     $(if $row < ROWS {
