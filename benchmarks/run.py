@@ -18,6 +18,7 @@ import silero
 import stateful
 import stateless
 import stepping
+import tf_models
 from assets import AssetError
 from processes import BenchmarkError, prepare_environment
 from race import Workload, race
@@ -54,6 +55,7 @@ COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "load-silero": loading.load_silero,
     "load-large": loading.load_large,
     "load-models": models.load_models,
+    "tensorflow": tf_models.tensorflow_models,
     "stepper": stepping.stepper,
     "import": package.import_time,
     "wheel": package.wheel_size,

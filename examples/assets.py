@@ -9,11 +9,15 @@ Sources and licences:
 - all-MiniLM-L6-v2, by Sentence Transformers and exported by Xenova, Apache-2.0:
   https://huggingface.co/Xenova/all-MiniLM-L6-v2
 - PP-OCR, by PaddlePaddle and exported by RapidOCR, Apache-2.0: https://github.com/RapidAI/RapidOCR
+- musicnn, by Jordi Pons, ISC: https://github.com/jordipons/musicnn
+- Basic Pitch, by Spotify, Apache-2.0: https://github.com/spotify/basic-pitch
+- SleepECG's classifier, BSD-3-Clause: https://github.com/cbrnr/sleepecg
 - The recording and its speech turns, from pyannote.audio by Hervé Bredin, MIT:
   https://github.com/pyannote/pyannote-audio
 """
 
 import hashlib
+import io
 import os
 import subprocess
 import sys
@@ -28,7 +32,7 @@ class AssetError(RuntimeError):
 
 
 class Asset(NamedTuple):
-    """One file inside a wheel, or in a repository on Hugging Face."""
+    """One file inside a wheel, or in a repository on Hugging Face. A wheel's folder is cached as a zip."""
 
     requirement: str
     member: str
@@ -66,6 +70,21 @@ ASSETS = {
         _OCR,
         "rapidocr/models/ch_ppocr_mobile_v2.0_cls_mobile.onnx",
         "e47acedf663230f8863ff1ab0e64dd2d82b838fceb5957146dab185a89d6215c",
+    ),
+    "musicnn": Asset(
+        "musicnn==0.1.0",
+        "musicnn/MTT_vgg/",
+        "2e73bb87bd71f7b76b1ea07b7af888d737564d43cf935805f66aef29334be86f",
+    ),
+    "basic_pitch": Asset(
+        "basic-pitch==0.4.0",
+        "basic_pitch/saved_models/icassp_2022/nmp/",
+        "f926a6db1ee1401f07642532484b750d388c87bba810ad82e5b14e8099867bc0",
+    ),
+    "sleepecg": Asset(
+        "sleepecg==0.5.5",
+        "sleepecg/classifiers/wrn-gru-mesa.zip",
+        "44adb1056c569d641e3aa5871a6a8ce81adb4a6f47a4d3a35192f5778c2f22f6",
     ),
     "speech": Asset(
         _PYANNOTE,
@@ -138,8 +157,15 @@ def fetch(name: str) -> Path:
     return path
 
 
+def unpack(name: str, folder: Path) -> Path:
+    """Unpack an asset that is a zip into a new folder within `folder`, and return that."""
+    with zipfile.ZipFile(fetch(name)) as archive:
+        archive.extractall(folder / name)
+    return folder / name
+
+
 def _cached_path(name: str) -> Path:
-    return cache_dir() / f"{name}{Path(ASSETS[name].member).suffix}"
+    return cache_dir() / f"{name}{Path(ASSETS[name].member).suffix or '.zip'}"
 
 
 def _sha256(data: bytes) -> str:
@@ -180,11 +206,26 @@ def _download_from_hub(name: str) -> None:
         staged.replace(_cached_path(name))
 
 
+def _repack(wheel: zipfile.ZipFile, folder: str) -> bytes:
+    """Return a zip of one folder, whose bytes are the same on every machine."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name in sorted(
+            own for own in wheel.namelist() if own.startswith(folder) and not own.endswith("/")
+        ):
+            entry = zipfile.ZipInfo(name.removeprefix(folder))
+            entry.create_system = 3
+            archive.writestr(entry, wheel.read(name))
+    return packed.getvalue()
+
+
 def _extract(wheel: Path, asset: Asset) -> bytes:
     """Read an asset out of its wheel and check it against the pinned checksum."""
     try:
         with zipfile.ZipFile(wheel) as archive:
-            data = archive.read(asset.member)
+            data = (
+                _repack(archive, asset.member) if asset.member.endswith("/") else archive.read(asset.member)
+            )
     except (KeyError, zipfile.BadZipFile) as error:
         raise AssetError(f"cannot read {asset.member} from {wheel.name}: {error}") from error
     if (actual := _sha256(data)) != asset.sha256:

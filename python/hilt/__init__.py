@@ -31,9 +31,9 @@ from hilt._graph.dtypes import (
 )
 from hilt._graph.dtypes import bool_ as bool
 from hilt._graph.graph import Graph, Operation, device, name_scope
-from hilt._graph.loading import load
 from hilt._graph.shapes import TensorShape, TensorSpec
 from hilt._graph.tensor import Tensor
+from hilt._models.loading import load
 from hilt._native import Snapshot, Stream, TensorHandle, keep
 from hilt._ops.arrays import (
     broadcast_to,

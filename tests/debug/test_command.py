@@ -110,7 +110,7 @@ def test_profile():
     ("line", "message"),
     [
         ("inspect absent.onnx", "absent.onnx.*No such file"),
-        ("inspect feeds.npz", "not an ONNX model"),
+        ("inspect feeds.npz", "it is a zip archive"),
         (f"run {SILERO} -o outptu", 'outptu.*"output"'),
         (f"run {SILERO} -i stat=1", 'stat.*"state"'),
         (f"run {SILERO} -i state=zeros:3x1x128", r"\[2, \?, 128\].*\[3, 1, 128\]"),

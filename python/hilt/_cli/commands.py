@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import glob
 import os
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -30,6 +32,7 @@ A VALUE is one of:
   random:1x576, zeros:2x1x128       in a given one
 Random floats are standard normal; random integers are 0 or 1."""
 
+_signature = click.option("--signature", metavar="NAME", help="Use this signature of a SavedModel.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
@@ -51,9 +54,22 @@ class Run:
     feeds: dict[hilt.Tensor, Any]
 
 
-def _load(model: str) -> hilt.Graph:
+def _load(model: str, signature: str | None = None) -> hilt.Graph:
     with screen.working("loading"):
-        return hilt.load(model)
+        return hilt.load(model, signature=signature)
+
+
+def _bytes_on_disk(model: str) -> int:
+    """Of a file, a folder, or the files of a checkpoint's prefix."""
+    path = Path(model)
+    files = (
+        [path]
+        if path.is_file()
+        else path.rglob("*")
+        if path.is_dir()
+        else glob.glob(f"{glob.escape(model)}.*")
+    )
+    return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
 
 
 def _running(command: Callable[..., int]) -> click.Command:
@@ -68,6 +84,7 @@ def _running(command: Callable[..., int]) -> click.Command:
     )
     @click.option("-d", "--device", default="cpu", show_default=True, metavar="NAME", help="Where to run.")
     @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For random inputs.")
+    @_signature
     @functools.wraps(command)
     def start(
         model: str,
@@ -76,18 +93,24 @@ def _running(command: Callable[..., int]) -> click.Command:
         outputs: list[str],
         device: str,
         seed: int,
+        signature: str | None,
         **rest: Any,
     ) -> int:
-        graph = _load(model)
-        fetches = {own.name: own for own in (inputs.find(graph, name) for name in outputs)} or graph.outputs
+        graph = _load(model, signature)
+        fetches = {name: inputs.find(graph, name) for name in outputs} or graph.outputs
+        if not fetches:
+            choices = f", or one of {list(graph.signatures)} with --signature" if graph.signatures else ""
+            raise _invalid(f"the model names no outputs: choose a tensor with -o{choices}")
         feeds = inputs.feeds(graph, files, given, seed)
         with hilt.Session(graph, device=device) as sess:
             with debug.Stepper(sess, fetches, feeds) as stepper:
                 needed = set(stepper.sorted_nodes())
-            missing = [own for own in graph.inputs.values() if own not in feeds and own.op.name in needed]
+            missing = {
+                key: own for key, own in graph.inputs.items() if own not in feeds and own.op.name in needed
+            }
             if missing:
                 listed = "".join(
-                    f"\n  {_text.printable(own.name)}: {screen.declared(own)}" for own in missing
+                    f"\n  {_text.printable(key)}: {screen.declared(own)}" for key, own in missing.items()
                 )
                 raise _invalid(f"give these inputs with -i NAME=VALUE (see --help):{listed}")
             return command(Run(sess, fetches, feeds), **rest)
@@ -109,33 +132,41 @@ def devices(as_json: bool) -> int:
 
 @hilt_command.command()
 @click.argument("model")
+@_signature
 @_json
-def inspect(model: str, as_json: bool) -> int:
+def inspect(model: str, signature: str | None, as_json: bool) -> int:
     """Show a model's inputs, outputs, size and ops."""
-    graph = _load(model)
-    ops, missing = graph.get_operations(), graph.unsupported_ops()
+    graph = _load(model, signature)
+    ops = graph.get_operations()
+    # A saver's ops and those of training are in most TensorFlow files, and stop no run of the outputs.
+    wanted = list(graph.outputs.values()) or [
+        own for each in graph.signatures.values() for own in each.outputs.values()
+    ]
+    missing = graph._missing_for(wanted) if graph._source is None and wanted else graph.unsupported_ops()
     counts = Counter(op.type for op in ops if not is_constant(op) and op.type != "Placeholder")
     weights = [op.outputs[0] for op in ops if is_constant(op)]
     sizes = [(own.shape.num_elements() or 0, own.dtype.size) for own in weights]
     size = {
-        "file_bytes": os.path.getsize(model),
+        "file_bytes": _bytes_on_disk(model),
         "constant_elements": sum(count for count, _ in sizes),
         "constant_bytes": sum(count * width for count, width in sizes),
     }
     ends = {"input": graph.inputs, "output": graph.outputs}
     if as_json:
-        described = {
+        described: dict[str, Any] = {
             f"{kind}s": [
                 {"name": name, "dtype": own.dtype.name, "shape": own.shape._dims}
                 for name, own in tensors.items()
             ]
             for kind, tensors in ends.items()
         }
+        described |= {"signatures": list(graph.signatures)} if graph.signatures else {}
         screen.as_json({**described, **size, "ops": dict(counts.most_common()), "missing_ops": missing})
     else:
         rows = [
             (kind, name, screen.declared(own)) for kind, all_ in ends.items() for name, own in all_.items()
         ]
+        rows += [("signature", name, "") for name in graph.signatures]
         screen.table(rows or [("no inputs or outputs",)], header=False)
         screen.say()
         stored = (
@@ -150,7 +181,8 @@ def inspect(model: str, as_json: bool) -> int:
         )
         screen.say()
         screen.say(
-            "Hilt lacks:" if missing else "Hilt has all these ops.", "bold red" if missing else "green"
+            "Hilt lacks:" if missing else "Hilt has all that the outputs need.",
+            "bold red" if missing else "green",
         )
         for op in missing:
             screen.say(f"  {op}")

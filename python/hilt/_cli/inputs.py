@@ -22,7 +22,9 @@ _FILE = re.compile(r"(.*\.np[yz])(?::(.*))?", re.DOTALL | re.IGNORECASE)
 
 
 def find(graph: Graph, name: str) -> Tensor:
-    """Returns the tensor called `name`, or raises an error with the nearest names."""
+    """Returns the tensor called `name` in the signature or the graph, or raises with the nearest names."""
+    if (end := graph.inputs.get(name, graph.outputs.get(name))) is not None:
+        return end
     return graph._tensor(graph._find_tensor(name.encode(errors="replace").decode()))
 
 

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import itertools
 import os
+import re
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from hilt import _native
 from hilt._graph import defaults
 from hilt._graph.tensor import GraphTensor, Tensor
-from hilt.errors import InvalidArgumentError
+from hilt.errors import InvalidArgumentError, _unsupported
 
 if TYPE_CHECKING:
     from hilt._runtime.session import Session
@@ -52,12 +53,12 @@ def _calling_line() -> str | None:
 class Graph(_native.GraphBase):
     """Named ops and the tensors between them. It only grows, and any number of sessions may run it.
 
-    A graph from `hilt.load` has its file's `inputs` and `outputs`, by name.
+    A graph from `hilt.load` has its file's `inputs` and `outputs`, by name, and a SavedModel's `signatures`.
     """
 
     # Whether it is a traced function's or a loop's, and whether it is, or is within, a function's.
     _is_body = _in_function = False
-    # What it was loaded from.
+    # The ONNX model that it was loaded from.
     _source: str | bytes | None = None
 
     def __new__(cls) -> Self:
@@ -79,6 +80,7 @@ class Graph(_native.GraphBase):
         self._scope_names: dict[str, int] = {}
         self._finalized = False
         self._variables: list[Any] = []
+        self._collections: dict[str, list[Any]] = {"variables": self._variables}
         self._draws = itertools.count()
         # What it has taken from outside, each with the tensor that stands for it here.
         self._captures: dict[Hashable, tuple[Any, GraphTensor]] = {}
@@ -136,6 +138,23 @@ class Graph(_native.GraphBase):
             return self._tensor(self._find_tensor(name))
         except InvalidArgumentError as error:
             raise KeyError(error.message) from None
+
+    def get_collection(self, name: str, scope: str | None = None) -> list[Any]:
+        """Returns the members of a collection, or those whose names start with the pattern `scope`."""
+        members = self._collections.get(name, [])
+        if name == "trainable_variables":
+            members = [variable for variable in self._variables if variable.trainable]
+        return [own for own in members if scope is None or re.match(scope, getattr(own, "name", "\0"))]
+
+    def get_collection_ref(self, name: str) -> list[Any]:
+        """Returns the list that a collection is, for changing it."""
+        if name == "trainable_variables":
+            raise _unsupported("changing which variables are trainable")
+        return self._collections.setdefault(name, [])
+
+    def add_to_collection(self, name: str, value: Any) -> None:
+        """Adds `value` to a collection."""
+        self.get_collection_ref(name).append(value)
 
     def _operation(self, node: int) -> Operation:
         return self._operations.get(node) or self._operations.setdefault(node, Operation(self, node))

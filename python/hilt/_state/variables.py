@@ -11,7 +11,16 @@ from hilt import _native
 from hilt._eager.tensor import show
 from hilt._gradients.tape import is_watched, watch_trainable
 from hilt._graph import defaults, dtypes, nests
-from hilt._graph.building import TensorLike, apply, apply_all, convert_to_tensor, graph_for, native_types, op
+from hilt._graph.building import (
+    TensorLike,
+    Typed,
+    apply,
+    apply_all,
+    convert_to_tensor,
+    graph_for,
+    native_types,
+    op,
+)
 from hilt._graph.dtypes import DType, DTypeLike, as_dtype
 from hilt._graph.graph import Graph, Operation, name_scope
 from hilt._graph.shapes import ShapeLike, TensorShape
@@ -57,6 +66,8 @@ class Variable(Operand, Resource):
     __hash__ = object.__hash__
     _is_reference = False
     _dtype: DType
+    # For a part of a larger tensor in a TensorFlow checkpoint: that tensor's name, and which part.
+    _part: tuple[str, str] | None = None
 
     def __init__(
         self,
@@ -80,6 +91,20 @@ class Variable(Operand, Resource):
             traced = self._make(initial_value, validate_shape, name or "Variable", dtype, shape, shared_name)
             if traced is not None:
                 self._update("InitializeVariableOp", traced)
+
+    @classmethod
+    def _around(cls, handle: Tensor, named: Tensor, holds: Typed, initializer: Operation) -> Variable:
+        """The variable that a file's nodes make. `named` is its handle, or a reference variable's value."""
+        self = cls.__new__(cls)
+        self._graph, self._handle, self._opener = handle.graph, handle, handle.op._kind()
+        (self._dtype, self._shape), self._types = holds, native_types([holds])
+        self._name, self._is_reference, self._trainable = named.name, named is not handle, False
+        self._initializer, self._initial_value = initializer, (initializer.inputs or [named])[-1]
+        self._element = named
+        if not self._is_reference:
+            with handle.graph._only_within(), name_scope(f"{named.op.name}/"):
+                self._element = apply("VariableV2", [handle], "Value", types=self._types)
+        return self
 
     def _make(
         self,

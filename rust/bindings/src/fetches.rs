@@ -22,6 +22,11 @@ pub(crate) struct Keep(Py<PyAny>);
 
 #[pymethods]
 impl Keep {
+    #[getter]
+    fn _fetch(&self) -> &Py<PyAny> {
+        &self.0
+    }
+
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
         Ok(format!("keep({})", self.0.bind(py).repr()?))
     }

@@ -1,6 +1,5 @@
 //! The native halves of `hilt.Graph`, `hilt.Operation` and `hilt.Tensor`.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use hilt_core::{Device, ensure, error};
@@ -8,7 +7,7 @@ use hilt_graph::{Branch, CondId, Graph, NewNode, NodeId, Op, Site, Target, Tenso
 use hilt_runtime::Operator;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
+use pyo3::types::PyString;
 
 use crate::errors::{Outcome, guarded};
 use crate::op::{self, Declared, PyOp};
@@ -119,23 +118,6 @@ impl GraphBase {
         GraphBase(other.map_or_else(Arc::default, |other| other.0.clone()))
     }
 
-    /// The graph in a file or in bytes, with its inputs and outputs.
-    #[staticmethod]
-    fn _load(source: &Bound<'_, PyAny>) -> Outcome<(GraphBase, Vec<Position>, Vec<Position>)> {
-        guarded(|| {
-            let model = if let Ok(bytes) = source.cast::<PyBytes>() {
-                let bytes = bytes.as_bytes();
-                source.py().detach(|| hilt_import::load_bytes(bytes.to_vec()))?
-            } else {
-                let path: PathBuf = source.extract()?;
-                source.py().detach(|| hilt_import::load_file(&path))?
-            };
-            let [inputs, outputs] =
-                [model.inputs, model.outputs].map(|ids| ids.into_iter().map(position).collect());
-            Ok((GraphBase(Arc::new(model.graph)), inputs, outputs))
-        })
-    }
-
     fn _add_op(
         &self,
         op: &PyOp,
@@ -183,6 +165,11 @@ impl GraphBase {
 
     fn _find_node(&self, name: &str) -> Option<u32> {
         self.0.node_named(name).map(|id| id.0)
+    }
+
+    fn _missing_for(&self, tensors: Vec<Bound<'_, PyAny>>) -> Outcome<Vec<String>> {
+        let wanted = self.tensor_ids(&tensors)?.into_iter().map(Target::Tensor);
+        Ok(self.0.missing_ops(self.0.ancestors(wanted, |_| false)))
     }
 
     /// Returns what Hilt lacks to run this graph, in order. Only a run that needs one of them fails.

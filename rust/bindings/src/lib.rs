@@ -14,6 +14,7 @@ mod function;
 mod gpu;
 mod graph;
 mod handle;
+mod models;
 mod op;
 mod partial;
 mod running;
@@ -43,6 +44,10 @@ mod _native {
     use super::graph::{GraphBase, NodeBase, TensorBase, device_name};
     #[pymodule_export]
     use super::handle::{PyHandle, decode_resource, encode_resource, handle_device};
+    #[pymodule_export]
+    use super::models::{
+        PyImported, import_graph, latest_checkpoint, list_nodes, load_model, read_checkpoint,
+    };
     #[pymodule_export]
     use super::op::PyOp;
     #[pymodule_export]

@@ -1,6 +1,6 @@
 //! What an op can do besides computing. The runtime carries these out.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hilt_core::{Fact, Result, Tensor, Tensors, Watch, ensure};
 
@@ -30,6 +30,8 @@ pub enum Action {
     Open(Arc<ResourceSpec>),
     /// `(variable, value?)`
     Variable(VariableOp),
+    /// `(variable)`: gives it a saved value, which plans may take as a constant until it changes.
+    Restore(Tensor),
     /// `(queue, operands...)`
     Queue(QueueOp),
     /// `()`: what this node gave in the run that is being differentiated. Only the planner makes it.
@@ -46,6 +48,16 @@ pub struct Hosted<'a> {
     pub read: &'a dyn Fn(&Tensor) -> Result<Tensor>,
     /// Long work looks whether it must stop.
     pub watch: &'a Watch<'a>,
+}
+
+impl Hosted<'_> {
+    /// `items` along a new first axis: where they all are, or else on the host.
+    pub fn stack(&self, items: &[Tensor]) -> Result<Tensor> {
+        match items.windows(2).all(|pair| pair[0].gpu() == pair[1].gpu()) {
+            true => Tensor::stack(items),
+            false => Tensor::stack(&items.iter().map(self.read).collect::<Result<Vec<_>>>()?),
+        }
+    }
 }
 
 type HostBody = dyn Fn(&Hosted) -> Result<Tensors> + Send + Sync;
@@ -85,9 +97,23 @@ pub struct ResourceSpec {
 #[allow(missing_docs, reason = "a variant's documentation covers its fields")]
 pub enum ResourceKind {
     /// Holds one tensor like this.
-    Variable(Fact),
+    Variable(Fact, Saved),
     /// Holds at most `capacity` elements, each with a tensor for each of the `components`.
     Queue { capacity: usize, components: Vec<Fact> },
+}
+
+/// Fetches a value from where it is kept.
+pub type Stored = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
+
+/// The value that a variable starts with in each session, if it has one. An importer knows it only once it
+/// has read the whole graph.
+#[derive(Clone, Default)]
+pub struct Saved(pub Arc<OnceLock<Stored>>);
+
+impl std::fmt::Debug for Saved {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("Saved")
+    }
 }
 
 /// What is done with a variable. Those that change it give its new value.
@@ -150,6 +176,15 @@ impl Effect {
         matches!(self.action, Action::Queue(Enqueue | EnqueueMany | Dequeue | DequeueMany | DequeueUpTo))
     }
 
+    /// Whether it changes the variable that is its first operand, as this run sees it.
+    pub fn writes(&self) -> bool {
+        use VariableOp::*;
+        matches!(
+            self.action,
+            Action::Restore(_) | Action::Variable(Initialize | Assign | Add | Subtract | Override)
+        )
+    }
+
     /// Whether doing it again could give another result, or change something.
     pub fn is_stateful(&self) -> bool {
         match &self.action {
@@ -168,6 +203,7 @@ impl Effect {
                 | Action::ReadHandle
                 | Action::DeleteHandle
                 | Action::Variable(_)
+                | Action::Restore(_)
                 | Action::Queue(_)
         )
     }

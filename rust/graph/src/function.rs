@@ -26,6 +26,8 @@ pub struct Function {
     pub is_stateful: bool,
     /// Whether any of its nodes [blocks](Op::blocks).
     pub blocks: bool,
+    /// Whether any of its nodes [writes](Op::writes).
+    pub writes: bool,
     nodes: BTreeSet<NodeId>,
 }
 
@@ -44,8 +46,8 @@ impl Function {
         let nodes =
             graph.ancestors(wanted, |target| matches!(target, Target::Tensor(id) if given.contains(&id)));
         let any = |has: fn(&Op) -> bool| !replays && nodes.iter().any(|&id| has(&graph.node(id).op));
-        let (is_stateful, blocks) = (any(Op::is_stateful), any(Op::blocks));
-        Function { graph, params, results, targets, replays, is_stateful, blocks, nodes }
+        let [is_stateful, blocks, writes] = [Op::is_stateful, Op::blocks, Op::writes].map(any);
+        Function { graph, params, results, targets, replays, is_stateful, blocks, writes, nodes }
     }
 
     /// Copies the nodes into `graph`, with `args` for the parameters. Their names start with the site's.

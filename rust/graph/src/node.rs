@@ -3,9 +3,9 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use hilt_core::{Device, Error, Fact, Result, Tensor};
+use hilt_core::{Device, Error, Fact};
 
-use crate::effect::{Action, VariableOp};
+use crate::effect::{Action, Stored, VariableOp};
 use crate::{Effect, Loop, Rule};
 
 /// A node's position in its graph. Its inputs come before it.
@@ -73,7 +73,7 @@ pub enum Op {
     /// Nothing: it must be fed.
     Placeholder,
     /// Gives a value that is fetched when a plan needs it, so that the graph need not hold large weights.
-    Stored(Arc<dyn Fn() -> Result<Tensor> + Send + Sync>),
+    Stored(Stored),
     /// Computes its outputs from its inputs.
     Rule(Rule),
     /// Reads or changes state.
@@ -101,6 +101,15 @@ impl Op {
         match self {
             Op::Effect(effect) => effect.blocks(),
             Op::Loop(repeated) => repeated.functions().any(|function| function.blocks),
+            _ => false,
+        }
+    }
+
+    /// Whether it may change a variable.
+    pub fn writes(&self) -> bool {
+        match self {
+            Op::Effect(effect) => effect.writes(),
+            Op::Loop(repeated) => repeated.functions().any(|function| function.writes),
             _ => false,
         }
     }

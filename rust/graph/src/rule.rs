@@ -122,6 +122,12 @@ impl Rule {
         Ok(())
     }
 
+    /// The op as a step of another rule.
+    pub fn apply<'a>(&self, trace: &'a Trace, operands: &[Val<'a>]) -> Result<Vec<Val<'a>>> {
+        self.check_arity(&vec![true; operands.len()])?;
+        (self.body)(&Args { trace, values: operands.iter().copied().map(Some).collect() })
+    }
+
     /// Records the op's primitives in `trace`.
     pub fn lower(&self, trace: &Trace, inputs: &[Option<ValueId>]) -> Result<Vec<ValueId>> {
         self.check_arity(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;

@@ -1,7 +1,6 @@
 //! Weights in files beside a model. They are mapped, so only the parts that are used take memory.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -38,9 +37,7 @@ impl Folder {
         ensure!(Path::new(location).components().all(descends), "it is outside the model's folder");
         let path = self.path.join(location).canonicalize()?;
         ensure!(self.roots.iter().any(|root| path.starts_with(root)), "it links outside the model's folder");
-        ensure!(path.is_file(), "it is not a regular file");
-        let file = File::open(&path)?;
-        let file = Arc::new(OpenFile { when_loaded: file.metadata()?, file, path });
+        let file = Arc::new(OpenFile::open(path)?);
         Ok(self.opened.entry(location.into()).or_insert(file).clone())
     }
 

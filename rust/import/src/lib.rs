@@ -3,16 +3,19 @@
 #![deny(unsafe_code)]
 
 mod external;
+mod foreign;
 mod onnx;
 mod source;
+pub mod tensorflow;
 
 use std::path::Path;
 
 use hilt_core::Result;
 use hilt_graph::{Graph, TensorId};
 use source::Source;
+use tensorflow::{Definition, Imported};
 
-/// A graph, with the inputs and outputs that its file declares.
+/// A graph, with the inputs and outputs that its file declares or implies.
 pub struct Model {
     /// Every tensor has the name that it has in the file.
     pub graph: Graph,
@@ -20,16 +23,29 @@ pub struct Model {
     pub inputs: Vec<TensorId>,
     /// The model's results.
     pub outputs: Vec<TensorId>,
+    /// What else a TensorFlow file has.
+    pub tensorflow: Option<Imported>,
 }
 
-/// Reads the ONNX model at `path`. Large weights stay in the file until a plan needs them.
+/// Reads the ONNX model, `GraphDef`, checkpoint or SavedModel at `path`. Large weights stay in their files
+/// until a plan needs them.
 pub fn load_file(path: &Path) -> Result<Model> {
-    Source::open(path)
-        .and_then(|source| onnx::load(&source))
-        .map_err(|error| error.about(format_args!("cannot load {path:?}")))
+    let load = || match Definition::near(path)? {
+        Some(definition) => definition.load(),
+        None => load(Source::open(path)?),
+    };
+    load().map_err(|error| error.about(format_args!("cannot load {path:?}")))
 }
 
-/// Reads an ONNX model from memory.
+/// Reads an ONNX model, or a TensorFlow one without saved variables, from memory.
 pub fn load_bytes(bytes: Vec<u8>) -> Result<Model> {
-    onnx::load(&Source::from(bytes))
+    load(Source::from(bytes))
+}
+
+fn load(source: Source) -> Result<Model> {
+    foreign::refuse(&source.bytes)?;
+    match tensorflow::Format::of(&source.bytes) {
+        Some(format) => Definition::read(source, format, None)?.load(),
+        None => onnx::load(&source),
+    }
 }

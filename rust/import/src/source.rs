@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use hilt_core::{DType, Error, Result, Shape, Tensor, WeakTensor, checked_len, ensure, error};
+use hilt_graph::effect::Stored;
 use hilt_graph::{Op, ops};
 use prost::bytes::Bytes;
 
@@ -41,11 +42,19 @@ impl OpenFile {
         Ok(())
     }
 
-    fn read(&self, offset: u64, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        Tensor::build(dtype, shape, |target| {
-            let outcome = read_at(&self.file, offset, target);
-            self.check_unchanged().and(outcome.map_err(Error::from))
-        })
+    pub fn open(path: PathBuf) -> Result<OpenFile> {
+        ensure!(path.metadata()?.is_file(), "it is not a regular file");
+        let file = File::open(&path)?;
+        Ok(OpenFile { when_loaded: file.metadata()?, file, path })
+    }
+
+    pub fn read_into(&self, offset: u64, target: &mut [u8]) -> Result<()> {
+        let outcome = read_at(&self.file, offset, target);
+        self.check_unchanged().and(outcome.map_err(Error::from))
+    }
+
+    pub fn read(&self, offset: u64, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        Tensor::build(dtype, shape, |target| self.read_into(offset, target))
     }
 
     /// The op that gives the tensor at `offset`, which is read unless there is another way to `fetch` it.
@@ -59,18 +68,20 @@ impl OpenFile {
         if checked_len(&shape)? * dtype.size() < LEAST_LEFT_IN_FILE {
             return Ok(Op::Rule(ops::constant(file.read(offset, dtype, &shape)?)));
         }
-        // Plans that use the weights unpacked share one copy.
-        let in_use = Mutex::new(None::<WeakTensor>);
-        Ok(Op::Stored(Arc::new(move || {
-            let mut in_use = in_use.lock().unwrap_or_else(PoisonError::into_inner);
-            if let Some(tensor) = in_use.as_ref().and_then(WeakTensor::upgrade) {
-                return Ok(tensor);
-            }
-            let tensor = fetch.unwrap_or(OpenFile::read)(&file, offset, dtype, &shape)?;
-            *in_use = Some(tensor.downgrade());
-            Ok(tensor)
-        })))
+        Ok(Op::Stored(shared(move || fetch.unwrap_or(OpenFile::read)(&file, offset, dtype, &shape))))
     }
+}
+
+/// `fetch`, but plans that use the weights unpacked share one copy.
+pub(crate) fn shared(fetch: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Stored {
+    let in_use = Mutex::new(None::<WeakTensor>);
+    Arc::new(move || {
+        let mut in_use = in_use.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(tensor) = in_use.as_ref().and_then(WeakTensor::upgrade) {
+            return Ok(tensor);
+        }
+        fetch().inspect(|tensor| *in_use = Some(tensor.downgrade()))
+    })
 }
 
 #[cfg(unix)]
@@ -110,6 +121,10 @@ impl Source {
         (&file).take(MAX_BYTES).read_to_end(&mut bytes)?;
         let file = when_loaded.is_file().then(|| Arc::new(OpenFile { file, path: path.into(), when_loaded }));
         Ok(Source { bytes: bytes.into(), file, folder: None.into() })
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        self.file.as_ref().map(|file| &*file.path)
     }
 
     /// The op that gives the tensor in `data`, which is a part of these bytes and of the right length.

@@ -112,7 +112,7 @@ impl Callable {
     /// computed, and a `Run` is a node that it ran.
     pub(crate) fn new(session: &Session, fetches: &[Fetch], given: &[Fetch]) -> Result<Callable> {
         let (context, graph) = (&session.context, session.graph());
-        let mut request = Request::new(graph.clone(), context.device);
+        let mut request = Request { folds_saved: true, ..Request::new(graph.clone(), context.device) };
         let mut fed = rustc_hash::FxHashSet::default();
         for &entry in given {
             let (id, by_user) = match entry {

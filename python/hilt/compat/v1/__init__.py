@@ -8,7 +8,9 @@ It is all of `hilt`, with the old names, argument orders and defaults.
 from typing import TYPE_CHECKING
 
 import hilt
-from hilt.compat.v1 import math, nn, raw_ops, train
+from hilt.compat.v1 import gfile, io, math, nn, raw_ops, saved_model, train
+from hilt.compat.v1._collections import GraphKeys, add_to_collection, get_collection, get_collection_ref
+from hilt.compat.v1._graph_def import GraphDef, import_graph_def
 from hilt.compat.v1._ops import (
     argmax,
     argmin,
@@ -40,6 +42,7 @@ from hilt.compat.v1._ops import (
 )
 from hilt.compat.v1._session import (
     ConfigProto,
+    GPUOptions,
     RunOptions,
     Session,
     disable_eager_execution,
@@ -57,6 +60,8 @@ from hilt.compat.v1._variables import (
     container,
     global_variables,
     global_variables_initializer,
+    local_variables,
+    local_variables_initializer,
     trainable_variables,
     variables_initializer,
 )
@@ -71,10 +76,14 @@ where_v2 = hilt.where
 
 __all__ = [
     "ConfigProto",
+    "GPUOptions",
+    "GraphDef",
+    "GraphKeys",
     "ResourceVariable",
     "RunOptions",
     "Session",
     "Variable",
+    "add_to_collection",
     "argmax",
     "argmin",
     "assign",
@@ -90,11 +99,18 @@ __all__ = [
     "expand_dims",
     "gather",
     "gather_nd",
+    "get_collection",
+    "get_collection_ref",
     "get_default_graph",
     "get_session_handle_v2",
+    "gfile",
     "global_variables",
     "global_variables_initializer",
     "gradients",
+    "import_graph_def",
+    "io",
+    "local_variables",
+    "local_variables_initializer",
     "math",
     "mod",
     "name_scope",
@@ -113,6 +129,7 @@ __all__ = [
     "reduce_prod",
     "reduce_sum",
     "reset_default_graph",
+    "saved_model",
     "set_random_seed",
     "shape",
     "size",

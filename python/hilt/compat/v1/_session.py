@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import hilt
@@ -41,15 +41,28 @@ def reset_default_graph() -> None:
 
 
 @dataclass(kw_only=True, slots=True)
+class GPUOptions:
+    """Hilt takes a GPU's memory only as it needs it, with or without `allow_growth`."""
+
+    allow_growth: bool = False
+
+
+@dataclass(kw_only=True, slots=True)
 class ConfigProto:
     """A session's settings. Zero means no limit.
 
-    Ops of one run never overlap, so any `inter_op_parallelism_threads` is met.
+    Ops of one run never overlap, so any `inter_op_parallelism_threads` is met. A file's devices are never
+    used, with or without `allow_soft_placement`. The session's own device is the CPU, so any `device_count`
+    is met.
     """
 
     intra_op_parallelism_threads: int = 0
     inter_op_parallelism_threads: int = 0
     operation_timeout_in_ms: int = 0
+    allow_soft_placement: bool = False
+    log_device_placement: bool = False
+    device_count: dict[str, int] = field(default_factory=dict)
+    gpu_options: GPUOptions = field(default_factory=GPUOptions)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -68,8 +81,8 @@ class Session(hilt.Session):
     def __new__(
         cls, target: str = "", graph: hilt.Graph | None = None, config: ConfigProto | None = None
     ) -> Self:
-        refuse(target=target)
         config = config or ConfigProto()
+        refuse(target=target, log_device_placement=config.log_device_placement)
         session = super().__new__(
             cls, graph or get_default_graph(), threads=config.intra_op_parallelism_threads or None
         )

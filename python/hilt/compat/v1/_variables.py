@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -110,12 +109,17 @@ def assign_sub(
 
 def global_variables(scope: str | None = None) -> list[hilt.Variable]:
     """Returns the default graph's variables, or those whose names start with the pattern `scope`."""
-    return [variable for variable in get_default_graph()._variables if re.match(scope or "", variable.name)]
+    return get_default_graph().get_collection("variables", scope)
 
 
 def trainable_variables(scope: str | None = None) -> list[hilt.Variable]:
     """Returns those of `global_variables` that are trainable."""
-    return [variable for variable in global_variables(scope) if variable.trainable]
+    return get_default_graph().get_collection("trainable_variables", scope)
+
+
+def local_variables(scope: str | None = None) -> list[hilt.Variable]:
+    """Returns the imported variables that no checkpoint has, such as a stream's state."""
+    return get_default_graph().get_collection("local_variables", scope)
 
 
 def variables_initializer(var_list: Iterable[hilt.Variable], name: str = "init") -> Any:
@@ -127,3 +131,9 @@ def global_variables_initializer() -> Any:
     """Returns an op that initialises the variables that the default graph has now."""
     with get_default_graph().as_default():
         return variables_initializer(global_variables())
+
+
+def local_variables_initializer() -> Any:
+    """Returns an op that initialises the `local_variables`."""
+    with get_default_graph().as_default():
+        return variables_initializer(local_variables())

@@ -11,6 +11,7 @@ import hilt
 from hilt import Tensor, Variable
 from hilt._graph import defaults
 from hilt._graph.building import TensorLike, apply, op, refuse
+from hilt.compat.v1._checkpoints import Saver, get_checkpoint_state, import_meta_graph, latest_checkpoint
 from hilt.compat.v1._session import get_default_graph
 from hilt.errors import _invalid
 
@@ -19,7 +20,11 @@ __all__ = [
     "GradientDescentOptimizer",
     "MomentumOptimizer",
     "Optimizer",
+    "Saver",
+    "get_checkpoint_state",
     "get_or_create_global_step",
+    "import_meta_graph",
+    "latest_checkpoint",
 ]
 
 Pairs = list[tuple[Tensor | None, Variable]]

@@ -109,9 +109,8 @@ pub fn einsum<'a>(equation: &str, operands: &[Val<'a>]) -> Result<Val<'a>> {
             .chain(all.chunk_by(|a, b| a == b).filter(|run| run.len() == 1 && run[0] > 0).map(|run| run[0]))
             .collect(),
     };
-    let sound =
-        output.iter().enumerate().all(|(at, label)| all.contains(label) && !output[..at].contains(label));
-    ensure!(sound, "the result of {equation:?} repeats a label, or has one that no operand has");
+    let is_sound = output.iter().all(|label| all.contains(label));
+    ensure!(is_sound, "the result of {equation:?} has a label that no operand has");
     ensure!(hidden == 0 || output.contains(&-1), "the result of {equation:?} needs an ellipsis");
 
     let mut terms: Vec<Term> = terms.into_iter().rev().map(Term::diagonals).collect();
@@ -120,5 +119,16 @@ pub fn einsum<'a>(equation: &str, operands: &[Val<'a>]) -> Result<Val<'a>> {
         let later: Vec<Label> = terms.iter().flat_map(|term| &term.1).chain(&output).copied().collect();
         result = result.contract(next, &later);
     }
-    Ok(result.keep(|label| output.contains(label)).arranged(&output))
+    // A label that the result repeats stands for a diagonal, with zeros around it.
+    let first = |at: usize| output.iter().position(|&own| own == output[at]).unwrap_or(at);
+    let (distinct, repeats): (Vec<usize>, Vec<usize>) = (0..output.len()).partition(|&at| first(at) == at);
+    let result = result
+        .keep(|label| output.contains(label))
+        .arranged(&Vec::from_iter(distinct.iter().map(|&at| output[at])));
+    let spread = if repeats.is_empty() { result } else { result.unsqueeze(&repeats) };
+    Ok(repeats.into_iter().fold(spread, |x, at| {
+        let [a, b] =
+            [first(at), at].map(|axis| spread.dim(first(at) as i64).iota().along(axis, output.len()));
+        a.equal(b).select(x, 0.0)
+    }))
 }

@@ -2,6 +2,8 @@
 
 use std::f64::consts::{FRAC_PI_2, LN_2};
 
+use hilt_core::DType;
+
 use crate::Val;
 use crate::trace::Operand;
 
@@ -52,6 +54,46 @@ impl<'a> Val<'a> {
             }
             steep.select(x.sign() * FRAC_PI_2 - angle, angle)
         })
+    }
+
+    /// The remainder with the sign of this.
+    pub fn fmod(self, y: Self) -> Self {
+        let x = self;
+        if x.dtype().is_int() { x - x / y * y } else { x.sign() * x.abs().floor_mod(y.abs()) }
+    }
+
+    /// A shift by less than nothing, or by all the bits, leaves only what the sign fills in.
+    pub fn shift(self, by: Self, left: bool) -> Self {
+        let (x, trace, dtype) = (self, self.trace, self.typed("integers", DType::is_int).dtype());
+        let bits = 8 * dtype.size() - usize::from(!left && !dtype.is_unsigned());
+        let within = by.greater_equal(0.0) & by.less(bits as f64);
+        let factor = trace.number(2.0, dtype).pow(within.select(by, 0.0));
+        match left {
+            true => within.select(x * factor, 0.0),
+            false => within.select(x.floor_div(factor), -x.less(0.0).cast(dtype)),
+        }
+    }
+
+    /// The function that ONNX and TensorFlow both call `name`, if it is a circular or hyperbolic one.
+    pub fn trigonometric(name: &str) -> Option<for<'b> fn(Val<'b>) -> Val<'b>> {
+        Some(match name {
+            "Tan" => |x| x.sin() / x.cos(),
+            "Asin" => |x| (x / ((-x + 1.0) * (x + 1.0)).sqrt()).atan(),
+            "Acos" => |x| ((-x + 1.0) / (x + 1.0)).sqrt().atan() * 2.0,
+            "Atan" => |x| x.atan(),
+            "Sinh" => |x| x.tanh() * x.cosh(),
+            "Cosh" => |x| x.cosh(),
+            "Asinh" => |x| x.asinh(),
+            "Acosh" => |x| x.acosh(),
+            "Atanh" => |x| (x.log1p() - (-x).log1p()) * 0.5,
+            _ => return None,
+        })
+    }
+
+    /// The weight of Keys's cubic filter with coefficient `a`, at this distance.
+    pub fn cubic_weight(self, a: f64) -> Self {
+        let (t, far) = (self, (((self - 5.0) * self + 8.0) * self - 4.0) * a);
+        t.less_equal(1.0).select((t * (a + 2.0) - (a + 3.0)) * t * t + 1.0, t.less(2.0).select(far, 0.0))
     }
 
     /// Within `low` and `high`; `high` if they cross.

@@ -8,6 +8,7 @@ mod functions;
 mod indexing;
 mod math;
 mod random;
+mod sequential;
 mod shaping;
 mod windows;
 
@@ -15,5 +16,6 @@ pub use axes::{axes, axis};
 pub use einsum::einsum;
 pub use fourier::Complex;
 pub use random::Draw;
+pub use sequential::{overlap, unique};
 pub use shaping::PadMode;
 pub use windows::Pooling;

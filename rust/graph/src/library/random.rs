@@ -25,13 +25,14 @@ impl<'a> Draw<'a> {
         [self.key, other].map(|key| key.then(Prim::Random, &[self.shape]))
     }
 
-    /// Floats in `[0, 1)`, cut to the precision of `dtype` so that none rounds up to 1.
+    /// Floats in `[0, 1)`, cut to the precision that `dtype` has in `[1, 2)`, so that adding 1 rounds none
+    /// up. TensorFlow 1's dropout relies on that.
     pub fn uniform(self, dtype: DType) -> Val<'a> {
         let bits = match dtype {
-            DType::BF16 => 8,
-            DType::F16 => 11,
-            DType::F32 => 24,
-            _ => 53,
+            DType::BF16 => 7,
+            DType::F16 => 10,
+            DType::F32 => 23,
+            _ => 52,
         };
         let steps = (1u64 << bits) as f64;
         ((self.pair()[0] * steps).floor() / steps).cast(dtype).typed("floats", DType::is_float)

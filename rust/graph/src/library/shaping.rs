@@ -191,6 +191,13 @@ impl<'a> Val<'a> {
         trace.concat(&sides.map(|(part, _)| part).collect::<Vec<_>>(), axis)
     }
 
+    /// `size` entries of `axis` from `start` on, with zeros for those outside it.
+    pub fn span(self, axis: usize, start: Self, size: Self) -> Self {
+        let widths = [-start, start + size - self.dim(axis as i64)].map(|width| width.max(0.0));
+        let (start, zero) = (start.max(0.0), self.trace.zero(self.dtype()));
+        self.pad(axis, widths, PadMode::Constant, zero).slice(axis, start, start + size, 1)
+    }
+
     /// An error unless it has at least this `rank`, which is returned.
     pub fn rank_at_least(self, rank: usize, role: &str) -> Result<usize> {
         let own = self.rank()?;

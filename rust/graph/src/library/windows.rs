@@ -19,7 +19,7 @@ pub enum Pooling {
 
 impl<'a> Val<'a> {
     /// The windows of `geometry`, with one new last axis for each size of `kernel`.
-    fn windows(self, geometry: &Conv, kernel: &[usize], fill: Self) -> Self {
+    pub fn windows(self, geometry: &Conv, kernel: &[usize], fill: Self) -> Self {
         let (trace, mut x) = (self.trace, self);
         for (index, &axis) in geometry.axes()[1..=kernel.len()].iter().enumerate() {
             let (size, stride, dilation) =
@@ -80,6 +80,54 @@ impl<'a> Val<'a> {
             &[self].iter().chain(&operands).map(as_f32).collect::<Vec<_>>().iter().collect::<Vec<_>>(),
         )?;
         self.conv_as_product(weights, bias, &conv)
+    }
+
+    /// The transposed convolution of channels-first images with `weights[in, out / groups, kernel...]`,
+    /// before any padding is cut off. It may end in more zeros.
+    ///
+    /// Each phase of the stride is a plain convolution with its share of the taps. All are computed at once,
+    /// as more channels, and then interleaved.
+    pub fn conv_transposed(self, weights: Self, conv: &Conv) -> Result<Self> {
+        let (x, trace, spatial) = (self, self.trace, conv.strides.len());
+        let int = |value: usize| trace.int(value as i64);
+        let (groups, outputs, zero) = (int(conv.groups), weights.dim(1), trace.zero(weights.dtype()));
+        let mut sizes = vec![groups, weights.dim(0) / groups, outputs];
+        let (mut weights, mut taps) = (weights, Vec::new());
+        for (index, (&stride, &dilation)) in conv.strides.iter().zip(&conv.dilations).enumerate() {
+            let (axis, kernel) = (index + 2, weights.dim(index as i64 + 2).demand_one()?.max(1) as usize);
+            taps.push(((kernel - 1).saturating_mul(dilation) / stride).min(1 << 31) + 1);
+            if dilation > 1 {
+                let spaced = weights.unsqueeze(&[axis + 1]).pad(
+                    axis + 1,
+                    [0, dilation - 1].map(int),
+                    PadMode::Constant,
+                    zero,
+                );
+                weights = spaced.reshape(weights.shape_with(axis, int(kernel) * int(dilation)));
+            }
+            weights = weights.span(axis, int(0), int(taps[index] * stride));
+            sizes.extend([taps[index], stride].map(int));
+        }
+        let pairs = || (0..spatial).map(|index| 3 + 2 * index);
+        let phases = int(conv.strides.iter().fold(1, |all, &stride| stride.saturating_mul(all)));
+        let filters = pairs().fold(weights.resized(&sizes), Val::reverse);
+        let filters = filters
+            .transpose([0].into_iter().chain(pairs().map(|axis| axis + 1)).chain([2, 1]).chain(pairs()));
+        let shape = [groups * phases * outputs, sizes[1]].into_iter().chain(taps.iter().copied().map(int));
+        let padding = Padding::Explicit(taps.iter().map(|taps| (taps - 1, taps - 1)).collect());
+        let ones = || vec![1; spatial].into();
+        let plain = Conv { strides: ones(), dilations: ones(), padding, ..conv.clone() };
+        let y =
+            x.conv(filters.resized(&shape.collect::<Vec<_>>()), None, plain)?.move_axis(1, spatial + 1)?;
+
+        let (outer, strides) = (&y.dims()?[..=spatial], conv.strides.iter().copied().map(int));
+        let split: Vec<Val> =
+            outer.iter().copied().chain([groups]).chain(strides.clone()).chain([outputs]).collect();
+        let interleaved = (1..=spatial).flat_map(|axis| [axis, spatial + 1 + axis]);
+        let order = [0].into_iter().chain(interleaved).chain([spatial + 1, 2 * spatial + 2]);
+        let space = outer[1..].iter().zip(strides).map(|(&size, stride)| size * stride);
+        let joined: Vec<Val> = [outer[0]].into_iter().chain(space).chain([groups * outputs]).collect();
+        y.resized(&split).transpose(order).resized(&joined).move_axis(spatial + 1, 1)
     }
 
     /// It serves the dtypes without a kernel, and gradients.

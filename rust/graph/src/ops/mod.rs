@@ -8,6 +8,8 @@ mod state;
 
 use hilt_core::{Result, Tensor, error};
 
+pub use nn::{channels_last, geometry, per_axis};
+
 use crate::{Attrs, Op, Rule};
 
 /// Op `op_type` with these attributes.
@@ -21,12 +23,15 @@ pub fn op(op_type: &str, mut attrs: Attrs) -> Result<Op> {
 
 /// The same for an op that only computes.
 pub fn rule(op_type: &str, mut attrs: Attrs) -> Result<Rule> {
-    for table in [math::rule, arrays::rule, nn::rule, random::rule] {
-        if let Some(rule) = table(op_type, &mut attrs)? {
-            return attrs.finish().and(Ok(rule));
-        }
-    }
-    Err(error!(Unimplemented, "there is no op {op_type:?}"))
+    let rule =
+        find(op_type, &mut attrs)?.ok_or_else(|| error!(Unimplemented, "there is no op {op_type:?}"))?;
+    attrs.finish().and(Ok(rule))
+}
+
+/// The rule of `op_type`, if there is one. The attributes that it does not read are left.
+pub fn find(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
+    let mut found = [math::rule, arrays::rule, nn::rule, random::rule].into_iter();
+    found.find_map(|table| table(op_type, attrs).transpose()).transpose()
 }
 
 /// The rule that gives `value`.

@@ -17,21 +17,24 @@ fn spatial<T: Clone + PartialEq>(name: &str, all: &[T], channels_last: bool, neu
     Ok(all[space].to_vec())
 }
 
-fn channels_last(attrs: &mut Attrs, formats: [&str; 2]) -> Result<bool> {
+/// Whether `data_format` is the first of `formats`, which is its default.
+pub fn channels_last(attrs: &mut Attrs, formats: [&str; 2]) -> Result<bool> {
     let format = attrs.or("data_format", formats[0].to_owned())?;
     ensure!(formats.contains(&&*format), "data_format must be one of {formats:?}, not {format:?}");
     Ok(format == formats[0])
 }
 
-fn per_axis(attrs: &mut Attrs, name: &str, rank: usize, channels_last: bool) -> Result<Shape> {
+/// Attribute `name`, of which only the entries of the spatial axes may be other than 1.
+pub fn per_axis(attrs: &mut Attrs, name: &str, rank: usize, channels_last: bool) -> Result<Shape> {
     let all: Vec<usize> = attrs.or(name, vec![1; rank])?;
     ensure!(all.len() == rank, "{name} must have {rank} entries, but is {all:?}");
     Ok(spatial(name, &all, channels_last, 1)?.into())
 }
 
 /// The attributes that convolution and pooling share, over `rank` axes in all.
-fn geometry(attrs: &mut Attrs, rank: usize) -> Result<Conv> {
-    let channels_last = channels_last(attrs, if rank == 3 { ["NWC", "NCW"] } else { ["NHWC", "NCHW"] })?;
+pub fn geometry(attrs: &mut Attrs, rank: usize) -> Result<Conv> {
+    let formats = [["NWC", "NCW"], ["NHWC", "NCHW"], ["NDHWC", "NCDHW"]];
+    let channels_last = channels_last(attrs, formats[rank - 3])?;
     let padding = match attrs.required::<String>("padding")?.as_str() {
         "SAME" => Padding::SameUpper,
         "VALID" => Padding::Explicit(vec![(0, 0); rank - 2]),
@@ -128,10 +131,12 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
         }
         "Conv1D" => convolution(attrs, 3)?,
         "Conv2D" => convolution(attrs, 4)?,
-        "MaxPool" | "AvgPool" => {
-            let pooling = if op_type == "MaxPool" { Pooling::Max } else { Pooling::Average };
-            let geometry = geometry(attrs, 4)?;
-            let kernel = per_axis(attrs, "ksize", 4, geometry.channels_last)?;
+        "Conv3D" => convolution(attrs, 5)?,
+        "MaxPool" | "AvgPool" | "MaxPool3D" | "AvgPool3D" => {
+            let pooling = if op_type.starts_with("Max") { Pooling::Max } else { Pooling::Average };
+            let rank = if op_type.ends_with("3D") { 5 } else { 4 };
+            let geometry = geometry(attrs, rank)?;
+            let kernel = per_axis(attrs, "ksize", rank, geometry.channels_last)?;
             Rule::unary(move |x| x.pool(pooling, &geometry, &kernel))
         }
         "TopKV2" => {

@@ -37,7 +37,7 @@ pub(super) fn effect(op_type: &str, attrs: &mut Attrs) -> Result<Option<Effect>>
         }
 
         "VarHandleOp" => {
-            let kind = ResourceKind::Variable(types(attrs, 1)?.remove(0));
+            let kind = ResourceKind::Variable(types(attrs, 1)?.remove(0), Default::default());
             (open(attrs, kind)?, scalar(DType::Resource))
         }
         "ReadVariableOp" => (Variable(V::Read), types(attrs, 1)?),

@@ -73,7 +73,13 @@ impl Guesses {
             }
         }
         for entry in entries.iter().take(id + 1).skip(self.replayed.len()) {
-            let fact = replay(entry, &self.replayed, feeds).unwrap_or_else(|_| entry.fact.without_value());
+            let fact = match replay(entry, &self.replayed, feeds) {
+                // The node that asks is at fault itself, and must say why.
+                Err(error) if entry.node == entries[id].node && matches!(entry.def, Def::Prim(_)) => {
+                    return Err(error);
+                }
+                fact => fact.unwrap_or_else(|_| entry.fact.without_value()),
+            };
             self.replayed.push(fact);
         }
         let guessed = self.replayed[id].value.clone().and_then(|value| Some((value.to_ints().ok()?, value)));

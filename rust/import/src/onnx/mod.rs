@@ -48,7 +48,7 @@ pub(crate) fn load(source: &Source) -> Result<Model> {
     let mut importer = Importer::new(&file, Setting { origin: Some(Vec::new()), ..Setting::default() });
     importer.reserved = top.node.iter().flat_map(|node| &node.output).map(String::as_str).collect();
     let (inputs, outputs) = importer.subgraph(top, &[])?;
-    Ok(Model { graph: importer.graph, inputs, outputs })
+    Ok(Model { graph: importer.graph, inputs, outputs, tensorflow: None })
 }
 
 /// What all the graphs of one file share.

@@ -80,7 +80,7 @@ impl<'a> Executor<'a> {
                 )
                 .await?
             }
-            Callee::Loop { condition, body, is_stateful } => {
+            Callee::Loop { condition, body, recorded, is_stateful } => {
                 let (carried, mut history) = (body.request.fetches.len(), History(Vec::new()));
                 let first = inputs[..carried].into();
                 carry(body, &mut inputs, first).map_err(blame)?;
@@ -92,13 +92,10 @@ impl<'a> Executor<'a> {
                     {
                         self.watch.check()?;
                         let written = RefCell::default();
-                        let next = self
-                            .nested(
-                                body,
-                                &inputs,
-                                if records { Journaling::Write(&written) } else { Journaling::Off },
-                            )
-                            .await?;
+                        let next = match records {
+                            true => self.nested(recorded, &inputs, Journaling::Write(&written)).await?,
+                            false => self.nested(body, &inputs, Journaling::Off).await?,
+                        };
                         history.0.extend(records.then(|| (inputs[..carried].into(), written.take())));
                         carry(body, &mut inputs, next).map_err(blame)?;
                     }

@@ -59,6 +59,9 @@ impl<'a> Executor<'a> {
             Action::ReadHandle => smallvec![self.store.read(&inputs[0], entry.device)?],
             Action::DeleteHandle => self.store.delete(&inputs[0]).map(|()| Tensors::new())?,
             Action::Variable(op) => self.variable(*op, inputs, entry.device)?.into_iter().collect(),
+            Action::Restore(value) => {
+                resources.find::<Variable>(&inputs[0])?.load(value.clone()).map(|()| Tensors::new())?
+            }
             Action::Queue(op) => return self.queue(*op, effect, id, inputs, entry.device),
             Action::Host(function) => return self.host(function, effect, &inputs).map(Started::Done),
             Action::Replay => {
@@ -91,6 +94,8 @@ impl<'a> Executor<'a> {
     fn variable(&self, op: VariableOp, mut inputs: Tensors, device: Device) -> Result<Option<Tensor>> {
         let (devices, resources) = (self.context.devices(), &self.context.resources);
         let variable = resources.find::<Variable>(&inputs[0])?;
+        use VariableOp::{Add, Assign, Initialize, Override, Subtract};
+        variable.settle(devices, matches!(op, Initialize | Assign | Add | Subtract | Override))?;
         if let Some(observer) = self.observer {
             observer.before(op, &variable);
         }

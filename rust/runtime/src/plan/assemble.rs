@@ -47,7 +47,7 @@ pub(super) fn assemble(
     feeds: &[Tensor],
     watch: &Watch,
 ) -> Result<Plan> {
-    let Lowered { trace, results, forced, calls, node_inputs, lanes } = lowered;
+    let Lowered { trace, results, forced, calls, node_inputs, lanes, saved } = lowered;
     let (mut entries, outline) = trace.finish();
     let mut roots = vec![false; entries.len()];
     results.iter().chain(&forced).for_each(|&id| roots[id] = true);
@@ -122,6 +122,7 @@ pub(super) fn assemble(
         outline,
         live,
         node_inputs,
+        folded: saved.folded,
         ranks,
         guesses_hold,
     })

@@ -26,8 +26,8 @@ impl Lowerer<'_> {
 
     /// A request for a `region` of this one that is given `imports`, and the operands that feed it.
     fn part(&self, region: Region, imports: impl IntoIterator<Item = TensorId>) -> (Request, Vec<ValueId>) {
-        let Request { graph, device, reshaped, replays, done, .. } = self.request;
-        let whole = Request::new(graph.clone(), *device);
+        let Request { graph, device, reshaped, replays, folds_saved, done, .. } = self.request;
+        let whole = Request { folds_saved: *folds_saved, ..Request::new(graph.clone(), *device) };
         let mut part =
             Request { region, reshaped: *reshaped, replays: *replays, done: done.clone(), ..whole };
         let mut operands = Vec::new();
@@ -68,8 +68,9 @@ impl Lowerer<'_> {
         let constant = |index: usize| {
             fixed.contains(&index).then(|| self.out.trace.value(operands[index]).constant()).flatten()
         };
-        let signature = |function: &Function| {
-            let mut request = Request { reshaped: self.request.reshaped, ..Request::of(function, device) };
+        let signature = |function: &Function, folds: bool| {
+            let (reshaped, folds_saved) = (self.request.reshaped, folds && self.request.folds_saved);
+            let mut request = Request { reshaped, folds_saved, ..Request::of(function, device) };
             for (index, mut input) in std::mem::take(&mut request.feeds).into_iter().enumerate() {
                 input.fact.dims.take_if(|_| request.reshaped);
                 match constant(index) {
@@ -80,8 +81,9 @@ impl Lowerer<'_> {
             Signature::new(request)
         };
         let callee = Callee::Loop {
-            condition: repeated.condition.as_ref().map(signature),
-            body: signature(&repeated.body),
+            condition: repeated.condition.as_ref().map(|condition| signature(condition, true)),
+            body: signature(&repeated.body, true),
+            recorded: signature(&repeated.body, false),
             is_stateful: repeated.functions().any(|function| function.is_stateful),
         };
         let fed: Vec<ValueId> = (0..operands.len())
@@ -128,6 +130,7 @@ impl Lowerer<'_> {
             return Ok(Decision::Needs(needs));
         }
 
+        self.out.saved.has_ended |= edge.blocks || edge.writes;
         let predicate = self.graph().cond(id).predicate;
         let earlier = edge.imports.targets().chain(controls).map(Target::node).chain([predicate.node]);
         let (_, lane) = self.enter_after(owner, &self.graph().node(owner), earlier, edge.blocks)?;

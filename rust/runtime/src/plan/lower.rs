@@ -10,6 +10,7 @@ use hilt_graph::{CondId, Effect, Graph, Node, NodeId, Op, Output, Target, Tensor
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lanes::Lanes;
+use super::saved::Folding;
 use super::survey::Survey;
 use super::{Call, Input, Lane, Region, Request};
 use crate::Context;
@@ -26,6 +27,7 @@ pub(super) struct Lowered {
     pub calls: Vec<Arc<Call>>,
     pub lanes: Vec<Arc<Lane>>,
     pub node_inputs: FxHashMap<NodeId, Vec<ValueId>>,
+    pub saved: Folding,
 }
 
 #[derive(Clone)]
@@ -90,6 +92,7 @@ pub(super) fn lower(
             calls: Vec::new(),
             lanes: Vec::new(),
             node_inputs: Default::default(),
+            saved: Folding::new(request.folds_saved),
         },
         values,
         outputs: Default::default(),
@@ -293,8 +296,14 @@ impl Lowerer<'_> {
         self.lower_node(handle.node, &self.graph().node(handle.node))?;
         let place = self.enter(id.node, &node, &[], false)?;
         let operands = [self.values[&handle], self.value_on(id, place)];
-        self.effect(Effect::new(Action::Variable(VariableOp::Override), []), &operands);
-        Ok(())
+        let effect = Effect::new(Action::Variable(VariableOp::Override), []);
+        self.effect(effect.clone(), &operands);
+        self.saved_value(&Op::Effect(effect), &operands).map(drop)
+    }
+
+    fn saved_value(&mut self, op: &Op, operands: &[ValueId]) -> Result<Option<Tensor>> {
+        let handle = operands.first().and_then(|&id| self.out.trace.value(id).constant());
+        self.out.saved.visit(self.context, op, handle)
     }
 
     fn effect(&self, effect: Effect, operands: &[ValueId]) -> Vec<ValueId> {
@@ -312,16 +321,18 @@ impl Lowerer<'_> {
         let inputs: Vec<_> =
             node.inputs.iter().map(|input| input.map(|input| self.value_on(input, place))).collect();
         let present: Vec<ValueId> = inputs.iter().flatten().copied().collect();
+        let saved = self.saved_value(&node.op, &present).transpose();
         let constant = |value| vec![self.out.trace.constant(value).id()];
-        let outputs = match &node.op {
-            Op::Rule(rule) => rule.lower(&self.out.trace, &inputs),
-            Op::Stored(read) => read().map(constant),
+        let outputs = match (&node.op, saved) {
+            (_, Some(value)) => value.map(constant),
+            (Op::Rule(rule), _) => rule.lower(&self.out.trace, &inputs),
+            (Op::Stored(read), _) => read().map(constant),
             // A named resource lives as long as the plan's context, so it is looked up once.
-            Op::Effect(Effect { action: Action::Open(spec), .. }) if spec.name.is_some() => {
+            (Op::Effect(Effect { action: Action::Open(spec), .. }), _) if spec.name.is_some() => {
                 self.context.resources.open(spec, place.0).map(constant)
             }
-            Op::Effect(effect) => Ok(self.effect(effect.clone(), &present)),
-            Op::Loop(repeated) => Ok(self.call_loop(id, repeated, &present, place.0)),
+            (Op::Effect(effect), _) => Ok(self.effect(effect.clone(), &present)),
+            (Op::Loop(repeated), _) => Ok(self.call_loop(id, repeated, &present, place.0)),
             _ => Err(error!(Internal, "it has no rule")),
         };
         let outputs = match outputs {

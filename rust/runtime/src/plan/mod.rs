@@ -1,10 +1,10 @@
 //! From a graph and a set of feeds and fetches to an immutable plan.
 //!
 //! `survey` finds the nodes that may be needed, `lower` traces them into primitives, `calls` leaves branches
-//! and loops to plans of their own, `lanes` keeps apart what a queue could hold up, `recognise` finds the
-//! layers that have kernels, `stages` decides what must happen on the host in between, `fuse` merges and
-//! packs the rest, and `assemble` lays the result out. A plan depends on dtypes, ranks and its guesses;
-//! `segment` binds it to sizes.
+//! and loops to plans of their own, `lanes` keeps apart what a queue could hold up, `saved` makes constants
+//! of unchanged weights, `recognise` finds the layers that have kernels, `stages` decides what must happen on
+//! the host in between, `fuse` merges and packs the rest, and `assemble` lays the result out. A plan depends
+//! on dtypes, ranks and its guesses; `segment` binds it to sizes.
 
 mod assemble;
 mod calls;
@@ -13,6 +13,7 @@ mod lanes;
 mod lower;
 mod memo;
 mod recognise;
+mod saved;
 mod segment;
 mod signature;
 mod stages;
@@ -28,6 +29,8 @@ pub(crate) use memo::Memo;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use segment::{Binding, Segment};
 pub(crate) use signature::Signature;
+
+use crate::resource::Unchanged;
 
 /// A tensor that a run is given.
 #[derive(Clone)]
@@ -67,6 +70,9 @@ pub(crate) struct Request {
     pub reshaped: bool,
     /// See [`Function::replays`].
     pub replays: bool,
+    /// Variables that still have their saved values may be constants. A run that is differentiated or
+    /// stepped needs their reads.
+    pub folds_saved: bool,
     /// Nodes that an earlier part of a partial run has run.
     pub done: FxHashSet<NodeId>,
     pub fetches: Vec<TensorId>,
@@ -87,6 +93,7 @@ impl Request {
             failures: Vec::new(),
             reshaped: false,
             replays: false,
+            folds_saved: false,
             done: FxHashSet::default(),
             fetches: Vec::new(),
             targets: Vec::new(),
@@ -128,6 +135,8 @@ pub(crate) enum Callee {
     Loop {
         condition: Option<Signature>,
         body: Signature,
+        /// The body of a loop whose history is kept.
+        recorded: Signature,
         is_stateful: bool,
     },
 }
@@ -186,15 +195,22 @@ pub(crate) struct Plan {
     /// Which entries of the outline the plan computes, and each node's inputs among them.
     pub live: Vec<bool>,
     pub node_inputs: FxHashMap<NodeId, Vec<ValueId>>,
+    /// The variables that it has as constants.
+    folded: Vec<Unchanged>,
     ranks: Shape,
     guesses_hold: Memo<bool>,
 }
 
 impl Plan {
+    #[inline]
+    fn is_current(&self) -> bool {
+        self.folded.iter().all(Unchanged::holds)
+    }
+
     /// Whether it is known to be right for `feeds`. That is unknown while a feed that it rests on is on a
     /// GPU.
     fn suits(&self, feeds: &[Tensor]) -> bool {
-        if !feeds.iter().map(|feed| feed.shape().len()).eq(self.ranks.iter().copied()) {
+        if !feeds.iter().map(|feed| feed.shape().len()).eq(self.ranks.iter().copied()) || !self.is_current() {
             return false;
         }
         if !self.outline.has_guesses() {

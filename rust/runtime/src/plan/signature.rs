@@ -85,6 +85,7 @@ impl Signature {
         self.guessing_plans.fetch_add(usize::from(plan.outline.has_guesses()), Relaxed);
         context.state.plans_built.fetch_add(1, Relaxed);
         let mut plans = lock(&self.plans);
+        plans.retain(|plan| plan.is_current());
         plans.truncate(CAPACITY - 1);
         plans.insert(0, plan.clone());
         Ok(plan)

@@ -39,6 +39,8 @@ pub(super) struct Edge {
     pub nodes: BTreeSet<NodeId>,
     /// Whether a node in either branch may wait for another op.
     pub blocks: bool,
+    /// Whether one may change a variable.
+    pub writes: bool,
 }
 
 pub(super) struct Survey<'a> {
@@ -158,6 +160,9 @@ impl<'a> Survey<'a> {
         uses.extend(self.needs(&node).into_iter().map(|input| (input, node.branch)));
         if node.op.blocks() && !self.is_replayed(&node) {
             from.iter().for_each(|&cond| self.edge(cond, uses).blocks = true);
+        }
+        if node.op.writes() {
+            from.iter().for_each(|&cond| self.edge(cond, uses).writes = true);
         }
         if let Op::If(cond, results) = &node.op {
             self.edge(*cond, uses).nodes.insert(id);

@@ -16,7 +16,7 @@ use hilt_graph::effect::{ResourceKind, ResourceSpec};
 use hilt_handle::{DTypeAndShape, ResourceHandle, ResourceType};
 pub(crate) use queue::Queue;
 use rustc_hash::FxHashMap;
-pub(crate) use variable::Variable;
+pub(crate) use variable::{Unchanged, Variable};
 
 use crate::lock;
 use crate::state::entropy;
@@ -151,7 +151,9 @@ impl Manager {
     /// A scalar that owns the resource of `spec`, which is made on `device` if it is not there.
     pub fn open(&self, spec: &ResourceSpec, device: Device) -> Result<Tensor> {
         match &spec.kind {
-            ResourceKind::Variable(fact) => self.find_or_add(spec, device, Variable::new(fact.clone())),
+            ResourceKind::Variable(fact, saved) => {
+                self.find_or_add(spec, device, Variable::new(fact.clone(), saved.0.get().cloned()))
+            }
             ResourceKind::Queue { capacity, components } => {
                 self.find_or_add(spec, device, Queue::new(*capacity, components.clone()))
             }

@@ -1,19 +1,54 @@
 //! Variables.
 
-use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use hilt_core::prim::Elementwise;
 use hilt_core::{Error, Fact, Result, Shape, Tensor, ensure, error};
+use hilt_graph::effect::Stored;
 use hilt_handle::ResourceType;
 
 use super::{Ref, Resource};
 use crate::devices::Devices;
 use crate::lock;
 
+/// Whether a variable still has the saved value that a plan took as a constant.
+#[derive(Clone)]
+pub(crate) struct Unchanged(Arc<AtomicBool>);
+
+impl Unchanged {
+    #[inline]
+    pub fn holds(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+}
+
+/// A value from a checkpoint. Most are weights that never change, so plans fold and pack them.
+struct Saved {
+    fetch: Stored,
+    unchanged: Unchanged,
+    /// On the variable's device, once a run has read it as a variable.
+    resident: Option<Tensor>,
+}
+
+impl Drop for Saved {
+    fn drop(&mut self) {
+        self.unchanged.0.store(false, SeqCst);
+    }
+}
+
 enum Contents {
     Unset,
+    Saved(Saved),
     Value(Tensor),
     Closed,
+}
+
+impl Contents {
+    fn saved(fetch: Stored) -> Contents {
+        Contents::Saved(Saved { fetch, unchanged: Unchanged(Arc::new(true.into())), resident: None })
+    }
 }
 
 /// Holds one dense tensor. A read shares it, and an update writes to it only if no read does.
@@ -23,8 +58,8 @@ pub(crate) struct Variable {
 }
 
 impl Variable {
-    pub fn new(fact: Fact) -> Variable {
-        Variable { fact, contents: Mutex::new(Contents::Unset) }
+    pub fn new(fact: Fact, saved: Option<Stored>) -> Variable {
+        Variable { fact, contents: Mutex::new(saved.map_or(Contents::Unset, Contents::saved)) }
     }
 }
 
@@ -56,12 +91,41 @@ impl Ref<Variable> {
     }
 
     pub fn is_initialized(&self) -> bool {
-        matches!(*lock(&self.contents), Contents::Value(_))
+        matches!(*lock(&self.contents), Contents::Value(_) | Contents::Saved(_))
+    }
+
+    /// Its saved value, if it still has that.
+    pub fn saved(&self) -> Option<(Stored, Unchanged)> {
+        let Contents::Saved(saved) = &*lock(&self.contents) else { return None };
+        Some((saved.fetch.clone(), saved.unchanged.clone()))
+    }
+
+    /// Brings a saved value to its device. If it `may_change`, plans no longer take it as a constant.
+    #[inline]
+    pub fn settle(&self, devices: &Devices, may_change: bool) -> Result<()> {
+        let mut contents = lock(&self.contents);
+        if let Contents::Saved(saved) = &mut *contents {
+            let fetch = || devices.settle((saved.fetch)()?.into_owned()?, self.device());
+            let value = saved.resident.clone().map_or_else(fetch, Ok)?;
+            match may_change {
+                true => *contents = Contents::Value(value),
+                false => saved.resident = Some(value),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives it a saved `value`, which is on the host.
+    pub fn load(&self, value: Tensor) -> Result<()> {
+        self.check(&value)?;
+        self.replace(Contents::saved(Arc::new(move || Ok(value.clone()))));
+        Ok(())
     }
 
     pub fn read(&self) -> Result<Tensor> {
         match &*lock(&self.contents) {
             Contents::Value(value) => Ok(value.clone()),
+            Contents::Saved(saved) => saved.resident.clone().map_or_else(|| (saved.fetch)(), Ok),
             other => Err(self.lacks_value(other)),
         }
     }
@@ -92,10 +156,13 @@ impl Ref<Variable> {
 
     /// Gives it a value that it once had, or takes its value away.
     pub fn restore(&self, value: Option<Tensor>) {
+        self.replace(value.map_or(Contents::Unset, Contents::Value));
+    }
+
+    fn replace(&self, new: Contents) {
         let mut contents = lock(&self.contents);
         if !matches!(*contents, Contents::Closed) {
-            let _freed_outside_the_lock =
-                std::mem::replace(&mut *contents, value.map_or(Contents::Unset, Contents::Value));
+            let _freed_outside_the_lock = std::mem::replace(&mut *contents, new);
             drop(contents);
         }
     }

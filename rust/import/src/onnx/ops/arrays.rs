@@ -116,13 +116,6 @@ fn diagonals(x: Val) -> Val {
     x.dim(-1).iota() - x.dim(-2).iota().unsqueeze(&[1])
 }
 
-/// Cropped or padded with zeros to `size` along `axis`, starting from position `start` of `x`.
-pub(super) fn window<'a>(x: Val<'a>, axis: usize, start: Val<'a>, size: Val<'a>) -> Val<'a> {
-    let widths = [-start, start + size - x.dim(axis as i64)].map(|width| width.max(0.0));
-    let start = start.max(0.0);
-    x.pad(axis, widths, PadMode::Constant, x.trace.zero(x.dtype())).slice(axis, start, start + size, 1)
-}
-
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
     let attrs = &mut site.attrs;
     Ok(Some(match op_type {
@@ -200,7 +193,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 axes(&given, rank)?;
                 let mut sizes = given.iter().zip(args[1].entries(given.len(), "sizes, one for each axis"));
                 sizes.try_fold(args[0], |x, (&own, size)| {
-                    Ok(window(x, axis(own, rank)?, (x.dim(own) - size) / 2.0, size))
+                    Ok(x.span(axis(own, rank)?, (x.dim(own) - size) / 2.0, size))
                 })
             })
         }

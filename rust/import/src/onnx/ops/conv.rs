@@ -2,11 +2,9 @@
 
 use hilt_core::prim::{Conv, Padding};
 use hilt_core::{Result, Shape, ensure};
-use hilt_graph::library::PadMode;
 use hilt_graph::{Args, Rule, Val};
 
 use super::Site;
-use super::arrays::window;
 
 /// The attributes as they are given. The number of axes may be known only with the weights.
 pub(super) struct Sliding {
@@ -77,50 +75,6 @@ pub(super) fn bias<'a>(args: &Args<'a>, index: usize) -> Option<Val<'a>> {
     args.get(index).map(|bias| bias.of_rank(1, "the bias must be a vector"))
 }
 
-/// Each phase of the stride is a plain convolution with its share of the taps. All are computed at once, as
-/// more channels, and then interleaved.
-fn transposed<'a>(x: Val<'a>, weights: Val<'a>, conv: &Conv) -> Result<Val<'a>> {
-    let (trace, spatial) = (x.trace, conv.strides.len());
-    let int = |value: usize| trace.int(value as i64);
-    let (groups, outputs, zero) = (int(conv.groups), weights.dim(1), trace.zero(weights.dtype()));
-    let mut sizes = vec![groups, weights.dim(0) / groups, outputs];
-    let (mut weights, mut taps) = (weights, Vec::new());
-    for (index, (&stride, &dilation)) in conv.strides.iter().zip(&conv.dilations).enumerate() {
-        let (axis, kernel) = (index + 2, weights.dim(index as i64 + 2).demand_one()?.max(1) as usize);
-        taps.push(((kernel - 1).saturating_mul(dilation) / stride).min(1 << 31) + 1);
-        if dilation > 1 {
-            let spaced = weights.unsqueeze(&[axis + 1]).pad(
-                axis + 1,
-                [0, dilation - 1].map(int),
-                PadMode::Constant,
-                zero,
-            );
-            weights = spaced.reshape(weights.shape_with(axis, int(kernel) * int(dilation)));
-        }
-        weights = window(weights, axis, int(0), int(taps[index] * stride));
-        sizes.extend([taps[index], stride].map(int));
-    }
-    let pairs = || (0..spatial).map(|index| 3 + 2 * index);
-    let phases = int(conv.strides.iter().fold(1, |all, &stride| stride.saturating_mul(all)));
-    let filters = pairs().fold(weights.resized(&sizes), Val::reverse);
-    let filters =
-        filters.transpose([0].into_iter().chain(pairs().map(|axis| axis + 1)).chain([2, 1]).chain(pairs()));
-    let shape = [groups * phases * outputs, sizes[1]].into_iter().chain(taps.iter().copied().map(int));
-    let padding = Padding::Explicit(taps.iter().map(|taps| (taps - 1, taps - 1)).collect());
-    let ones = || vec![1; spatial].into();
-    let plain = Conv { strides: ones(), dilations: ones(), padding, ..conv.clone() };
-    let y = x.conv(filters.resized(&shape.collect::<Vec<_>>()), None, plain)?.move_axis(1, spatial + 1)?;
-
-    let (outer, strides) = (&y.dims()?[..=spatial], conv.strides.iter().copied().map(int));
-    let split: Vec<Val> =
-        outer.iter().copied().chain([groups]).chain(strides.clone()).chain([outputs]).collect();
-    let interleaved = (1..=spatial).flat_map(|axis| [axis, spatial + 1 + axis]);
-    let order = [0].into_iter().chain(interleaved).chain([spatial + 1, 2 * spatial + 2]);
-    let space = outer[1..].iter().zip(strides).map(|(&size, stride)| size * stride);
-    let joined: Vec<Val> = [outer[0]].into_iter().chain(space).chain([groups * outputs]).collect();
-    y.resized(&split).transpose(order).resized(&joined).move_axis(spatial + 1, 1)
-}
-
 fn conv_transpose(site: &mut Site) -> Result<Rule> {
     let sliding = Sliding::read(site, true)?;
     let extra = site.attrs.optional("output_padding")?;
@@ -134,7 +88,7 @@ fn conv_transpose(site: &mut Site) -> Result<Rule> {
             stated.as_ref().map(|sizes| sizes[if sizes.len() == spatial + 2 { 2 } else { 0 }..].to_vec());
         let stated = stated.is_some().then(|| per_axis(&stated, "output_shape", spatial, 0)).transpose()?;
         let (mut y, int) =
-            (transposed(x.widen(), weights.widen(), &conv)?, |value: usize| args.trace.int(value as i64));
+            (x.widen().conv_transposed(weights.widen(), &conv)?, |value: usize| args.trace.int(value as i64));
         for (index, axis) in (2..spatial as i64 + 2).enumerate() {
             let (stride, span) =
                 (int(conv.strides[index]), (weights.dim(axis) - 1.0) * int(conv.dilations[index]) + 1.0);
@@ -156,7 +110,7 @@ fn conv_transpose(site: &mut Site) -> Result<Rule> {
             y = if within {
                 y.slice(axis as usize, start, start + size, 1)
             } else {
-                window(y, axis as usize, start, size)
+                y.span(axis as usize, start, size)
             };
         }
         let bias =

@@ -15,23 +15,6 @@ fn pow<'a>(base: Val<'a>, exponent: Val<'a>) -> Val<'a> {
     }
 }
 
-/// The remainder with the sign of `x`.
-fn fmod<'a>(x: Val<'a>, y: Val<'a>) -> Val<'a> {
-    if x.dtype().is_int() { x - x / y * y } else { x.sign() * x.abs().floor_mod(y.abs()) }
-}
-
-/// A shift by less than nothing, or by all the bits, leaves only what the sign fills in.
-fn shift<'a>(x: Val<'a>, by: Val<'a>, left: bool) -> Val<'a> {
-    let (trace, dtype) = (x.trace, x.typed("integers", DType::is_int).dtype());
-    let bits = 8 * dtype.size() - usize::from(!left && !dtype.is_unsigned());
-    let within = by.greater_equal(0.0) & by.less(bits as f64);
-    let factor = trace.number(2.0, dtype).pow(within.select(by, 0.0));
-    match left {
-        true => within.select(x * factor, 0.0),
-        false => within.select(x.floor_div(factor), -x.less(0.0).cast(dtype)),
-    }
-}
-
 fn cast(x: Val, dtype: DType) -> Result<Val> {
     let converts_text = dtype.is_object() != x.dtype().is_object();
     ensure!(!converts_text, Unimplemented, "casts to and from strings are not supported");
@@ -75,7 +58,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
         "Where" => same_as("SelectV2")?,
         "Div" => Rule::binary(|x, y| x / y),
         "Pow" => Rule::binary(pow),
-        "Mod" if attrs.or("fmod", false)? => Rule::binary(fmod),
+        "Mod" if attrs.or("fmod", false)? => Rule::binary(|x, y| x.fmod(y)),
         "Mod" => same_as("FloorMod")?,
         "BitShift" => {
             ensure!(
@@ -83,7 +66,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 "attribute \"direction\" is missing"
             );
             let left = site.choice("direction", &[("LEFT", true), ("RIGHT", false)])?;
-            Rule::binary(move |x, by| shift(x, by, left))
+            Rule::binary(move |x, by| x.shift(by, left))
         }
         "IsInf" => {
             let signs = [attrs.or("detect_negative", true)?, attrs.or("detect_positive", true)?];
@@ -135,16 +118,6 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
 
         "Reciprocal" => formula(|x| x.reciprocal()),
         "Expm1" => formula(|x| x.expm1()),
-        "Tan" => formula(|x| x.sin() / x.cos()),
-        "Asin" => formula(|x| (x / ((-x + 1.0) * (x + 1.0)).sqrt()).atan()),
-        "Acos" => formula(|x| ((-x + 1.0) / (x + 1.0)).sqrt().atan() * 2.0),
-        "Atan" => formula(|x| x.atan()),
-        "Sinh" => formula(|x| x.tanh() * x.cosh()),
-        "Cosh" => formula(|x| x.cosh()),
-        "Asinh" => formula(|x| x.asinh()),
-        "Acosh" => formula(|x| x.acosh()),
-        "Atanh" => formula(|x| (x.log1p() - (-x).log1p()) * 0.5),
-
         "Softsign" => formula(|x| x / (x.abs() + 1.0)),
         "Mish" => formula(|x| x * x.softplus().tanh()),
         "HardSwish" => formula(|x| x * x.hard_sigmoid(1.0 / 6.0, 0.5)),
@@ -182,6 +155,6 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 x.less(-limit).select(x + bias, x.greater(limit).select(x - bias, 0.0)).cast(given.dtype())
             })
         }
-        _ => return Ok(None),
+        _ => return Ok(Val::trigonometric(op_type).map(formula)),
     }))
 }

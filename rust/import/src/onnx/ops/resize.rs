@@ -25,8 +25,7 @@ impl Filter {
     pub fn weight(self, distance: Val) -> Val {
         let t = distance.abs();
         let Filter::Cubic(a) = self else { return (-t + 1.0).max(0.0) };
-        let far = (((t - 5.0) * t + 8.0) * t - 4.0) * a;
-        t.less_equal(1.0).select((t * (a + 2.0) - (a + 3.0)) * t * t + 1.0, t.less(2.0).select(far, 0.0))
+        t.cubic_weight(a)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Sequences and optionals. Both are [`List`]s; an optional has one item or none.
 
-use hilt_core::{DType, Fact, List, Prim, Result, Tensor, Tensors, UNKNOWN, Watch, ensure, error};
+use hilt_core::{DType, Fact, List, Prim, Result, Tensor, UNKNOWN, Watch, ensure, error};
 use hilt_graph::effect::Hosted;
 use hilt_graph::library::axis;
 use hilt_graph::{Rule, Val};
@@ -29,20 +29,11 @@ impl Holder {
     }
 }
 
-/// The one result of `function`, which is like `fact`.
-fn on_host<'a>(
-    operands: &[Val<'a>],
-    fact: Fact,
-    function: impl Fn(&Hosted) -> Result<Tensor> + Send + Sync + 'static,
-) -> Val<'a> {
-    operands[0].trace.on_host(operands, &[fact], move |call| Ok(Tensors::from_iter([function(call)?])))[0]
-}
-
 fn making<'a>(
     operands: &[Val<'a>],
     function: impl Fn(&Hosted) -> Result<List> + Send + Sync + 'static,
 ) -> Val<'a> {
-    on_host(operands, Fact::shaped(DType::Resource, &[]), move |call| function(call)?.into_scalar())
+    Val::hosted(operands, Fact::shaped(DType::Resource, &[]), move |call| function(call)?.into_scalar())
 }
 
 /// The position that operand `index` gives, in a list of `count`; by default the last that is allowed.
@@ -88,19 +79,15 @@ pub fn stack(item: Fact, declared: Option<Fact>) -> Rule {
     let fact = Fact::new(item.dtype, dims);
     Rule::unary(move |list| {
         let empty = empty.clone();
-        on_host(&[list], fact.clone(), move |call| {
+        Val::hosted(&[list], fact.clone(), move |call| {
             let items = List::of(&call.operands[0])?.to_vec();
-            let Some(first) = items.first() else { return Tensor::empty(item.dtype, &empty) };
-            match items.iter().all(|item| item.gpu() == first.gpu()) {
-                true => Tensor::stack(&items),
-                false => Tensor::stack(&items.iter().map(call.read).collect::<Result<Vec<_>>>()?),
-            }
+            if items.is_empty() { Tensor::empty(item.dtype, &empty) } else { call.stack(&items) }
         })
     })
 }
 
 fn item_at<'a>(operands: &[Val<'a>], item: &Fact) -> Val<'a> {
-    on_host(operands, item.clone(), |call| {
+    Val::hosted(operands, item.clone(), |call| {
         let list = List::of(&call.operands[0])?;
         let found = list.get(position(call, 1, list.count(), list.count()).unwrap_or(usize::MAX));
         found.ok_or_else(|| error!(InvalidArgument, "the position is not among the {} items", list.count()))
@@ -108,7 +95,7 @@ fn item_at<'a>(operands: &[Val<'a>], item: &Fact) -> Val<'a> {
 }
 
 fn count(list: Val) -> Val {
-    on_host(&[list], Fact::shaped(DType::I64, &[]), |call| {
+    Val::hosted(&[list], Fact::shaped(DType::I64, &[]), |call| {
         Ok(Tensor::scalar(List::of(&call.operands[0])?.count() as i64))
     })
 }
@@ -195,7 +182,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             );
             (
                 Rule::unary(move |list| {
-                    on_host(&[list], fact.clone(), move |call| join(call, along, new_axis))
+                    Val::hosted(&[list], fact.clone(), move |call| join(call, along, new_axis))
                 }),
                 None,
             )

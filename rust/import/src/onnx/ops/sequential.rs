@@ -1,24 +1,11 @@
 //! Operators whose every step depends on the one before. They run on the host.
 
-use std::cmp::Ordering;
-
 use hilt_core::{DType, Fact, Result, Tensor, Tensors, UNKNOWN, ensure};
 use hilt_graph::effect::Hosted;
-use hilt_graph::library::axis;
+use hilt_graph::library::{overlap, unique};
 use hilt_graph::{Args, Rule, Val};
 
 use super::Site;
-
-fn vector(values: &[i64]) -> Result<Tensor> {
-    Tensor::from_slice(&[values.len()], values)
-}
-
-fn overlap(a: &[f32], b: &[f32]) -> f32 {
-    let shared: f32 =
-        (0..2).map(|axis| (a[axis + 2].min(b[axis + 2]) - a[axis].max(b[axis])).max(0.0)).product();
-    let area = |own: &[f32]| (own[2] - own[0]) * (own[3] - own[1]);
-    if shared > 0.0 { shared / (area(a) + area(b) - shared) } else { 0.0 }
-}
 
 /// The operands are the boxes as their low and high corners, the scores, and the three limits.
 fn suppress(call: &Hosted) -> Result<Tensors> {
@@ -56,53 +43,6 @@ fn non_max_suppression<'a>(args: &Args<'a>, centred: bool) -> Val<'a> {
     });
     let operands = [trace.concat(&[a.min(b), a.max(b)], 2), scores, trace.vector(&limits)];
     trace.on_host(&operands, &[Fact::new(DType::I64, Some([UNKNOWN, 3][..].into()))], suppress)[0]
-}
-
-/// Where each distinct row first is, which of those each row is, and how often each occurs.
-fn distinct_rows(call: &Hosted, sorted: bool) -> Result<Tensors> {
-    fn groups<T>(values: &[T], rows: usize, compare: impl Fn(&T, &T) -> Ordering) -> Vec<Vec<i64>> {
-        let row = |index: i64| &values[index as usize * (values.len() / rows)..][..values.len() / rows];
-        let order = |&a: &i64, &b: &i64| {
-            row(a)
-                .iter()
-                .zip(row(b))
-                .map(|(a, b)| compare(a, b))
-                .find(|order| order.is_ne())
-                .unwrap_or(Ordering::Equal)
-        };
-        let mut all: Vec<i64> = (0..rows as i64).collect();
-        all.sort_by(order);
-        all.chunk_by(|a, b| order(a, b).is_eq()).map(<[i64]>::to_vec).collect()
-    }
-    let x = (call.read)(&call.operands[0])?;
-    let rows = x.shape()[0];
-    let mut groups = match x.dtype() {
-        DType::String => groups(&x.objects().map(|own| own.bytes()).collect::<Vec<_>>(), rows, Ord::cmp),
-        DType::F64 => groups(&x.to_vec::<f64>()?, rows, |a, b| (a + 0.0).total_cmp(&(b + 0.0))),
-        DType::U64 => groups(&x.to_vec::<u64>()?, rows, Ord::cmp),
-        _ => groups(&x.to_vec::<i64>()?, rows, Ord::cmp),
-    };
-    if !sorted {
-        groups.sort_unstable_by_key(|group| group[0]);
-    }
-    let mut inverse = vec![0; rows];
-    for (number, group) in (0..).zip(&groups) {
-        group.iter().for_each(|&row| inverse[row as usize] = number);
-    }
-    let (firsts, counts): (Vec<i64>, Vec<i64>) =
-        groups.iter().map(|group| (group[0], group.len() as i64)).unzip();
-    [firsts, inverse, counts].iter().map(|values| vector(values)).collect()
-}
-
-fn unique<'a>(x: Val<'a>, along: Option<i64>, sorted: bool) -> Result<Vec<Val<'a>>> {
-    let (x, axis) = along.map_or(Ok((x.flat(), 0)), |along| axis(along, x.rank()?).map(|axis| (x, axis)))?;
-    let keys = match x.dtype() {
-        DType::String | DType::U64 => x,
-        dtype => x.cast(if dtype.is_float() { DType::F64 } else { DType::I64 }),
-    };
-    let facts = vec![Fact::new(DType::I64, Some([UNKNOWN][..].into())); 3];
-    let found = x.trace.on_host(&[keys.move_axis(axis, 0)?], &facts, move |call| distinct_rows(call, sorted));
-    Ok([vec![x.gather(found[0], axis, 0, false)], found].concat())
 }
 
 /// By elimination with partial pivoting.

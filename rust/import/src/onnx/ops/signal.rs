@@ -7,7 +7,6 @@ use hilt_graph::library::{Complex, axis};
 use hilt_graph::{Args, Rule, Val};
 
 use super::Site;
-use super::arrays::window;
 
 /// Transforms `axis` of `x`, whose last axis has the real parts and maybe the imaginary ones.
 fn transform<'a>(x: Val<'a>, axis: usize, n: i64, inverse: bool, one_sided: bool) -> Result<Val<'a>> {
@@ -21,9 +20,9 @@ fn transform<'a>(x: Val<'a>, axis: usize, n: i64, inverse: bool, one_sided: bool
     if inverse && one_sided {
         // Each frequency between the ends also stands for its mirror image.
         let mirrored = half.iota().greater(0.0) & (half.iota() * 2.0).less(trace.int(n));
-        signal = signal.map(|part| window(part, last, zero, half) * (mirrored.cast(rows.dtype()) + 1.0));
+        signal = signal.map(|part| part.span(last, zero, half) * (mirrored.cast(rows.dtype()) + 1.0));
     }
-    let spectrum = signal.map(|part| window(part, last, zero, trace.int(n))).fourier(n, inverse)?;
+    let spectrum = signal.map(|part| part.span(last, zero, trace.int(n))).fourier(n, inverse)?;
     let Complex(real, imaginary) = spectrum.map(|part| match (inverse, one_sided) {
         (true, _) => part / n as f64,
         (false, true) => part.slice(last, zero, half, 1),

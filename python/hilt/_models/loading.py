@@ -1,0 +1,66 @@
+"""`hilt.load`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import dataclass
+
+from hilt import _native
+from hilt._graph.graph import Graph
+from hilt._graph.tensor import Tensor
+from hilt._models.tensorflow import Imported
+from hilt.errors import _invalid
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """One way to run a SavedModel: its tensors, by the keys that it gives them."""
+
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+def _signatures(imported: Imported) -> dict[str, Signature]:
+    def tensors(signature: str, names: dict[str, str]) -> dict[str, Tensor]:
+        found = {key: imported.element(name) for key, name in names.items()}
+        if lacking := [key for key, tensor in found.items() if not isinstance(tensor, Tensor)]:
+            message = f"signature {signature!r} is loaded without {lacking}, which are not dense tensors"
+            warnings.warn(message, stacklevel=2)
+        return {key: tensor for key, tensor in found.items() if isinstance(tensor, Tensor)}
+
+    return {
+        name: Signature(tensors(name, inputs), tensors(name, outputs))
+        for name, (inputs, outputs, _) in imported.native.signatures().items()
+    }
+
+
+def load(path_or_bytes: str | os.PathLike[str] | bytes, *, signature: str | None = None) -> Graph:
+    """Returns the graph of a model, with its `inputs` and `outputs`. Every tensor keeps its name.
+
+    The model is an ONNX file, or TensorFlow's frozen graph, checkpoint or SavedModel. Saved variables start
+    at their saved values in each session. A SavedModel's `inputs` and `outputs` are those of `signature`, by
+    default `"serving_default"` or the only one, and it has all of them in `signatures`.
+
+    An op that Hilt lacks is an error only for a run that needs it; see `Graph.unsupported_ops`. Large weights
+    are read from their files when they are first needed, so do not overwrite those while the graph is in use.
+    """
+    source = bytes(path_or_bytes) if isinstance(path_or_bytes, bytearray | memoryview) else path_or_bytes
+    loaded, ends, tensorflow = _native.load_model(source)
+    graph = Graph._around(loaded)
+    if tensorflow is None:
+        graph._source = source if isinstance(source, bytes) else os.path.abspath(source)
+    else:
+        graph.signatures = _signatures(Imported(graph, tensorflow))
+    names = list(graph.signatures)
+    if signature is None and ("serving_default" in names or len(names) == 1):
+        signature = "serving_default" if "serving_default" in names else names[0]
+    if signature is not None:
+        if signature not in names:
+            raise _invalid(f"the model has no signature {signature!r}; it has {names or 'no signatures'}")
+        chosen = graph.signatures[signature]
+        graph.inputs, graph.outputs = dict(chosen.inputs), dict(chosen.outputs)
+    elif not names:
+        for named, positions in zip((graph.inputs, graph.outputs), ends, strict=True):
+            named.update((own.name, own) for own in map(graph._tensor, positions))
+    return graph

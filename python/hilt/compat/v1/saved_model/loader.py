@@ -1,0 +1,60 @@
+"""Loading a SavedModel into a session."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import hilt
+from hilt._models.tensorflow import restore
+from hilt.compat.v1._graph_def import add_file
+
+__all__ = ["load"]
+
+
+class TensorInfo(NamedTuple):
+    """A signature's tensor: its name in the file, and its dtype's number."""
+
+    name: str
+    dtype: int
+
+
+class SignatureDef(NamedTuple):
+    """One way to run the model."""
+
+    inputs: dict[str, TensorInfo]
+    outputs: dict[str, TensorInfo]
+    method_name: str
+
+
+class MetaGraphDef(NamedTuple):
+    """What was loaded."""
+
+    signature_def: dict[str, SignatureDef]
+
+
+def load(
+    sess: hilt.Session,
+    tags: Iterable[str],
+    export_dir: str | os.PathLike[str],
+    import_scope: str | None = None,
+) -> MetaGraphDef:
+    """Adds the graph that has these tags to that of `sess`, and gives its variables their saved values."""
+    imported, checkpoint = add_file(sess.graph, os.fspath(export_dir), import_scope, None, list(tags))
+    if imported.slots:
+        restore(sess, checkpoint, imported.slots)
+    sess.run(imported.set_on_load)
+
+    def describe(names: dict[str, str]) -> dict[str, TensorInfo]:
+        found = ((key, name, imported.element(name)) for key, name in names.items())
+        return {
+            key: TensorInfo(name, own.dtype.as_datatype_enum)
+            for key, name, own in found
+            if isinstance(own, hilt.Tensor)
+        }
+
+    signatures = imported.native.signatures().items()
+    return MetaGraphDef(
+        {name: SignatureDef(describe(a), describe(b), method) for name, (a, b, method) in signatures}
+    )

@@ -1,0 +1,4 @@
+"""The usual tags of a SavedModel's graphs."""
+
+SERVING = "serve"
+TRAINING = "train"

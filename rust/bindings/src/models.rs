@@ -1,0 +1,145 @@
+//! Models from files: a graph of their own, or nodes added to one that exists.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use hilt_core::Result;
+use hilt_graph::effect::Action;
+use hilt_graph::{Effect, Op};
+use hilt_import::tensorflow::{self, Bundle, Collection, Definition, Format, Imported, Key};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::errors::{Outcome, guarded};
+use crate::graph::{GraphBase, Position, PySite, position};
+use crate::op::{Declared, PyOp};
+
+type Names = BTreeMap<String, String>;
+/// Its name, op, inputs and device.
+type Node = (String, String, Vec<String>, String);
+/// Its handle, the node with its name, what it holds, its key and slice, and what sets it on loading.
+type Variable = (Position, u32, Declared, Option<(String, String)>, Option<u32>);
+
+/// What a TensorFlow file has, by the file's own names.
+#[pyclass(frozen, name = "Imported", module = "hilt._native")]
+pub(crate) struct PyImported(Imported);
+
+#[pymethods]
+impl PyImported {
+    fn node(&self, name: &str) -> Option<u32> {
+        self.0.nodes.get(name).map(|id| id.0)
+    }
+
+    fn variables(&self) -> Vec<Variable> {
+        let describe = |own: &tensorflow::Variable| {
+            let holds = (own.holds.dtype.code(), own.holds.dims.as_ref().map(|dims| dims.to_vec()));
+            let key = own.key.clone().map(|key| (key.name, key.slice));
+            (position(own.handle), own.node.0, holds, key, own.set_on_load.map(|id| id.0))
+        };
+        self.0.variables.iter().map(describe).collect()
+    }
+
+    fn signatures(&self) -> BTreeMap<&str, (&Names, &Names, &str)> {
+        self.0
+            .signatures
+            .iter()
+            .map(|(name, own)| (&**name, (&own.inputs, &own.outputs, &*own.method)))
+            .collect()
+    }
+
+    /// A name stands for a tensor or an op, and a pair of names for a variable.
+    fn collections<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<&str, Bound<'py, PyAny>>> {
+        let members = |own: &Collection| match own {
+            Collection::Elements(names) => names.into_bound_py_any(py),
+            Collection::Variables(names) => names.into_bound_py_any(py),
+            Collection::Bytes(values) => values.into_bound_py_any(py),
+            Collection::Ints(values) => values.into_bound_py_any(py),
+            Collection::Floats(values) => values.into_bound_py_any(py),
+        };
+        self.0.collections.iter().map(|(name, own)| Ok((&**name, members(own)?))).collect()
+    }
+}
+
+/// The graph in a file or in bytes, with its inputs and outputs.
+#[pyfunction]
+pub(crate) fn load_model(
+    source: &Bound<'_, PyAny>,
+) -> Outcome<(GraphBase, [Vec<Position>; 2], Option<PyImported>)> {
+    guarded(|| {
+        let model = if let Ok(bytes) = source.cast::<PyBytes>() {
+            let bytes = bytes.as_bytes();
+            source.py().detach(|| hilt_import::load_bytes(bytes.to_vec()))?
+        } else {
+            let path: PathBuf = source.extract()?;
+            source.py().detach(|| hilt_import::load_file(&path))?
+        };
+        let ends = [model.inputs, model.outputs].map(|ids| ids.into_iter().map(position).collect());
+        Ok((GraphBase(Arc::new(model.graph)), ends, model.tensorflow.map(PyImported)))
+    })
+}
+
+/// Adds to `graph` the `GraphDef` in some bytes, the `.meta` file at a path, or with `tags` a SavedModel.
+/// Also returns the prefix of a SavedModel's checkpoint.
+#[pyfunction]
+pub(crate) fn import_graph(
+    graph: &GraphBase,
+    source: &Bound<'_, PyAny>,
+    tags: Option<Vec<String>>,
+    site: PySite<'_>,
+    input_map: Vec<(String, Bound<'_, PyAny>)>,
+) -> Outcome<(PyImported, Option<PathBuf>)> {
+    guarded(|| {
+        let given = input_map.into_iter().map(|(name, tensor)| Ok((name, graph.tensor_id(&tensor)?)));
+        let (given, site) = (given.collect::<Outcome<Vec<_>>>()?, graph.site(site)?);
+        let definition = match source.cast::<PyBytes>() {
+            Ok(bytes) => Definition::from_bytes(bytes.as_bytes().into(), Format::GraphDef)?,
+            Err(_) => {
+                let format = if tags.is_some() { Format::SavedModel } else { Format::MetaGraphDef };
+                Definition::open(&source.extract::<PathBuf>()?, format, tags.as_deref())?
+            }
+        };
+        let checkpoint = definition.checkpoint().map(PathBuf::from);
+        Ok((PyImported(source.py().detach(|| definition.import(&graph.0, site, &given))?), checkpoint))
+    })
+}
+
+/// The nodes of a `GraphDef`.
+#[pyfunction]
+pub(crate) fn list_nodes(bytes: &[u8]) -> Outcome<Vec<Node>> {
+    guarded(|| {
+        let definition = Definition::from_bytes(bytes.into(), Format::GraphDef)?;
+        Ok(definition
+            .nodes()
+            .map(|(name, op, inputs, device)| (name.into(), op.into(), inputs.into(), device.into()))
+            .collect())
+    })
+}
+
+/// For each key and slice, the op that gives a variable that value of a checkpoint, and what the value is.
+#[pyfunction]
+pub(crate) fn read_checkpoint(
+    py: Python<'_>,
+    prefix: PathBuf,
+    keys: Vec<(String, String)>,
+) -> Outcome<Vec<(PyOp, Declared)>> {
+    let read = || {
+        let mut bundle = Bundle::open(&prefix)?;
+        let restore = |(name, slice)| {
+            let (fact, fetch) = bundle.find(&Key { name, slice })?;
+            let op = Op::Effect(Effect::new(Action::Restore(fetch()?), []));
+            Ok((
+                PyOp::of("RestoreVariableOp", op, Vec::new()),
+                (fact.dtype.code(), fact.dims.map(|dims| dims.to_vec())),
+            ))
+        };
+        keys.into_iter().map(restore).collect::<Result<_>>()
+    };
+    guarded(|| Ok(py.detach(read)?))
+}
+
+#[pyfunction]
+pub(crate) fn latest_checkpoint(folder: PathBuf) -> Option<std::ffi::OsString> {
+    tensorflow::latest_checkpoint(&folder).map(Into::into)
+}

@@ -1,0 +1,87 @@
+//! Steps of which each depends on the one before. They run on the host.
+
+use std::cmp::Ordering;
+
+use hilt_core::{DType, Fact, Result, Tensor, Tensors, UNKNOWN};
+
+use super::axis;
+use crate::Val;
+use crate::effect::Hosted;
+
+fn vector(values: &[i64]) -> Result<Tensor> {
+    Tensor::from_slice(&[values.len()], values)
+}
+
+/// The intersection over the union of two boxes, each given as its low and its high corner.
+pub fn overlap(a: &[f32], b: &[f32]) -> f32 {
+    let shared: f32 =
+        (0..2).map(|axis| (a[axis + 2].min(b[axis + 2]) - a[axis].max(b[axis])).max(0.0)).product();
+    let area = |own: &[f32]| (own[2] - own[0]) * (own[3] - own[1]);
+    if shared > 0.0 { shared / (area(a) + area(b) - shared) } else { 0.0 }
+}
+
+/// Where each distinct row first is, which of those each row is, and how often each occurs.
+fn distinct_rows(call: &Hosted, sorted: bool) -> Result<Tensors> {
+    fn groups<T>(values: &[T], rows: usize, compare: impl Fn(&T, &T) -> Ordering) -> Vec<Vec<i64>> {
+        let row = |index: i64| &values[index as usize * (values.len() / rows)..][..values.len() / rows];
+        let order = |&a: &i64, &b: &i64| {
+            row(a)
+                .iter()
+                .zip(row(b))
+                .map(|(a, b)| compare(a, b))
+                .find(|order| order.is_ne())
+                .unwrap_or(Ordering::Equal)
+        };
+        let mut all: Vec<i64> = (0..rows as i64).collect();
+        all.sort_by(order);
+        all.chunk_by(|a, b| order(a, b).is_eq()).map(<[i64]>::to_vec).collect()
+    }
+    let x = (call.read)(&call.operands[0])?;
+    let rows = x.shape()[0];
+    let mut groups = match x.dtype() {
+        DType::String => groups(&x.objects().map(|own| own.bytes()).collect::<Vec<_>>(), rows, Ord::cmp),
+        DType::F64 => groups(&x.to_vec::<f64>()?, rows, |a, b| (a + 0.0).total_cmp(&(b + 0.0))),
+        DType::U64 => groups(&x.to_vec::<u64>()?, rows, Ord::cmp),
+        _ => groups(&x.to_vec::<i64>()?, rows, Ord::cmp),
+    };
+    if !sorted {
+        // Here no NaN equals another.
+        let floats = x.to_vec::<f64>().ok().filter(|values| values.len() == rows).unwrap_or_default();
+        let apart = |group: &Vec<i64>| {
+            if floats.get(group[0] as usize).is_some_and(|own| own.is_nan()) { 1 } else { group.len() }
+        };
+        groups = groups.iter().flat_map(|group| group.chunks(apart(group))).map(<[i64]>::to_vec).collect();
+        groups.sort_unstable_by_key(|group| group[0]);
+    }
+    let mut inverse = vec![0; rows];
+    for (number, group) in (0..).zip(&groups) {
+        group.iter().for_each(|&row| inverse[row as usize] = number);
+    }
+    let (firsts, counts): (Vec<i64>, Vec<i64>) =
+        groups.iter().map(|group| (group[0], group.len() as i64)).unzip();
+    [firsts, inverse, counts].iter().map(|values| vector(values)).collect()
+}
+
+/// The distinct entries along an axis, or elements; where each first is; which of them each entry is; and
+/// how often each occurs.
+pub fn unique<'a>(x: Val<'a>, along: Option<i64>, sorted: bool) -> Result<Vec<Val<'a>>> {
+    let (x, axis) = along.map_or(Ok((x.flat(), 0)), |along| axis(along, x.rank()?).map(|axis| (x, axis)))?;
+    let keys = match x.dtype() {
+        DType::String | DType::U64 => x,
+        dtype => x.cast(if dtype.is_float() { DType::F64 } else { DType::I64 }),
+    };
+    let facts = vec![Fact::new(DType::I64, Some([UNKNOWN][..].into())); 3];
+    let found = x.trace.on_host(&[keys.move_axis(axis, 0)?], &facts, move |call| distinct_rows(call, sorted));
+    Ok([vec![x.gather(found[0], axis, 0, false)], found].concat())
+}
+
+impl<'a> Val<'a> {
+    /// The one result of `function` on the host, which is like `fact`. There must be an operand.
+    pub fn hosted(
+        operands: &[Self],
+        fact: Fact,
+        function: impl Fn(&Hosted) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        operands[0].trace.on_host(operands, &[fact], move |call| Ok(Tensors::from_iter([function(call)?])))[0]
+    }
+}

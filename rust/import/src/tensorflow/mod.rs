@@ -1,0 +1,213 @@
+//! TensorFlow's graphs: frozen ones, checkpoints and SavedModels.
+//!
+//! `locate` finds the files, and `table` and `bundle` read saved values. `wiring` resolves the names of
+//! inputs, and `flow` finds TensorFlow 1's loops and branches. `reader` then goes through the nodes, and the
+//! `builder` adds each: `calls` and `loops` those with bodies, `state` those with effects, and `nodes` the
+//! rest, with the rules in `ops`. `imported` says what the result holds.
+
+mod builder;
+mod bundle;
+mod calls;
+mod choice;
+mod flow;
+mod imported;
+mod known;
+mod library;
+mod list;
+mod locate;
+mod loops;
+mod nodes;
+mod ops;
+mod proto;
+mod reader;
+mod state;
+mod table;
+mod values;
+mod wiring;
+
+use std::path::{Path, PathBuf};
+
+use builder::{Builder, File, Place};
+pub use bundle::{Bundle, Key};
+use hilt_core::{Result, ensure, error};
+use hilt_graph::{Graph, Site, TensorId};
+pub use imported::{Collection, Imported, Signature, Variable};
+use known::{Kind, Known};
+use library::Library;
+pub use locate::latest_checkpoint;
+use locate::{Located, with_suffix};
+use prost::Message;
+use prost::bytes::Bytes;
+use reader::Reader;
+use wiring::Wiring;
+
+use crate::source::Source;
+use crate::{Model, foreign};
+
+/// The messages that hold a graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// The nodes and functions alone.
+    GraphDef,
+    /// A graph with its saver, collections and signatures.
+    MetaGraphDef,
+    /// One or more of those.
+    SavedModel,
+}
+
+impl Format {
+    /// Which these bytes look like, if any. An ONNX model starts with its version, which is above 1.
+    pub(crate) fn of(bytes: &Bytes) -> Option<Format> {
+        match bytes[..] {
+            [0x08, 1, 0x12, ..] => Some(Format::SavedModel),
+            [0x0a, ref rest @ ..] => {
+                // A graph's first field is a node, which has a name and an op.
+                let node = proto::Node::decode_length_delimited(bytes.slice_ref(rest));
+                let is_graph = node.is_ok_and(|node| !node.name.is_empty() && !node.op.is_empty());
+                Some(if is_graph { Format::GraphDef } else { Format::MetaGraphDef })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A graph as its file defines it.
+pub struct Definition {
+    source: Source,
+    format: Format,
+    meta: proto::MetaGraph,
+    checkpoint: Option<PathBuf>,
+}
+
+impl Definition {
+    /// Of a SavedModel's graphs, it is the one with these `tags`; by default, the one for serving.
+    pub(crate) fn read(source: Source, format: Format, tags: Option<&[String]>) -> Result<Definition> {
+        let bytes = source.bytes.clone();
+        let damaged = |cause: &dyn std::fmt::Display| {
+            let fault = error!(InvalidArgument, "not a TensorFlow {format:?}, or a damaged one: {cause}");
+            foreign::refuse(&source.bytes).err().unwrap_or(fault)
+        };
+        let metas = match format {
+            Format::GraphDef => proto::Graph::decode(bytes)
+                .map(|graph| vec![proto::MetaGraph { graph_def: Some(graph), ..Default::default() }]),
+            Format::MetaGraphDef => proto::MetaGraph::decode(bytes).map(|meta| vec![meta]),
+            Format::SavedModel => proto::SavedModel::decode(bytes)
+                .and_then(|saved| saved.meta_graphs.into_iter().map(Message::decode).collect()),
+        };
+        let mut metas: Vec<proto::MetaGraph> = metas.map_err(|cause| damaged(&cause))?;
+        metas.retain(|meta| meta.graph_def.is_some());
+        ensure!(!metas.is_empty(), "{}", damaged(&"it has no graph"));
+        let sorted = |tags: &[String]| tags.iter().cloned().collect::<std::collections::BTreeSet<_>>();
+        let all: Vec<_> = metas
+            .iter()
+            .map(|meta| sorted(meta.meta_info_def.as_ref().map_or(&[], |info| &info.tags)))
+            .collect();
+        let found = all.iter().position(|own| *own == sorted(tags.unwrap_or(&["serve".into()])));
+        let found = found.or(tags.is_none().then_some(0));
+        let found = found.ok_or_else(|| {
+            error!(NotFound, "no graph has the tags {:?}, only {all:?}", tags.unwrap_or_default())
+        })?;
+        let folder = source.path().and_then(Path::parent).filter(|_| format == Format::SavedModel);
+        let checkpoint = folder.map(|folder| folder.join("variables").join("variables"));
+        Ok(Definition { meta: metas.swap_remove(found), source, format, checkpoint })
+    }
+
+    /// The graph in `bytes`.
+    pub fn from_bytes(bytes: Vec<u8>, format: Format) -> Result<Definition> {
+        Definition::read(bytes.into(), format, None)
+    }
+
+    /// The graph in the file at `path`, or with these `tags` in a SavedModel's folder.
+    pub fn open(path: &Path, format: Format, tags: Option<&[String]>) -> Result<Definition> {
+        let file = match locate::locate(path) {
+            Ok(Located::SavedModel(file)) => file,
+            _ if path.is_dir() => path.join("saved_model.pb"),
+            _ => path.into(),
+        };
+        let read = Source::open(&file).and_then(|source| Definition::read(source, format, tags));
+        read.map_err(|error| error.about(format_args!("cannot load {file:?}")))
+    }
+
+    /// The graph of the checkpoint or the SavedModel's folder that `path` names, if it names one.
+    pub(crate) fn near(path: &Path) -> Result<Option<Definition>> {
+        let prefix = match locate::locate(path)? {
+            Located::Other => return Ok(None),
+            Located::SavedModel(file) => {
+                return Definition::read(Source::open(&file)?, Format::SavedModel, None).map(Some);
+            }
+            Located::Checkpoint(prefix) => prefix,
+        };
+        let meta = with_suffix(&prefix, ".meta");
+        ensure!(
+            meta.exists(),
+            NotFound,
+            "it is a checkpoint without its graph, as there is no {meta:?}. Load the SavedModel that it belongs \
+             to, or put the .meta file beside it, or build the graph and use compat.v1.train.Saver.restore"
+        );
+        let definition = Definition::read(Source::open(&meta)?, Format::MetaGraphDef, None)?;
+        Ok(Some(Definition { checkpoint: Some(prefix), ..definition }))
+    }
+
+    /// The prefix of the checkpoint that goes with it.
+    pub fn checkpoint(&self) -> Option<&Path> {
+        self.checkpoint.as_deref()
+    }
+
+    /// The name, op, inputs and device of each node.
+    pub fn nodes(&self) -> impl Iterator<Item = (&str, &str, &[String], &str)> {
+        let nodes = self.meta.graph_def.iter().flat_map(|graph| &graph.node);
+        nodes.map(|node| (&*node.name, &*node.op, &node.input[..], &*node.device))
+    }
+
+    /// Adds the nodes to `graph`. Their names start with the site's, and they read the tensors of `input_map`
+    /// in place of the file's.
+    pub fn import(mut self, graph: &Graph, site: Site, input_map: &[(String, TensorId)]) -> Result<Imported> {
+        let proto::Graph { node, library, versions } = self.meta.graph_def.take().unwrap_or_default();
+        let names: std::collections::HashSet<&str> = node.iter().map(|node| &*node.name).collect();
+        let ends =
+            self.meta.signature_def.values().flat_map(|own| own.inputs.values().chain(own.outputs.values()));
+        let ends: Vec<&str> = ends
+            .map(|info| &*info.name)
+            .filter(|name| name.contains(':') && names.contains(wiring::split(name).0))
+            .collect();
+        let replaced: Vec<&str> = input_map.iter().map(|(name, _)| &**name).collect();
+        let wiring = Wiring::of_graph(node, &replaced, &ends)?;
+        let around = Place {
+            name: String::new(),
+            branch: site.branch,
+            controls: site.controls.clone(),
+            depth: 0,
+            is_own: true,
+        };
+        let (library, producer) =
+            (Library::new(library.unwrap_or_default())?, versions.map_or(0, |own| own.producer));
+        let file = File { source: &self.source, library, producer, site, reserved: &wiring.positions };
+        let given: Vec<Known> = input_map.iter().map(|&(_, id)| Known::new(id, Kind::Plain)).collect();
+        let (mut builder, mut reader) = (Builder::new(&file, graph), Reader::new(&wiring, &given, around));
+        reader.read(&mut builder, 0)?;
+        Ok(Imported::new(self.meta, self.format, &wiring, &reader, builder))
+    }
+
+    /// A graph of its own, whose variables start at their saved values.
+    pub(crate) fn load(self) -> Result<Model> {
+        let (graph, checkpoint, format) = (Graph::default(), self.checkpoint.clone(), self.format);
+        let imported = self.import(&graph, Site::default(), &[])?;
+        if imported.variables.iter().any(|variable| variable.key.is_some()) {
+            let prefix = checkpoint.ok_or_else(|| {
+                error!(
+                    InvalidArgument,
+                    "it is a {format:?} whose variables are in other files. Load it by its path"
+                )
+            })?;
+            ensure!(
+                format != Format::SavedModel || with_suffix(&prefix, ".index").exists(),
+                NotFound,
+                "it is a SavedModel without its variables. Put its folder \"variables\" beside saved_model.pb"
+            );
+            imported.bind(&graph, &mut Bundle::open(&prefix)?)?;
+        }
+        imported.bind_initial_values(&graph);
+        let (inputs, outputs) = (imported.inputs.clone(), imported.outputs.clone());
+        Ok(Model { graph, inputs, outputs, tensorflow: Some(imported) })
+    }
+}
