@@ -1,0 +1,190 @@
+"""The code that runs in an actor: a local session, and a table of what the caller holds in it.
+
+No entry of the table ever changes. A step makes a new stream and leaves the old one, and the caller chooses
+which to keep, so a call whose reply never arrives has changed no state.
+"""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import RayError
+
+import hilt
+from hilt._runtime.session import Stats
+from hilt.errors import CancelledError, OpError, UnavailableError
+from hilt.ray._wire import Exact, Failure, Held, Kept, Sent, dumps
+
+Feeds = dict[str, Any]
+# Each fetch's name, and whether it is kept.
+Names = list[tuple[str, bool]]
+
+CANCEL_POLL_SECONDS = 0.1
+
+
+class HiltActor:
+    """What Ray sees. It wraps every method of an actor, so the rest is kept apart."""
+
+    def __init__(self) -> None:
+        self.host = _Host()
+
+    def call(self, message: bytes, sent: list[Any] | None = None) -> Any:
+        return self.host.serve(message, sent)
+
+
+class _Host:
+    """Serves one caller, one call at a time."""
+
+    _session: hilt.Session
+
+    def __init__(self) -> None:
+        self._table: dict[int, Any] = {}
+        self._made: dict[int, Any] = {}
+        self._sent: list[Any] = []
+        self._first = 0
+        self._position: int | None = None
+        self._busy = False
+        signal.signal(signal.SIGALRM, self._stop_if_cancelled)
+
+    def serve(self, message: bytes, sent: list[Any] | None) -> Any:
+        """Frees what the caller has dropped, then runs one of the methods below and returns its reply."""
+        self._position = None
+        try:
+            dropped, self._first, method, arguments = pickle.loads(message)
+            self._free(dropped)
+            self._sent = _receive(sent) if sent else []
+            result = self._cancellably(getattr(self, f"_{method}"), arguments)
+            # Ray must see a reference to count it. In a list, it is not replaced by its value on the way.
+            reply = [result] if isinstance(result, ray.ObjectRef) else dumps(result)
+            self._table.update(self._made)
+            return reply
+        except Exception as error:
+            return dumps(Failure(_pickled(error), self._position))
+        finally:
+            self._made, self._sent = {}, []
+
+    def _free(self, dropped: list[int | range]) -> None:
+        for entry in dropped:
+            if isinstance(entry, range):
+                self._table = {key: value for key, value in self._table.items() if key not in entry}
+            else:
+                self._table.pop(entry, None)
+
+    def _cancellably(self, method: Any, arguments: tuple[Any, ...]) -> Any:
+        # Ray only flags a cancelled call. A run heeds signals, so a timer looks at the flag.
+        try:
+            self._busy = True
+            signal.setitimer(signal.ITIMER_REAL, CANCEL_POLL_SECONDS, CANCEL_POLL_SECONDS)
+            return method(*arguments)
+        finally:
+            self._busy = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _stop_if_cancelled(self, *_: object) -> None:
+        if self._busy and ray.get_runtime_context().is_canceled():
+            self._busy = False
+            raise CancelledError(None, None, "the caller gave up")
+
+    def _hold(self, value: Any) -> int:
+        number = self._first + len(self._made)
+        self._made[number] = value
+        return number
+
+    def _results(self, values: Iterable[Any]) -> list[Any]:
+        return [
+            Kept(self._hold(value), value.dtype, value.shape, value.device, value.nbytes)
+            if type(value) is hilt.TensorHandle
+            else value
+            for value in values
+        ]
+
+    def _feed(self, value: Any) -> Any:
+        if type(value) is Held:
+            return self._table[value.id]
+        # As a handle, a value is checked for its dtype rather than converted.
+        if type(value) is Sent:
+            return self._session.put(self._sent[value.position][0])
+        return self._session.put(value.value) if type(value) is Exact else value
+
+    def _feeds(self, feeds: Feeds) -> Feeds:
+        return {name: self._feed(value) for name, value in feeds.items()}
+
+    def _ping(self) -> None:
+        pass
+
+    def _open(self, model: str | bytes, device: str, threads: int | None) -> None:
+        graph = hilt.load(model) if isinstance(model, str) else pickle.loads(model)()
+        if not isinstance(graph, hilt.Graph):
+            raise TypeError(f"the model's function must return a hilt.Graph, not {type(graph).__name__}")
+        self._session = hilt.Session(graph, device=device, threads=threads)
+
+    def _stats(self) -> Stats:
+        return self._session.stats()
+
+    def _run(self, names: Names, feeds: Feeds, timeout: float | None) -> list[Any]:
+        return self._results(self._session.run(_fetches(names), self._feeds(feeds), timeout=timeout))
+
+    def _put(self, value: Any, device: str | None) -> list[Any]:
+        return self._results([self._session.put(self._feed(value), device)])
+
+    def _to(self, handle: int, device: str) -> list[Any]:
+        return self._results([self._table[handle].to(device)])
+
+    def _read(self, held: int) -> Any:
+        value = self._table[held]
+        return value.snapshot() if isinstance(value, hilt.Stream) else value.numpy()
+
+    def _export(self, held: list[int]) -> Any:
+        # A small return value would go through the caller. What is put stays in this node's object store.
+        return ray.put(dumps([self._read(number) for number in held]))
+
+    def _stream(self, names: Names, state: dict[str, str], initial: Feeds) -> int:
+        return self._hold(self._session.stream(_fetches(names), state, self._feeds(initial)))
+
+    def _advance(self, how: str, steps: list[tuple[int, Feeds]]) -> list[tuple[int, list[Any]]]:
+        replies = []
+        for self._position, (held, feeds) in enumerate(steps):
+            stream = self._table[held].fork()
+            results = getattr(stream, how)(self._feeds(feeds))
+            replies.append((self._hold(stream), self._results(results)))
+        return replies
+
+    def _state(self, stream: int) -> dict[str, Any]:
+        state = self._table[stream].state
+        return dict(zip(state, self._results(state.values()), strict=True))
+
+    def _restore(self, like: int, snapshot: hilt.Snapshot) -> int:
+        stream = self._table[like].fork()
+        stream.restore(snapshot)
+        return self._hold(stream)
+
+    def _adopt(self, like: int) -> list[int]:
+        return [self._restore(like, snapshot) for snapshot in self._sent[0]]
+
+
+def _fetches(names: Names) -> list[Any]:
+    return [hilt.keep(name) if kept else name for name, kept in names]
+
+
+def _receive(references: list[Any]) -> list[Any]:
+    try:
+        return [pickle.loads(data) for data in ray.get(references)]
+    except RayError as error:
+        raise UnavailableError(None, None, f"a value was lost on its way between actors: {error}") from None
+
+
+def _pickled(error: Exception) -> bytes:
+    if not isinstance(error, OpError):
+        error.add_note(f"In the actor:\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}")
+    try:
+        data: bytes = cloudpickle.dumps(error)  # type: ignore[no-untyped-call]
+        pickle.loads(data)
+    except Exception:
+        return dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+    return data

@@ -1,0 +1,227 @@
+"""Many keyed streams over several actors."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import threading
+import weakref
+from collections.abc import Hashable, Mapping
+from contextlib import ExitStack
+from typing import Any, Self, TypeVar
+
+from hilt._native import Snapshot
+from hilt.errors import NotFoundError, UnavailableError, _invalid
+from hilt.ray._batch import Batch
+from hilt.ray._feeds import FeedDict, items, portable
+from hilt.ray._fetches import Fetches, name_of
+from hilt.ray._link import Lease, Link, Unpicklable, lost
+from hilt.ray._moves import describe, spread
+from hilt.ray._recipe import Model, Recipe
+from hilt.ray._stream import opened, restored, snapshot_of, state_names
+from hilt.ray._turns import Turns
+
+Key = TypeVar("Key", bound=Hashable)
+
+_WHOLE_POOL: Any = object()
+_CLOSED = "the pool is closed"
+
+
+class StreamPool(Unpicklable):
+    """Streams of one model, each under a hashable key, spread over `workers` Ray actors.
+
+    `fetches`, `state` and `initial` are as for `Session.stream`, and the rest as for `hilt.ray.Session`. A
+    new key starts from `initial`, on the least loaded worker. Many threads may use one pool: calls on the
+    same key run in the order in which they were made. A call that fails or is interrupted changes no stream.
+    """
+
+    __module__ = "hilt.ray"
+
+    def __init__(
+        self,
+        model: Model,
+        fetches: Any,
+        state: Mapping[str, str] | None,
+        initial: FeedDict,
+        *,
+        workers: int,
+        device: str = "cpu",
+        threads: int | None = None,
+        **actor_options: Any,
+    ) -> None:
+        if actor_options.get("name") is not None:
+            raise _invalid("a pool's workers cannot share one name")
+        self._recipe = Recipe(model, device, threads, actor_options)
+        self._fetches, self._state = Fetches(fetches), state_names(state)
+        # Copied, so that a worker that starts later has the same values.
+        self._initial = {name_of(name): copy.deepcopy(portable(value)) for name, value in items(initial)}
+        # Each worker's blank stream, and each key's present one.
+        self._workers: list[Lease] = []
+        self._streams: dict[Hashable, Lease] = {}
+        self._started: list[weakref.ref[Link]] = []
+        self._turns, self._resizes, self._replacing = Turns(), Turns(), threading.RLock()
+        self._closed = False
+        self.resize(workers)
+
+    def step(self, key: Hashable, feeds: FeedDict = None) -> Any:
+        """Runs one step of a stream, and returns the fetches."""
+        return self.step_many({key: feeds})[key]
+
+    def step_many(self, feeds: Mapping[Key, FeedDict]) -> dict[Key, Any]:
+        """Runs one step of each stream, in one call to each worker, and returns each key's fetches.
+
+        If any step fails, the error names its key and no stream has moved, so the others can be sent again.
+        """
+        if not isinstance(feeds, Mapping):
+            raise TypeError(f"expected a mapping from keys to feeds, not {type(feeds).__name__}")
+        given = dict(feeds)
+        return self._turns.take(given.keys(), lambda: self._step(given))
+
+    def snapshot(self, key: Hashable) -> Snapshot:
+        """Returns a stream's state. Its values are copied to this process, so it outlives the worker."""
+        return self._turns.take({key}, lambda: self._snapshot(key))
+
+    def restore(self, key: Hashable, snapshot: Snapshot) -> None:
+        """Gives a stream, which may be new or lost, the state in a snapshot of any local or remote stream."""
+        self._turns.take({key}, lambda: self._restore(key, snapshot))
+
+    def close(self, key: Hashable = _WHOLE_POOL) -> None:
+        """Frees a stream, whose key is then new again; or without a key, ends the workers.
+
+        Closing what is not open does nothing.
+        """
+        if key is not _WHOLE_POOL:
+            self._turns.take({key}, lambda: self._streams.pop(key, None))
+            return
+        self._closed = True
+        for reference in self._started[:]:
+            if link := reference():
+                link.close(_CLOSED)
+
+    def resize(self, workers: int) -> None:
+        """Changes the number of workers, replaces those that were lost, and evens out the streams.
+
+        Streams go on while new workers start, and wait while they move. If this fails, none has moved.
+        """
+        if (count := operator.index(workers)) < 1:
+            raise _invalid(f"a pool needs at least one worker, not {count}")
+        self._resizes.take(None, lambda: self._resize(count))
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(_CLOSED)
+
+    def _live(self) -> list[Lease]:
+        return [worker for worker in self._workers if not worker.link.down]
+
+    def _start(self, links: list[Link], count: int) -> list[Lease]:
+        """Returns new workers, whose actors it adds to `links`."""
+        new = []
+        for _ in range(count):
+            links.append(link := self._recipe.link())
+            new.append(link)
+            self._started.append(weakref.ref(link))
+            self._check_open()
+        self._recipe.open(new)
+        return [opened(link, self._fetches, self._state, self._initial) for link in new]
+
+    def _retire(self, links: list[Link]) -> None:
+        """Ends those of `links` that are not workers."""
+        in_use = {worker.link for worker in self._workers}
+        for link in links:
+            if link not in in_use:
+                link.close("its worker was ended by resize")
+
+    def _homes(self) -> list[Lease]:
+        """Returns the workers that can take a stream. If all are lost, it starts one."""
+        with self._replacing:
+            if live := self._live():
+                return live
+            links: list[Link] = []
+            try:
+                self._workers = self._start(links, 1)
+            finally:
+                self._retire(links)
+            return self._workers
+
+    def _place(self, keys: list[Hashable]) -> dict[Hashable, Lease]:
+        """Returns the blank stream that each new key starts from."""
+        loads = {worker: worker.link.load for worker in self._homes()}
+        places = {}
+        for key in keys:
+            places[key] = worker = min(loads, key=loads.__getitem__)
+            loads[worker] += 1
+        return places
+
+    def _step(self, feeds: dict[Any, FeedDict]) -> dict[Any, Any]:
+        self._check_open()
+        new = [key for key in feeds if key not in self._streams]
+        blank = self._place(new) if new else {}
+        batches: dict[Link, Batch] = {}
+        for key, feed_dict in feeds.items():
+            stream = blank.get(key) or self._streams[key]
+            if stream.link not in batches:
+                batches[stream.link] = Batch(stream.link)
+            batches[stream.link].add(key, stream, feed_dict)
+
+        results, after = dict.fromkeys(feeds), {}
+        with ExitStack() as stack:
+            for batch in batches.values():
+                stack.enter_context(batch.call)
+                batch.send()
+            for link, batch in batches.items():
+                for key, (number, values) in batch.wait().items():
+                    after[key], results[key] = Lease(link, number), self._fetches.fill(link, values)
+            if len(after) < len(feeds):
+                raise self._lost([batch for batch in batches.values() if batch.keys[0] not in after])
+        self._streams.update(after)
+        return results
+
+    def _lost(self, batches: list[Batch]) -> UnavailableError:
+        keys = [key for batch in batches for key in batch.keys]
+        old = [key for key in keys if key in self._streams]
+        subject = describe(old) if old else f"the worker chosen for new {describe(keys)}; step again"
+        return lost(subject, [batch.call.link for batch in batches])
+
+    def _snapshot(self, key: Hashable) -> Snapshot:
+        self._check_open()
+        if key not in self._streams:
+            raise NotFoundError(None, None, f"the pool has no {describe([key])}")
+        return snapshot_of(self._streams[key], describe([key]))
+
+    def _restore(self, key: Hashable, snapshot: Snapshot) -> None:
+        self._check_open()
+        # A worker may have died since it was last called.
+        for _ in range(len(self._workers) + 1):
+            if (worker := self._place([key])[key]).link.answers():
+                break
+        self._streams[key] = restored(worker, snapshot, f"the worker chosen for {describe([key])}")
+
+    def _resize(self, count: int) -> None:
+        self._check_open()
+        links: list[Link] = []
+        try:
+            present = sum(worker.link.answers() for worker in self._workers)
+            new = self._start(links, count - present)
+            self._turns.take(None, lambda: self._move(count, new, links))
+        finally:
+            self._retire(links)
+
+    def _move(self, count: int, new: list[Lease], links: list[Link]) -> None:
+        self._check_open()
+        workers = self._live() + new
+        workers += self._start(links, count - len(workers))
+        # In this order, every stream has a live actor wherever a Ctrl-C lands.
+        self._workers, moved = spread(self._streams, workers, count)
+        self._streams.update(moved)
+        self._retire([worker.link for worker in workers])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        about = "closed" if self._closed else f"{len(self._streams)} streams on {len(self._live())} workers"
+        return f"<hilt.ray.StreamPool, {about}>"

@@ -1,0 +1,93 @@
+"""A session in an actor."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
+
+from hilt._runtime.session import Stats
+from hilt.errors import _invalid
+from hilt.ray._feeds import FeedDict, Parcel
+from hilt.ray._fetches import Fetches
+from hilt.ray._handle import RemoteHandle
+from hilt.ray._link import Call, Unpicklable
+from hilt.ray._recipe import Model, Recipe
+from hilt.ray._stream import Stream, opened, state_names
+
+# The actor times a run itself, and so stops it cleanly. The caller's limit is for a run that is still queued.
+GRACE_SECONDS = 1.0
+
+
+class Session(Unpicklable):
+    """A `hilt.Session` in a Ray actor. Tensors are given by name, and kept fetches are remote handles.
+
+    `model` is a path that the actor can read, or a function that returns a `hilt.Graph`. `actor_options` are
+    Ray's, such as `num_gpus`. Many threads may use one session, whose actor runs one call at a time. Once the
+    actor is lost, its handles and streams raise `UnavailableError`.
+    """
+
+    __module__ = "hilt.ray"
+
+    def __init__(
+        self, model: Model, *, device: str = "cpu", threads: int | None = None, **actor_options: Any
+    ) -> None:
+        recipe = Recipe(model, device, threads, actor_options)
+        self._link = recipe.link()
+        try:
+            recipe.open([self._link])
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, fetches: Any, feed_dict: FeedDict = None, *, timeout: float | None = None) -> Any:
+        """Runs what `fetches` need, and returns their values in the same nesting of lists, tuples and dicts.
+
+        A fetch is a name or `hilt.keep(name)`. A feed is a value, or a handle from any remote session. After
+        `timeout` seconds the run raises `DeadlineExceededError`.
+        """
+        if timeout is not None and not timeout >= 0:
+            raise _invalid("a timeout must be a number of seconds, and not negative")
+        patience = None if timeout is None or timeout > threading.TIMEOUT_MAX else timeout + GRACE_SECONDS
+        wanted, parcel = Fetches(fetches), Parcel(self._link)
+        feeds = parcel.feeds(feed_dict)
+        with Call(self._link, "the session and its handles") as call:
+            call.send("run", wanted.names, feeds, timeout, sent=parcel.sent)
+            return wanted.fill(self._link, call.wait(patience))
+
+    def put(self, value: Any, device: str | None = None) -> RemoteHandle:
+        """Uploads a value, or another session's handle, to `device`, by default the session's own."""
+        parcel = Parcel(self._link)
+        packed = parcel.value(value)
+        with Call(self._link, "the session") as call:
+            return RemoteHandle(self._link, *call.ask("put", packed, device, sent=parcel.sent))
+
+    def stream(
+        self, fetches: Any, state: Mapping[str, str] | None = None, initial: FeedDict = None
+    ) -> Stream:
+        """Returns a stream that runs `fetches` and feeds each output in `state` back to its input.
+
+        `initial` maps inputs to their first values. One that is not state is fed unchanged at every step.
+        """
+        wanted = Fetches(fetches)
+        first = opened(self._link, wanted, state_names(state), initial)
+        return Stream(wanted, first, first)
+
+    def stats(self) -> Stats:
+        """Returns the counters of the actor's session, with all that was dropped before now freed."""
+        with Call(self._link, "the session") as call:
+            stats: Stats = call.ask("stats")
+        return stats
+
+    def close(self) -> None:
+        """Ends the actor, which cancels its runs and frees its handles. A second call does nothing."""
+        self._link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<hilt.ray.Session in {self._link.name}{', closed' if self._link.closed else ''}>"

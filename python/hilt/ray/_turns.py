@@ -1,0 +1,49 @@
+"""Makes threads take turns at streams, in the order in which they ask."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Set
+from typing import TypeVar
+
+from hilt.errors import FailedPreconditionError
+
+T = TypeVar("T")
+
+
+class _Turn:
+    __slots__ = ("keys", "lock", "thread")
+
+    def __init__(self, keys: Set[Hashable] | None) -> None:
+        self.keys, self.lock, self.thread = keys, threading.Lock(), threading.get_ident()
+
+    def overlaps(self, other: _Turn) -> bool:
+        return self.keys is None or other.keys is None or not self.keys.isdisjoint(other.keys)
+
+
+class Turns:
+    """A queue in which work waits only for earlier work on the same keys."""
+
+    def __init__(self) -> None:
+        self._queue: list[_Turn] = []
+
+    def take(self, keys: Set[Hashable] | None, work: Callable[[], T]) -> T:
+        """Returns `work()`, run once all earlier work on `keys` has ended. `None` stands for every key."""
+        turn = _Turn(keys)
+        # Others wait on this lock alone, and `with` releases it wherever a Ctrl-C lands.
+        with turn.lock:
+            try:
+                self._queue.append(turn)
+                queue = self._queue[:]
+                earlier = [other for other in queue[: queue.index(turn)] if turn.overlaps(other)]
+                if any(other.thread == turn.thread and other.lock.locked() for other in earlier):
+                    raise FailedPreconditionError(
+                        None, None, "a stream cannot be used from within one of its own calls"
+                    )
+                for other in earlier:
+                    with other.lock:
+                        pass
+                return work()
+            finally:
+                if turn in self._queue:
+                    self._queue.remove(turn)
