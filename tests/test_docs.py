@@ -15,10 +15,11 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 CONSOLE = re.compile(r"^```console\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # The last digits of a figure depend on the CPU.
 FIGURE = re.compile(r"(?<= )-?[0-9][0-9.e+-]*")
+# A page that starts Ray is run by tests/ray_cluster, which keeps Ray on this machine.
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if EXAMPLE.search(page.read_text("utf-8"))
+    if (examples := EXAMPLE.findall(page.read_text("utf-8"))) and "ray.init" not in "".join(examples)
 ]
 
 
