@@ -79,7 +79,10 @@ def _workload(call: Call, openvino_asset: str) -> Workload:
 def _hilt_stream(call: Call) -> Loop:
     import hilt
 
-    session = hilt.Session(hilt.load(call.model))
+    return stream_loop(call, hilt.Session(hilt.load(call.model)))
+
+
+def stream_loop(call: Call, session: Any) -> Loop:
     stream = call.stream(session)
 
     def loop(steps: int) -> Array:
@@ -92,7 +95,7 @@ def _hilt_stream(call: Call) -> Loop:
 def _hilt_keep(call: Call) -> Loop:
     import hilt
 
-    return _run_loop(call, hilt.Session(hilt.load(call.model)), ["output", hilt.keep("stateN")], call.rate)
+    return run_loop(call, hilt.Session(hilt.load(call.model)), ["output", hilt.keep("stateN")], call.rate)
 
 
 def _hilt_v1(call: Call) -> Loop:
@@ -102,14 +105,14 @@ def _hilt_v1(call: Call) -> Loop:
     graph = hilt.load(call.model)
     with graph.as_default():
         handle = tf.get_session_handle(graph.outputs["stateN"])
-    return _run_loop(call, tf.Session(graph=graph), ["output", handle], call.rate)
+    return run_loop(call, tf.Session(graph=graph), ["output", handle], call.rate)
 
 
 def _onnxruntime(call: Call, threads: int) -> Loop:
-    return _run_loop(call, engines.onnxruntime(call.model, threads), ["output", "stateN"], call.feeds()["sr"])
+    return run_loop(call, engines.onnxruntime(call.model, threads), ["output", "stateN"], call.feeds()["sr"])
 
 
-def _run_loop(call: Call, session: Any, fetches: list[Any], rate: int | Array) -> Loop:
+def run_loop(call: Call, session: Any, fetches: list[Any], rate: int | Array) -> Loop:
     def loop(steps: int) -> Array:
         state, probabilities = call.zeros, []
         for frame in call.audio(steps):
