@@ -310,6 +310,18 @@ def test_a_queued_run_times_out_and_close_cancels_the_running_one(other):
     eventually(lambda: models.ended(found))
 
 
+def test_a_run_times_out_while_it_waits_for_a_busy_actors_handle(sess, other):
+    handle, endless = sess.put(np.int64(3)), {"total:0": 0, "x:0": 1, "spin:0": FOREVER}
+    with ThreadPoolExecutor(1) as threads:
+        watcher = models.when_spinning(sess._link, lambda: None)
+        running = threads.submit(sess.run, "next:0", endless, timeout=4)
+        watcher.join()
+        with pytest.raises(errors.DeadlineExceededError, match=sess._link.name):
+            other.run("x:0", {"x:0": handle}, timeout=0)
+        assert type(running.exception()) is errors.DeadlineExceededError
+    assert other.run("x:0", {"x:0": handle}, timeout=60) == 3
+
+
 def test_a_killed_actor_names_what_was_lost(other):
     with hilt.ray.Session(models.digits, name="doomed") as session:
         handle, stream = session.put([1, 2]), session.stream(*DIGITS)

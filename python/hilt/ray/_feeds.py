@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -20,12 +21,17 @@ FeedDict: TypeAlias = "Mapping[str, Any] | None"
 class Parcel:
     """Packs the feeds of one call to `link`, and keeps what they name alive until it is dropped."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, seconds: float | None = None) -> None:
         link.check_open()
         self._link = link
+        self._deadline = None if seconds is None else time.monotonic() + seconds
         self._leases: list[Lease] = []
         self._positions: dict[Lease, int] = {}
         self.sent: list[Any] = []
+
+    def seconds_left(self) -> float | None:
+        """What remains of the call's time, which also covers the wait for other actors' handles."""
+        return None if self._deadline is None else max(0, self._deadline - time.monotonic())
 
     def feeds(self, feed_dict: FeedDict) -> dict[str, Any]:
         return {name_of(name): self.value(value) for name, value in items(feed_dict)}
@@ -43,7 +49,8 @@ class Parcel:
             return Held(lease.id)
         if lease not in self._positions:
             with Call(lease.link, value) as call:
-                self.sent.append(call.ask("export", [lease.id]))
+                call.send("export", [lease.id])
+                self.sent.append(call.wait(self.seconds_left()))
             self._positions[lease] = len(self.sent) - 1
         return Sent(self._positions[lease])
 

@@ -49,11 +49,11 @@ class Session(Unpicklable):
         if timeout is not None and not timeout >= 0:
             raise _invalid("a timeout must be a number of seconds, and not negative")
         patience = None if timeout is None or timeout > threading.TIMEOUT_MAX else timeout + GRACE_SECONDS
-        wanted, parcel = Fetches(fetches), Parcel(self._link)
+        wanted, parcel = Fetches(fetches), Parcel(self._link, patience)
         feeds = parcel.feeds(feed_dict)
         with Call(self._link, "the session and its handles") as call:
             call.send("run", wanted.names, feeds, timeout, sent=parcel.sent)
-            return wanted.fill(self._link, call.wait(patience))
+            return wanted.fill(self._link, call.wait(parcel.seconds_left()))
 
     def put(self, value: Any, device: str | None = None) -> RemoteHandle:
         """Uploads a value, or another session's handle, to `device`, by default the session's own."""
