@@ -92,6 +92,14 @@ def test_when_one_key_fails_no_stream_moves(pool, bad):
     assert step(pool, a=4, b=5, new=6, bad=7) == {"a": 14, "b": 25, "new": 6, "bad": 7}
 
 
+def test_failures_in_a_row_leave_no_backlog(pool):
+    for _ in range(50):
+        with pytest.raises(errors.InvalidArgumentError):
+            step(pool, a=1.5, b=3)
+        assert max(len(link(pool, key).dropped) for key in "ab") < 10
+    assert step(pool, a=4, b=5) == {"a": 14, "b": 25}
+
+
 def test_ctrl_c_moves_no_stream(pool):
     models.when_spinning(link(pool, "b"), models.press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
@@ -201,6 +209,14 @@ def test_a_stream_is_restored_after_the_unnoticed_death_of_every_worker(pool):
     with pytest.raises(errors.UnavailableError, match="lost stream 'b'"):
         pool.step("b", {"x:0": 2})
     pool.resize(2)
+
+
+def test_a_new_key_that_finds_its_worker_dead_can_step_again(one_node):
+    with hilt.ray.StreamPool(models.digits, *DIGITS, workers=1) as pool:
+        models.crash(pool._workers[0].link)
+        with pytest.raises(errors.UnavailableError, match="new stream 'a'; step again"):
+            step(pool, a=1)
+        assert step(pool, a=2) == {"a": 2}
 
 
 def test_a_failed_resize_loses_no_stream(tmp_path, monkeypatch):

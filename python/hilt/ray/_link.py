@@ -171,6 +171,8 @@ class Call:
         if self.reply is not None:
             # Not at once: to cancel a call that Ray has yet to send leaves a gap that stalls all later ones.
             link.unwanted.append((time.monotonic() + SWEEP_SECONDS, self.reply))
+        # Left to the next call, these would come back if that failed too, and pile up.
+        link.sweep()
 
     def ask(self, method: str, *arguments: Any, sent: Sequence[Any] = ()) -> Any:
         self.send(method, *arguments, sent=sent)
