@@ -14,6 +14,7 @@ import handle_step
 import loading
 import models
 import package
+import remote
 import silero
 import stateful
 import stateless
@@ -56,6 +57,8 @@ COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "load-large": loading.load_large,
     "load-models": models.load_models,
     "tensorflow": tf_models.tensorflow_models,
+    "ray-step": remote.remote_step,
+    "ray-pool": remote.pool,
     "stepper": stepping.stepper,
     "import": package.import_time,
     "wheel": package.wheel_size,

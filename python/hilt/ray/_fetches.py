@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,7 +31,7 @@ class Fetches:
         if depth >= MAX_DEPTH:
             raise _invalid(f"fetches are nested more than {MAX_DEPTH} deep")
         if isinstance(fetch, Keep):
-            return self._read(_marked(repr(fetch)), True, depth + 1)
+            return self._read(fetch._fetch, True, depth + 1)
         if isinstance(fetch, list | tuple):
             items = [self._read(item, kept, depth + 1) for item in fetch]
             make = list if isinstance(fetch, list) else getattr(fetch, "_make", tuple)
@@ -55,14 +54,3 @@ def _fill_dict(model: dict[Any, Any], entries: dict[Any, _Builder], results: Ite
     for key, item in entries.items():
         filled[key] = item(results)
     return filled
-
-
-@functools.lru_cache(maxsize=1024)
-def _marked(shown: str) -> Any:
-    """Returns what a `Keep` marks, which only its `repr` shows."""
-    try:
-        return ast.literal_eval(shown.removeprefix("keep"))
-    except (SyntaxError, ValueError):
-        raise TypeError(
-            f"the graph is in an actor, so keep takes a name or a plain container of names, not {shown}"
-        ) from None
