@@ -2,7 +2,7 @@
 
 import numpy as np
 from samples import INF, array, data, uniform
-from tf_graphs import BOTH, check, check_invalid, each, grid, op
+from tf_graphs import BOTH, RANKED, arg, check, check_invalid, each, grid, op
 
 IMAGE = uniform((2, 5, 7, 3), low=0, high=1)
 SIZES = [[5, 7], [10, 14], [3, 4], [8, 2], [1, 1], [9, 13]]
@@ -101,3 +101,17 @@ def test_invalid_operands():
             op("NonMaxSuppressionV3", box, [1.0], 1, 1.5, 0.0),
         ]
     )
+
+
+def test_contrast_and_fused_convolutions():
+    x, filters, pads = data((2, 4, 5, 3)), data((2, 3, 3, 2)), arg([[0, 0], [1, 2], [2, 0], [0, 0]])
+    cases = [op("AdjustContrastv2", x, array(1.5), atol=4)]
+    # Of two small images, TensorFlow's fused kernels give the first one's result twice.
+    for mode, padding in ("REFLECT", "SAME"), ("SYMMETRIC", "VALID"):
+        attrs = {"mode": mode, "padding": padding, "strides": [1, 2, 1, 1]}
+        cases.append(op("FusedPadConv2D", x[:1], pads, filters, **attrs))
+        corners = {"resize_align_corners": padding == "SAME"}
+        cases.append(
+            op("FusedResizeAndPadConv2D", x[:1], arg([7, 9]), pads, filters, atol=160, **attrs, **corners)
+        )
+    check(cases, RANKED)

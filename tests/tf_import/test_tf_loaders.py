@@ -113,3 +113,18 @@ def test_what_is_refused(counter, checkpoint):
             saver.save(sess, "anywhere")
         with pytest.raises(ValueError, match="no checkpoint"):
             saver.restore(sess, OURS.train.latest_checkpoint(counter))
+
+
+def test_other_habits_of_scripts(tf, counter):
+    tf.compat.v1.logging.set_verbosity(tf.logging.WARN)
+    graph_def = tf.GraphDef.FromString(frozen().SerializeToString())
+    for node in graph_def.node:
+        node.device = ""
+    sess = tf.InteractiveSession()
+    (y,) = tf.import_graph_def(graph_def, None, ["y"], "net", op_dict=None, producer_op_list=None)[0].values()
+    assert tf.get_default_session() is sess
+    assert_array_equal(y.eval({"net/x:0": X}), Y)
+    tf.saved_model.load(sess, ["serve"], bytes(counter), clear_devices=True)
+    assert sess.run("count:0") == 10
+    sess.close()
+    assert tf.get_default_session() is not sess

@@ -305,3 +305,12 @@ def test_shuffle_keeps_rows_whole():
     for first, second in two_draws(op("RandomShuffle", rows, **SEEDS)):
         assert not np.array_equal(first, second)
         np.testing.assert_array_equal(first[first[:, 0].argsort()], rows, strict=True)
+
+
+def test_counts_and_products_with_many_zeros():
+    values, none = array([[0, 3, 3, 9], [1, 1, 1, 0]], "int32"), data((0,))
+    cases = [op("SparseMatMul", data((3, 2)), data((3, 4), "bfloat16"), transpose_a=True, a_is_sparse=True)]
+    for weights in none, data((2, 4)):
+        cases += [op(kind, values, arg(5), weights) for kind in ("Bincount", "DenseBincount")]
+    cases += [op("DenseBincount", x, arg(4), none, binary_output=True) for x in (values, values[0])]
+    check(cases)

@@ -25,7 +25,10 @@ def find(graph: Graph, name: str) -> Tensor:
     """Returns the tensor called `name` in the signature or the graph, or raises with the nearest names."""
     if (end := graph.inputs.get(name, graph.outputs.get(name))) is not None:
         return end
-    return graph._tensor(graph._find_tensor(name.encode(errors="replace").decode()))
+    name = name.encode(errors="replace").decode()
+    # In TensorFlow, an op's name stands for its first output.
+    is_op = graph._source is None and graph._find_node(name) is not None
+    return graph._tensor(graph._find_tensor(f"{name}:0" if is_op else name))
 
 
 @contextlib.contextmanager

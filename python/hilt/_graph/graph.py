@@ -229,6 +229,10 @@ class Operation(_native.NodeBase):
         """The tensors that it gives."""
         return list(self._outputs)
 
+    def values(self) -> tuple[Tensor, ...]:
+        """Returns `outputs`."""
+        return self._outputs
+
     def run(self, feed_dict: Mapping[Any, Any] | None = None, session: Session | None = None) -> None:
         """Runs it in `session`, or in the default one."""
         defaults.session(session).run(self, feed_dict)

@@ -8,7 +8,8 @@ It is all of `hilt`, with the old names, argument orders and defaults.
 from typing import TYPE_CHECKING
 
 import hilt
-from hilt.compat.v1 import gfile, io, math, nn, raw_ops, saved_model, train
+import hilt.compat
+from hilt.compat.v1 import gfile, io, logging, math, nn, raw_ops, saved_model, train
 from hilt.compat.v1._collections import GraphKeys, add_to_collection, get_collection, get_collection_ref
 from hilt.compat.v1._graph_def import GraphDef, import_graph_def
 from hilt.compat.v1._ops import (
@@ -43,11 +44,13 @@ from hilt.compat.v1._ops import (
 from hilt.compat.v1._session import (
     ConfigProto,
     GPUOptions,
+    InteractiveSession,
     RunOptions,
     Session,
     disable_eager_execution,
     disable_v2_behavior,
     get_default_graph,
+    get_default_session,
     reset_default_graph,
 )
 from hilt.compat.v1._spelling import inherit
@@ -66,6 +69,7 @@ from hilt.compat.v1._variables import (
     variables_initializer,
 )
 
+compat = hilt.compat
 defun = hilt.function
 get_session_handle_v2 = hilt.get_session_handle
 mod = hilt.floormod
@@ -79,6 +83,7 @@ __all__ = [
     "GPUOptions",
     "GraphDef",
     "GraphKeys",
+    "InteractiveSession",
     "ResourceVariable",
     "RunOptions",
     "Session",
@@ -89,6 +94,7 @@ __all__ = [
     "assign",
     "assign_add",
     "assign_sub",
+    "compat",
     "cond",
     "container",
     "convert_to_tensor",
@@ -102,6 +108,7 @@ __all__ = [
     "get_collection",
     "get_collection_ref",
     "get_default_graph",
+    "get_default_session",
     "get_session_handle_v2",
     "gfile",
     "global_variables",
@@ -111,6 +118,7 @@ __all__ = [
     "io",
     "local_variables",
     "local_variables_initializer",
+    "logging",
     "math",
     "mod",
     "name_scope",

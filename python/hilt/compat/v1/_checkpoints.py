@@ -42,7 +42,7 @@ class Saver:
         """Gives all the variables their values in the checkpoint with this prefix, or none."""
         if save_path is None:
             raise _invalid("save_path is None: was there no checkpoint in the folder?")
-        restore(sess, save_path, self._slots)
+        restore(sess, os.fsdecode(save_path), self._slots)
 
     def save(self, *arguments: Any, **keywords: Any) -> NoReturn:
         """Raises: Hilt only reads checkpoints. See `hilt.save_variables`."""
@@ -62,7 +62,7 @@ def import_meta_graph(
     """
     graph = get_default_graph()
     scope = import_scope or graph._scope.prefix
-    imported, _ = add_file(graph, os.fspath(meta_graph_or_file), scope, input_map)
+    imported, _ = add_file(graph, os.fsdecode(meta_graph_or_file), scope, input_map)
     if not imported.slots:
         return Saver() if graph._variables else None
     saver = Saver.__new__(Saver)

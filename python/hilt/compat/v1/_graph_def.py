@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import hilt
 from hilt import _native
+from hilt._graph.building import refuse
 from hilt._models.tensorflow import Imported
 from hilt.compat.v1._session import get_default_graph
 from hilt.errors import _invalid, _mistyped
 
 
-class NodeDef(NamedTuple):
-    """One node, as its file has it."""
+class NodeDef:
+    """One node, as its file has it. Only its `device`, which is never used, can be set."""
 
-    name: str
-    op: str
-    input: list[str]
-    device: str
+    __slots__ = ("_input", "_name", "_op", "device")
+
+    def __init__(self, name: str, op: str, inputs: list[str], device: str) -> None:
+        self._name, self._op, self._input, self.device = name, op, tuple(inputs), device
+
+    name = property(lambda self: self._name)
+    op = property(lambda self: self._op)
+    input = property(lambda self: self._input)
+
+    def __repr__(self) -> str:
+        return f"<NodeDef {self.name!r} op={self.op!r} input={list(self.input)}>"
 
 
 class GraphDef:
@@ -83,12 +91,15 @@ def import_graph_def(
     input_map: Mapping[str, Any] | None = None,
     return_elements: Sequence[str] | None = None,
     name: str | None = None,
+    op_dict: None = None,
+    producer_op_list: None = None,
 ) -> list[Any] | None:
     """Adds a graph's nodes to the default graph, with `name/` before their names; by default `import/`.
 
     They read the tensors of `input_map` in place of those that it names. Returns the tensors and ops that
     `return_elements` names.
     """
+    refuse(op_dict=op_dict, producer_op_list=producer_op_list)
     if not hasattr(graph_def, "SerializeToString"):
         raise _mistyped(f"expected a GraphDef, but got {type(graph_def).__name__}")
     graph, scope = get_default_graph(), "import" if name is None else name

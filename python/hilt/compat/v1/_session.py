@@ -31,6 +31,11 @@ def get_default_graph() -> hilt.Graph:
     return next((scope.graph for scope in reversed(defaults.state.scopes) if scope.graph), _global_graph)
 
 
+def get_default_session() -> hilt.Session | None:
+    """Returns the session of this thread's innermost block, if there is one."""
+    return defaults.state.sessions[-1] if defaults.state.sessions else None
+
+
 def reset_default_graph() -> None:
     """Replaces the global graph with an empty one."""
     global _global_graph
@@ -42,9 +47,10 @@ def reset_default_graph() -> None:
 
 @dataclass(kw_only=True, slots=True)
 class GPUOptions:
-    """Hilt takes a GPU's memory only as it needs it, with or without `allow_growth`."""
+    """Hilt takes a GPU's memory only as it needs it, and sets no share of it aside."""
 
     allow_growth: bool = False
+    per_process_gpu_memory_fraction: float = 0.0
 
 
 @dataclass(kw_only=True, slots=True)
@@ -131,3 +137,17 @@ class Session(hilt.Session):
     def __exit__(self, *error: object) -> None:
         self._blocks.close()
         self.close()
+
+
+class InteractiveSession(Session):
+    """A `Session` that is this thread's default one until it is closed."""
+
+    def __init__(
+        self, target: str = "", graph: hilt.Graph | None = None, config: ConfigProto | None = None
+    ) -> None:
+        defaults.change("sessions", (*defaults.state.sessions, self))
+
+    def close(self) -> None:
+        """Closes it, and makes the session before it the default."""
+        defaults.change("sessions", tuple(own for own in defaults.state.sessions if own is not self))
+        super().close()

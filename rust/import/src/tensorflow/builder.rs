@@ -10,6 +10,7 @@ use hilt_graph::{Branch, Graph, NewNode, NodeId, Op, Rule, Site, TensorId};
 use super::bundle::Key;
 use super::known::{Kind, Known, Made};
 use super::library::Library;
+use super::order::{Flows, Writes};
 use crate::source::Source;
 
 /// What all the graphs of one file share.
@@ -64,6 +65,8 @@ pub struct Builder<'a> {
     pub file: &'a File<'a>,
     pub graph: &'a Graph,
     pub ledger: Ledger,
+    pub writes: Writes,
+    pub flows: Flows,
 }
 
 /// The rule that gives its operands.
@@ -77,7 +80,7 @@ pub fn ids(tensors: &[Known]) -> Vec<TensorId> {
 
 impl<'a> Builder<'a> {
     pub fn new(file: &'a File<'a>, graph: &'a Graph) -> Self {
-        Builder { file, graph, ledger: Ledger::default() }
+        Builder { file, graph, ledger: Ledger::default(), writes: Writes::default(), flows: Flows::default() }
     }
 
     pub fn add(&self, place: &Place, new: NewNode) -> Result<NodeId> {
@@ -102,7 +105,7 @@ impl<'a> Builder<'a> {
         };
         let name = format!("{}{name}", site.name);
         let site = Site { name, controls, branch: place.branch, device: site.device, ..Site::default() };
-        self.graph.add(NewNode { facts, site, ..new })
+        self.graph.add(NewNode { facts, site, ..new }).inspect(|&id| self.writes.note(self.graph, id))
     }
 
     /// The outputs of node `id`, of which the first are of these `kinds`.

@@ -12,7 +12,7 @@ use prost::bytes::Bytes;
 use prost::encoding::decode_varint;
 
 use super::locate::with_suffix;
-use super::table::{self, masked};
+use super::table;
 use super::{proto, values};
 use crate::foreign;
 use crate::source::{OpenFile, Source, shared};
@@ -106,7 +106,7 @@ fn strings(mut stored: Bytes, shape: &[usize], expected: u32) -> Result<Tensor> 
     }
     let is_whole = stored.len() == 4 + lengths.iter().sum::<usize>();
     ensure!(
-        is_whole && masked(crc32c::crc32c_append(crc, &stored)) == expected,
+        is_whole && table::matches(crc32c::crc32c_append(crc, &stored), expected),
         DataLoss,
         "its checksum is wrong"
     );
@@ -171,7 +171,7 @@ impl Bundle {
                 file.read_into(offset + start, part)?;
                 crc = crc32c::crc32c_append(crc, part);
             }
-            ensure!(masked(crc) == expected, DataLoss, "the checksum of {name:?} is wrong");
+            ensure!(table::matches(crc, expected), DataLoss, "the checksum of {name:?} is wrong");
             Ok(shared(move || file.read(offset, dtype, &shape)))
         };
         check().map_err(|error| about(&path, self.pointer(entry.shard_id).unwrap_or(error)))

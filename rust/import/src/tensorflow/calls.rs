@@ -29,6 +29,7 @@ impl Builder<'_> {
             "loops and calls are nested more than {MAX_DEPTH} deep"
         );
         let wiring = self.file.library.body(function, args.len())?;
+        self.file.library.check_size(function, place.depth)?;
         self.file.library.spend(wiring.nodes.len() + 1)?;
         let mut reader = Reader::new(wiring, args, Place { depth: place.depth + 1, ..place.part("") });
         reader.read(self, 0)?;

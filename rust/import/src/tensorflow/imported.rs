@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use hilt_core::{Fact, Result};
+use hilt_core::{DType, Fact, Result};
 use hilt_cpu::Cpu;
 use hilt_graph::effect::Saved;
 use hilt_graph::{Graph, NodeId, Op, Target, TensorId, Trace};
@@ -124,9 +124,7 @@ impl Imported {
             keys.extend(
                 restored.get(&value).filter(|_| restoring.contains(&node)).map(|key| (handle, key.clone())),
             );
-            set_on_load.extend(
-                (loading.contains(&node) && constant_nodes(graph, value).is_some()).then_some((handle, node)),
-            );
+            set_on_load.extend((loading.contains(&node) && can_run(graph, value)).then_some((handle, node)));
         }
         // Without a saver, TensorFlow makes one that has each variable under its own name.
         let listed = meta.collection_def.get("variables").filter(|_| meta.saver_def.is_none());
@@ -188,7 +186,8 @@ impl Imported {
         Ok(())
     }
 
-    /// The same for those that a SavedModel sets when it is loaded, such as a stream's state.
+    /// The same for those that a SavedModel sets when it is loaded, such as a stream's state. One whose
+    /// value is no constant stays without any, as its saved one would be wrong.
     pub(super) fn bind_initial_values(&self, graph: &Graph) {
         for variable in &self.variables {
             let value = variable.set_on_load.and_then(|node| evaluate(graph, graph.node(node).inputs[1]?));
@@ -197,6 +196,12 @@ impl Imported {
             }
         }
     }
+}
+
+/// Whether `tensor` needs neither a feed nor an op that Hilt lacks.
+fn can_run(graph: &Graph, tensor: TensorId) -> bool {
+    let nodes = graph.ancestors([Target::Tensor(tensor)], |_| false);
+    !nodes.iter().any(|&id| matches!(graph.node(id).op, Op::Placeholder | Op::Missing(_)))
 }
 
 /// The nodes that `tensor` needs, if they only compute.
@@ -225,7 +230,7 @@ fn evaluate(graph: &Graph, tensor: TensorId) -> Option<hilt_core::Tensor> {
 }
 
 /// The placeholders, and the results that nothing reads. Where the graph was saved from training, those that
-/// serve only its gradients, its updates or its saver are left out.
+/// serve only its gradients or its saver, need no input, or cannot run are left out.
 fn ends(
     graph: &Graph,
     format: Format,
@@ -246,6 +251,20 @@ fn ends(
     for (links, _) in wiring.links.iter().zip(&wiring.nodes).filter(|(_, node)| !is_auxiliary(node)) {
         links.sources().for_each(|source| is_used[source] = true);
     }
+    // Whether each node depends on a placeholder, and on an op that Hilt lacks.
+    let mut depends = vec![[false; 2]; if format == Format::GraphDef { 0 } else { graph.node_count() }];
+    for id in 0..depends.len() {
+        let node = graph.node(NodeId(id as u32));
+        let own = [matches!(node.op, Op::Placeholder), matches!(node.op, Op::Missing(_))];
+        let inherit = |own: [bool; 2], need: &Target| {
+            [0, 1].map(|kind| own[kind] | depends[need.node().0 as usize][kind])
+        };
+        depends[id] = graph.needs(&node).iter().fold(own, inherit);
+    }
+    let is_useful = |id: &TensorId| {
+        graph.fact(*id).dtype != DType::Resource
+            && depends.get(id.node.0 as usize).is_none_or(|&own| own == [true, false])
+    };
     let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
     for (at, node) in wiring.nodes.iter().enumerate().filter(|(_, node)| !is_auxiliary(node)) {
         let Some(first) = reader.made.get(&at).and_then(|made| made.outputs.first()) else { continue };
@@ -256,7 +275,7 @@ fn ends(
                 false
             }
             Op::Effect(_) => false,
-            Op::Missing(_) => format == Format::GraphDef,
+            Op::Missing(_) => true,
             _ => {
                 own.outputs.first().is_some_and(|output| output.fact.partial.is_none())
                     && !own.inputs.is_empty()
@@ -271,7 +290,7 @@ fn ends(
                     .outputs
                     .iter()
                     .map(|output| output.id)
-                    .filter(|id| node.op != "Merge" || *id == first.id),
+                    .filter(|id| is_useful(id) && (node.op != "Merge" || *id == first.id)),
             );
         }
     }

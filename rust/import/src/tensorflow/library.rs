@@ -7,6 +7,7 @@ use hilt_core::{Result, ensure, error};
 use prost::Message;
 use prost::bytes::Bytes;
 
+use super::flow::MAX_DEPTH;
 use super::proto;
 use super::wiring::Wiring;
 
@@ -18,6 +19,8 @@ struct Function {
     signature: proto::OpDef,
     bytes: Bytes,
     wiring: OnceCell<Result<Wiring>>,
+    /// The fewest nodes that a call adds, at each depth.
+    sizes: [OnceCell<usize>; MAX_DEPTH],
 }
 
 pub struct Library {
@@ -34,7 +37,10 @@ impl Library {
         let function = |bytes: Bytes| {
             let signature =
                 proto::FunctionHead::decode(bytes.clone()).map_err(damaged)?.signature.unwrap_or_default();
-            Ok((signature.name.clone(), Function { signature, bytes, wiring: OnceCell::new() }))
+            Ok((
+                signature.name.clone(),
+                Function { signature, bytes, wiring: OnceCell::new(), sizes: Default::default() },
+            ))
         };
         let functions = library.function.into_iter().map(function).collect::<Result<_>>()?;
         Ok(Library { functions, inlined: Cell::new(0) })
@@ -53,6 +59,26 @@ impl Library {
         let read = || Wiring::of_function(Message::decode(function.bytes.clone()).map_err(damaged)?, self);
         let wiring = function.wiring.get_or_init(read).as_ref();
         wiring.map_err(|error| error.clone().about(format_args!("function {name:?}")))
+    }
+
+    fn size(&self, name: &str, depth: usize) -> usize {
+        let Some(function) = self.functions.get(name).filter(|_| depth < MAX_DEPTH) else { return 0 };
+        *function.sizes[depth].get_or_init(|| {
+            let nodes =
+                self.body(name, function.signature.input_arg.len()).map_or(&[][..], |body| &body.nodes);
+            let named = nodes
+                .iter()
+                .flat_map(|node| node.attr.values())
+                .filter_map(|attr| Some(&attr.func.as_ref()?.name));
+            let callees = nodes.iter().map(|node| &node.op).chain(named);
+            callees
+                .fold(nodes.len(), |size, callee| (size + self.size(callee, depth + 1)).min(MAX_INLINED + 1))
+        })
+    }
+
+    /// An error, before any work is done, if a call at this `depth` would add too many nodes.
+    pub fn check_size(&self, name: &str, depth: usize) -> Result<()> {
+        if self.size(name, depth) > MAX_INLINED { self.spend(MAX_INLINED + 1) } else { Ok(()) }
     }
 
     /// Counts `nodes` more that calls and loops add.

@@ -18,6 +18,7 @@ mod locate;
 mod loops;
 mod nodes;
 mod ops;
+mod order;
 mod proto;
 mod reader;
 mod state;

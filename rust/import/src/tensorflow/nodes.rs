@@ -6,38 +6,43 @@ use hilt_graph::{Attr, Attrs, NewNode, NodeId, Op};
 use super::builder::{Builder, Place, ids, passing};
 use super::known::{Kind, Known, Made};
 use super::ops::{self, Use};
+use super::order::{ANY, variables_of};
 use super::{proto, values};
 
 /// Up to this version of the format, a shape of `[]` in a placeholder or a variable means any.
 const LAST_AMBIGUOUS_VERSION: i32 = 21;
 
 impl Builder<'_> {
-    /// The value of `input` for a node that does not take references. One that waits for others reads the
-    /// variable after them.
-    fn value(&self, place: &Place, input: &Known) -> Result<Known> {
-        match &input.kind {
-            Kind::Reference(_) if place.controls.is_empty() => {
-                Ok(Known { kind: Kind::Plain, ..input.clone() })
-            }
-            Kind::Reference(reference) => {
-                Ok(Known::new(self.read(&place.part("Read"), reference)?, Kind::Plain))
-            }
-            _ => Ok(input.clone()),
+    /// The value of `input` for a node that does not take references, and also has these `others`.
+    pub fn value(&self, place: &Place, input: &Known, others: &[Known]) -> Result<Known> {
+        let Kind::Reference(reference) = &input.kind else { return Ok(input.clone()) };
+        let others = others.iter().map(|other| other.id.node).filter(|&node| node != input.id.node);
+        let controls = self
+            .writes
+            .among(others.chain(place.controls.iter().copied()), variables_of(self.graph, reference.handle));
+        if controls.is_empty() {
+            return Ok(Known { kind: Kind::Plain, ..input.clone() });
         }
+        let place = Place { controls, ..place.part("Read") }.after(&[input.id.node]);
+        Ok(Known::new(self.read(&place, reference)?, Kind::Plain))
     }
 
     /// What `node` gives of an `input` that it only passes on.
     pub fn handed_on(&self, place: &Place, node: &proto::Node, input: &Known) -> Result<Known> {
-        let value = self.value(place, input)?;
-        // TensorFlow's snapshot of a variable shares its memory, and so sees later assignments.
-        let is_snapshot = node.op == "Identity" && node.name.ends_with("/read");
-        Ok(match input.kind.clone() {
-            Kind::Reference(mut reference) if node.op.starts_with("Ref") || is_snapshot => {
-                reference.after.extend(&place.controls);
-                Known { kind: Kind::Reference(reference), ..value }
-            }
-            _ => value,
-        })
+        // These share the variable's memory in TensorFlow, and so see later assignments.
+        let is_alias = node.op == "Switch" || (node.op == "Identity" && node.name.ends_with("/read"));
+        if is_alias || node.op.starts_with("Ref") {
+            self.alias(place, input)
+        } else {
+            self.value(place, input, &[])
+        }
+    }
+
+    /// `input`, which if it is a reference stays one.
+    pub fn alias(&self, place: &Place, input: &Known) -> Result<Known> {
+        let Kind::Reference(mut reference) = input.kind.clone() else { return Ok(input.clone()) };
+        reference.after.extend(&place.controls);
+        Ok(Known { kind: Kind::Reference(reference), ..self.value(place, input, &[])? })
     }
 
     pub fn identity(&self, place: &Place, node: &proto::Node, inputs: &[Known]) -> Result<Made> {
@@ -64,7 +69,8 @@ impl Builder<'_> {
         inputs: Vec<Known>,
     ) -> Result<Made> {
         let (op_type, mut attrs) = (&*node.op, values::attrs(node)?);
-        let ordered = &place.clone().after(earlier);
+        let after_writes = self.writes.among(inputs.iter().map(|input| input.id.node), ANY);
+        let ordered = &place.clone().after(earlier).after(&after_writes);
         if let Some(made) = self.stateful(ordered, node, &mut attrs, &inputs)? {
             return values::finish(attrs).and(Ok(made));
         }
@@ -79,7 +85,14 @@ impl Builder<'_> {
             "Print" if !inputs.is_empty() => return self.identity(place, node, &inputs[..1]),
             _ => {}
         }
-        let mut inputs = inputs.iter().map(|input| self.value(place, input)).collect::<Result<Vec<_>>>()?;
+        let mut inputs =
+            inputs.iter().map(|input| self.value(place, input, &inputs)).collect::<Result<Vec<_>>>()?;
+        let flow = inputs
+            .last()
+            .filter(|own| op_type.starts_with("TensorArray") && matches!(own.kind, Kind::List(_)));
+        let earlier = || inputs.iter().map(|input| input.id.node).chain(place.controls.iter().copied());
+        let flow = flow.map(|flow| self.flows.latest(self.graph, flow, earlier().collect())).transpose()?;
+        inputs.last_mut().into_iter().zip(&flow).for_each(|(last, flow)| *last = flow.clone());
         if let Some(made) = self.functional(ordered, op_type, &mut attrs, &inputs)? {
             return Ok(made);
         }
@@ -129,7 +142,11 @@ impl Builder<'_> {
         };
         values::finish(attrs)?;
         let new = NewNode { facts: facts.map(|fact| vec![fact]), ..NewNode::new(op_type, op, &ids(&inputs)) };
-        Ok(self.made(self.add(place, new)?, &kinds))
+        let made = self.made(self.add(place, new)?, &kinds);
+        if let (Some(flow), [written @ Known { kind: Kind::List(_), .. }]) = (flow, &made.outputs[..]) {
+            self.flows.note(self.graph, &flow, written);
+        }
+        Ok(made)
     }
 
     fn random_key(&self, place: &Place, attrs: &mut Attrs) -> Result<Known> {

@@ -8,8 +8,10 @@ use hilt_graph::{Branch, NodeId};
 use super::builder::{Builder, Place, ids};
 use super::choice::Choice;
 use super::flow::{Guard, Step, role};
-use super::known::{Known, Made};
+use super::known::{Kind, Known, Made};
 use super::loops::Round;
+use super::order::ANY;
+use super::proto::Node;
 use super::values;
 use super::wiring::{Port, Wiring};
 
@@ -252,9 +254,30 @@ impl<'w> Reader<'w> {
             return Err(error!(Unimplemented, "its loop does not have one LoopCond"));
         };
         let merges: Vec<_> = members().filter_map(|merge| Some((merge, self.ends(merge)?))).collect();
-        let operand =
-            |&enter: &usize| builder.handed_on(place, &nodes[enter], &self.tensor(links[enter].inputs[0])?);
-        let operands = own.enters.iter().map(operand).collect::<Result<Vec<_>>>()?;
+        let inputs = own
+            .enters
+            .iter()
+            .map(|&enter| self.tensor(links[enter].inputs[0]))
+            .collect::<Result<Vec<_>>>()?;
+        let entering = || own.enters.iter().map(|&enter| &nodes[enter]).zip(&inputs);
+        let handle =
+            |input: &Known| if let Kind::Reference(own) = &input.kind { Some(own.handle) } else { None };
+        let written: Vec<_> = entering()
+            .filter(|(node, _)| node.op == "RefEnter")
+            .filter_map(|(_, input)| handle(input))
+            .collect();
+        // A constant that is a variable's own memory changes when the loop assigns to that.
+        let operand = |(node, input): (&Node, &Known)| {
+            let is_constant = node.attr.get("is_constant").is_some_and(|attr| attr.b == Some(true));
+            match is_constant && handle(input).is_some_and(|own| written.contains(&own)) {
+                true => builder.alias(place, input),
+                false if node.op == "Enter" => builder.value(place, input, &inputs),
+                false => builder.handed_on(place, node, input),
+            }
+        };
+        let operands = entering().map(operand).collect::<Result<Vec<_>>>()?;
+        let place =
+            &place.clone().after(&builder.writes.among(inputs.iter().map(|input| input.id.node), ANY));
         let made = builder.repeat(place, &operands, &|inner, around, params| {
             inner.file.library.spend(own.steps.len())?;
             let mut body =

@@ -145,6 +145,7 @@ impl Builder<'_> {
             Kind::Variable(holds) => (unknown(holds.clone()), target.origin),
             _ => (unknown(Fact::new(dtype, None)), target.origin),
         };
+        let rest = &rest.iter().map(|input| self.value(place, input, rest)).collect::<Result<Vec<_>>>()?[..];
         let (place, mut operands) = (&place.clone().after(&reference.after), ids(rest));
         if let Some(rule) = rule {
             operands.insert(0, self.read(&place.part("Read"), &reference)?);
@@ -224,8 +225,10 @@ impl Builder<'_> {
             "DeleteSessionTensor" => (Action::DeleteHandle, Vec::new()),
             _ => return self.on_variable(place, node, attrs, inputs),
         };
+        let values =
+            inputs.iter().map(|input| self.value(place, input, inputs)).collect::<Result<Vec<_>>>()?;
+        let new = NewNode::new(op_type, Op::Effect(Effect::new(action, results.clone())), &ids(&values));
         // The handle of a queue that Hilt lacks has no known dtype, and the node's results may be fed.
-        let new = NewNode::new(op_type, Op::Effect(Effect::new(action, results.clone())), &ids(inputs));
         let lacks_queue = inputs
             .first()
             .is_some_and(|queue| matches!(self.graph.node(queue.origin.node).op, Op::Missing(_)));

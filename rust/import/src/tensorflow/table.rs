@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hilt_core::{Result, ensure, error};
-use prost::bytes::Bytes;
+use prost::bytes::{Buf, Bytes};
 use prost::encoding::decode_varint;
 
 const FOOTER: usize = 48;
@@ -11,9 +11,9 @@ const MAGIC: u64 = 0xdb47_7524_8b80_fb57;
 /// Keys share their starts, so a small file could spell out any amount.
 const MAX_KEY_BYTES: usize = 1 << 28;
 
-/// A checksum as it is stored.
-pub fn masked(crc: u32) -> u32 {
-    crc.rotate_right(15).wrapping_add(0xa282_ead8)
+/// Whether `crc` is the checksum that is `stored`, in its masked form. A fuzzer could not guess one.
+pub fn matches(crc: u32, stored: u32) -> bool {
+    crc.rotate_right(15).wrapping_add(0xa282_ead8) == stored || cfg!(fuzzing)
 }
 
 fn number(bytes: &mut Bytes) -> Result<usize> {
@@ -37,8 +37,8 @@ fn block(file: &Bytes, handle: &mut Bytes, budget: &mut usize) -> Result<Vec<(Ve
     take(&mut rest, number(handle)?)?;
     let mut contents = take(&mut rest, number(handle)?)?;
     let trailer = take(&mut rest, 5)?;
-    let crc = masked(crc32c::crc32c_append(crc32c::crc32c(&contents), &trailer[..1]));
-    ensure!(trailer[1..] == crc.to_le_bytes(), DataLoss, "a block's checksum is wrong");
+    let crc = crc32c::crc32c_append(crc32c::crc32c(&contents), &trailer[..1]);
+    ensure!(matches(crc, trailer.slice(1..).get_u32_le()), DataLoss, "a block's checksum is wrong");
     if trailer[0] != 0 {
         let damaged = |cause| error!(DataLoss, "a compressed block is damaged: {cause}");
         spend(budget, snap::raw::decompress_len(&contents).map_err(damaged)?)?;

@@ -37,11 +37,16 @@ class MetaGraphDef(NamedTuple):
 def load(
     sess: hilt.Session,
     tags: Iterable[str],
-    export_dir: str | os.PathLike[str],
+    export_dir: str | bytes | os.PathLike[str],
     import_scope: str | None = None,
+    *,
+    clear_devices: bool = False,
 ) -> MetaGraphDef:
-    """Adds the graph that has these tags to that of `sess`, and gives its variables their saved values."""
-    imported, checkpoint = add_file(sess.graph, os.fspath(export_dir), import_scope, None, list(tags))
+    """Adds the graph that has these tags to that of `sess`, and gives its variables their saved values.
+
+    Saved devices are always cleared.
+    """
+    imported, checkpoint = add_file(sess.graph, os.fsdecode(export_dir), import_scope, None, list(tags))
     if imported.slots:
         restore(sess, checkpoint, imported.slots)
     sess.run(imported.set_on_load)

@@ -5,9 +5,9 @@ use std::f64::consts::PI;
 
 use hilt_core::prim::Reduction::Sum;
 use hilt_core::{DType, Result, ensure, error};
-use hilt_graph::{Args, Rule, Val};
+use hilt_graph::{Args, Attr, Rule, Val};
 
-use super::Use;
+use super::{Use, apply};
 
 type Kernel = for<'a> fn(Val<'a>) -> Val<'a>;
 
@@ -190,6 +190,27 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
             resize(site, &op_type["Resize".len()..])?
         }
         "ScaleAndTranslate" => scale_and_translate(site)?,
+        "AdjustContrastv2" => Rule::new(2..=2, |args| {
+            let rank = args[0].rank_at_least(3, "the images")?;
+            let mean = args[0].widen().mean(&[rank - 3, rank - 2]).unsqueeze(&[rank - 3, rank - 2]);
+            Ok(args[0].precisely(|x| (x - mean) * args[1] + mean))
+        }),
+        // `(images, sizes?, paddings, filters)`, as `optimize_for_inference` fuses them.
+        "FusedResizeAndPadConv2D" | "FusedPadConv2D" => {
+            let corners = site.attrs.or("resize_align_corners", 0)?;
+            site.set("align_corners", Attr::Int(corners));
+            let (resize, pad, conv) =
+                (resize(site, "Bilinear")?, site.same_as("MirrorPad")?, site.same_as("Conv2D")?);
+            let last = if op_type == "FusedPadConv2D" { 2 } else { 3 };
+            Rule::new(last + 1..=last + 1, move |args| {
+                let images = if last == 2 {
+                    args[0]
+                } else {
+                    apply(&resize, &[args[0], args[1]])?.cast(args[0].dtype())
+                };
+                apply(&conv, &[apply(&pad, &[images, args[last - 1]])?, args[last]])
+            })
+        }
         "CropAndResize" => crop_and_resize(site)?,
         _ => return Ok(None),
     }))

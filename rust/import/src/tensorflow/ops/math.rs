@@ -31,13 +31,33 @@ pub fn atan2<'a>(y: Val<'a>, x: Val<'a>) -> Val<'a> {
     is_negative(y).select(-angle, angle).cast(y.dtype())
 }
 
-/// `1 - erf(x)`. Where that would cancel, it is Laplace's continued fraction.
+/// A least-squares fit of `erfc(x) e^(x²) / t` in powers of `t - 1/2`, where `t = 2 / (2 + x)`. Its relative
+/// error is 1.3e-7.
+const SCALED_ERFC: [f64; 10] = [
+    0.510791362,
+    0.687160809,
+    0.558941325,
+    0.145752482,
+    -0.171947601,
+    -0.103173624,
+    0.0963693039,
+    0.0486518632,
+    -0.0635659062,
+    0.00361394893,
+];
+
+/// `1 - erf(x)`, without cancellation. In `float64`, its tail is Laplace's continued fraction.
 fn erfc(x: Val) -> Val {
-    let (start, terms) = if x.dtype() == DType::F64 { (1.2, 150) } else { (1.2, 36) };
-    let far = x.max(start);
-    let fraction =
-        (1..=terms).rev().fold(far, |rest, term| far + rest.reciprocal() * (f64::from(term) / 2.0));
-    x.greater(start).select((-far * far).exp() / (fraction * PI.sqrt()), -x.erf() + 1.0)
+    if x.dtype() != DType::F64 {
+        let t = (x.abs() * 0.5 + 1.0).reciprocal();
+        let first = x.trace.number(SCALED_ERFC[9], x.dtype());
+        let tail =
+            SCALED_ERFC[..9].iter().rev().fold(first, |sum, &own| sum * (t - 0.5) + own) * t * (-x * x).exp();
+        return x.less(0.0).select(-tail + 2.0, tail);
+    }
+    let far = x.max(1.2);
+    let fraction = (1..=150).rev().fold(far, |rest, term| far + rest.reciprocal() * (f64::from(term) / 2.0));
+    x.greater(1.2).select((-far * far).exp() / (fraction * PI.sqrt()), -x.erf() + 1.0)
 }
 
 /// How many of each row of `sorted` are below each of that row of `values`, or with `inclusive` not above.
@@ -129,6 +149,13 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
             Rule::new(2..=2, move |args| {
                 apply(&product, &[0, 1].map(|side| args[side].of_rank(2, "the inputs must be matrices")))
             })
+        }
+        // Its operands are dense, and may have many zeros.
+        "SparseMatMul" => {
+            site.attrs.0.retain(|(name, _)| !name.ends_with("_is_sparse"));
+            let product = site.same_as("MatMul")?;
+            Rule::new(2..=2, move |args| apply(&product, &[args[0].widen(), args[1].widen()]))
+                .giving(DType::F32)
         }
         "BatchMatMul" | "BatchMatMulV2" | "BatchMatMulV3" => {
             for (own, plain) in [("adj_x", "transpose_a"), ("adj_y", "transpose_b")] {

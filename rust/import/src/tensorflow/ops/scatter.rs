@@ -154,6 +154,30 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
             });
             stitch.like(count)
         }
+        // `(values, size, weights)`. Each row is counted apart, and without weights each value is one.
+        "DenseBincount" | "Bincount" => {
+            let (is_binary, is_flat) = (site.attrs.or("binary_output", false)?, op_type == "Bincount");
+            let count = Rule::new(3..=3, move |args| {
+                let (trace, size) = (args.trace, args[1].index());
+                let values = if is_flat { args[0].flat() } else { args[0] }.index();
+                let rows = values.shape().part(0, -1);
+                let table = values
+                    .check(values.greater_equal(0.0).flat().all(), "the values cannot be negative")
+                    .resized(&[rows.product(), values.dim(-1)]);
+                let bins =
+                    table.less(size).select(table + rows.product().iota().unsqueeze(&[1]) * size, -1.0);
+                let is_weighted = args[2].size().greater(0.0).demand_one()? == 1 && !is_binary;
+                let weights = if is_weighted {
+                    args[2].reshape(table.shape())
+                } else {
+                    trace.number(1.0, args[2].dtype()).broadcast(table.shape())
+                };
+                let sums = segments(weights, bins, rows.product() * size, Sum)?[0];
+                Ok(if is_binary { sums.min(1.0) } else { sums }
+                    .reshape(trace.concat(&[rows, size.unsqueeze(&[0])], 0)))
+            });
+            count.like(2)
+        }
         "DynamicPartition" => {
             let count = site.count("num_partitions")?;
             Rule::many(2..=2, count, move |args| {
