@@ -1,6 +1,8 @@
 //! The process's worker threads. The caller takes part in its own job, and runs it alone if the workers are
 //! busy. An idle worker spins briefly, in case another kernel follows, and then sleeps.
 
+mod board;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -9,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use board::Board;
 use hilt_core::{Error, Result, Watch, error, process};
 
 const SPIN: Duration = Duration::from_micros(60);
@@ -38,17 +41,13 @@ impl Job<'_> {
     }
 }
 
-#[derive(Default)]
-struct Board {
-    taken: AtomicBool,
-    job: AtomicPtr<Job<'static>>,
+struct Shared {
+    board: Board<Job<'static>>,
+    /// Counts the jobs, so that a worker knows when there is a new one.
     posted: AtomicUsize,
-    /// Workers that may be reading `job`. Each is counted before it loads the pointer, and the caller clears
-    /// the pointer before it waits for zero, so no worker sees a job that has ended.
-    readers: AtomicUsize,
 }
 
-impl Board {
+impl Shared {
     fn serve(&self, rank: usize) {
         let mut seen = 0;
         loop {
@@ -57,15 +56,11 @@ impl Board {
                 if idle.elapsed() < SPIN { std::hint::spin_loop() } else { thread::park() }
             }
             seen = self.posted.load(SeqCst);
-            self.readers.fetch_add(1, SeqCst);
-            // SAFETY: see `readers`.
-            let job = unsafe { self.job.load(SeqCst).as_ref() };
-            let wanted = job.is_none_or(|job| rank < job.helpers);
-            if let Some(job) = job.filter(|_| wanted) {
-                job.work(&Watch::default());
-            }
-            self.readers.fetch_sub(1, SeqCst);
-            if !wanted {
+            let is_unwanted = self.board.visit(|job| {
+                job.filter(|job| rank < job.helpers).inspect(|job| job.work(&Watch::default()));
+                job.is_some_and(|job| rank >= job.helpers)
+            });
+            if is_unwanted {
                 thread::park();
             }
         }
@@ -74,7 +69,7 @@ impl Board {
 
 struct Workers {
     generation: u64,
-    board: Arc<Board>,
+    shared: Arc<Shared>,
     threads: OnceLock<Vec<Thread>>,
 }
 
@@ -89,7 +84,8 @@ impl Workers {
             if let Some(workers) = unsafe { current.as_ref() }.filter(|old| old.generation == generation) {
                 return workers;
             }
-            let new = Workers { generation, board: Arc::default(), threads: OnceLock::new() };
+            let shared = Arc::new(Shared { board: Board::new(), posted: 0.into() });
+            let new = Workers { generation, shared, threads: OnceLock::new() };
             _ = CURRENT.compare_exchange(current, Box::into_raw(Box::new(new)), SeqCst, SeqCst);
         }
     }
@@ -97,8 +93,8 @@ impl Workers {
     fn threads(&self) -> &[Thread] {
         // A thread that cannot be started only makes jobs slower.
         let spawn = |rank| {
-            let board = self.board.clone();
-            thread::Builder::new().name("hilt-worker".into()).spawn(move || board.serve(rank)).ok()
+            let shared = self.shared.clone();
+            thread::Builder::new().name("hilt-worker".into()).spawn(move || shared.serve(rank)).ok()
         };
         self.threads
             .get_or_init(|| (0..cores() - 1).map_while(spawn).map(|join| join.thread().clone()).collect())
@@ -122,21 +118,23 @@ pub(crate) fn run(threads: usize, count: usize, watch: &Watch, task: &Task) -> R
         next: 0.into(),
         failure: OnceLock::new(),
     };
-    match (job.helpers > 0).then(Workers::get).filter(|workers| !workers.board.taken.swap(true, SeqCst)) {
-        None => job.work(watch),
-        Some(workers) => {
-            let (board, threads) = (&workers.board, workers.threads());
-            board.job.store((&raw const job).cast_mut().cast(), SeqCst);
-            board.posted.fetch_add(1, SeqCst);
+    let is_lent = job.helpers > 0 && {
+        let (workers, mut waiting) = (Workers::get(), None);
+        let (shared, threads) = (&workers.shared, workers.threads());
+        let work = || {
+            shared.posted.fetch_add(1, SeqCst);
             threads.iter().take(job.helpers).for_each(Thread::unpark);
             job.work(watch);
-            board.job.store(null_mut(), SeqCst);
-            let waiting = Instant::now();
-            while board.readers.load(SeqCst) != 0 {
-                if waiting.elapsed() < SPIN { std::hint::spin_loop() } else { thread::yield_now() }
-            }
-            board.taken.store(false, SeqCst);
-        }
+        };
+        let wait = || match waiting.get_or_insert_with(Instant::now).elapsed() < SPIN {
+            true => std::hint::spin_loop(),
+            false => thread::yield_now(),
+        };
+        // SAFETY: no worker has the job once `lend` returns, and a task's panic is caught within it.
+        shared.board.lend(unsafe { std::mem::transmute::<&Job, &Job<'static>>(&job) }, work, wait)
+    };
+    if !is_lent {
+        job.work(watch);
     }
     job.failure.into_inner().map_or(Ok(()), Err)
 }
