@@ -40,7 +40,7 @@ test-gpu:
 bench-gpu:
 	$(PYTHON) benchmarks/gpu.py $(DEVICE)
 
-lint: .venv/test
+lint: .venv/test build
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --all-targets -- -D warnings
@@ -48,14 +48,15 @@ lint: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest hilt._native --allowlist python/stubtest-allowlist.txt
 
 # Without a sanitizer, fuzzing works on stable Rust.
 fuzz:
 	command -v cargo-fuzz || cargo install cargo-fuzz --version 0.13.2 --locked --debug --root .tools
 	set -e; for target in $$(cargo fuzz list); do \
 		mkdir -p fuzz/corpus/$$target; \
-		cargo fuzz run --sanitizer none $$target fuzz/corpus/$$target fuzz/seeds/$$target -- \
-			-max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1; \
+		cargo fuzz run --sanitizer none --codegen-units 16 $$target fuzz/corpus/$$target fuzz/seeds/$$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_final_stats=1; \
 	done
 
 bench: .venv/bench build

@@ -13,6 +13,24 @@ use hilt_cpu::Cpu;
 
 use crate::lock;
 
+/// Stands in for the GPU back ends in a build without them.
+#[cfg(not(feature = "gpu"))]
+mod hilt_gpu {
+    use super::{Backend, Device, Result};
+
+    pub fn list() -> [Device; 0] {
+        []
+    }
+
+    pub fn describe(device: Device) -> Result<String> {
+        open(device).map(|_| String::new())
+    }
+
+    pub fn open(device: Device) -> Result<(Device, &'static dyn Backend)> {
+        Err(hilt_core::error!(Unavailable, "{} needs a build with the feature `gpu`", device.short_name()))
+    }
+}
+
 /// The devices of this machine. Further logical CPU devices appear in a session when it is asked for one.
 pub fn list_devices() -> Vec<Device> {
     [Device::CPU].into_iter().chain(hilt_gpu::list()).collect()

@@ -1,0 +1,51 @@
+"""Fill the model readers' corpora with a small model of each op, from the ONNX suite and from the tests."""
+
+import hashlib
+import importlib
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+sys.path += [str(ROOT / "tests" / folder) for folder in ("", "onnx_import", "tf_import")]
+MOST_BYTES = 4096
+
+
+def add(target, contents):
+    if len(contents) <= MOST_BYTES:
+        (ROOT / "fuzz/corpus" / target).mkdir(parents=True, exist_ok=True)
+        (ROOT / "fuzz/corpus" / target / hashlib.sha1(contents).hexdigest()).write_bytes(contents)
+
+
+def onnx_models():
+    """Each as it is, and with its inputs as constants, so that their values are mutated too."""
+    import numpy as np
+    import onnx
+    from node_suite import arrays, cases
+
+    for case in cases().values():
+        add("onnx", case.model.SerializeToString())
+        for declared, value in zip(case.model.graph.input, arrays(case.data_sets[0][0]), strict=False):
+            if isinstance(value, np.ndarray | np.generic):
+                case.model.graph.initializer.append(
+                    onnx.numpy_helper.from_array(np.asarray(value), declared.name)
+                )
+        add("onnx", case.model.SerializeToString())
+
+
+def tensorflow_graphs():
+    from samples import array
+    from test_tf_control_flow import PROGRAMS, X
+    from tf_graphs import Case, build
+
+    cases = {fn.__name__: Case(fn.__name__, fn, array(2, "int32"), X) for fn in PROGRAMS}
+    for area in "math", "arrays", "layers", "images", "signal", "lists":
+        for group in importlib.import_module(f"test_tf_{area}").test_ops.pytestmark[0].args[1]:
+            cases |= {case.name.split()[0]: case for case in group()}
+    for case in cases.values():
+        for form in "constant", "unknown sizes", "function":
+            add("graph_def", build([case], form)[0].as_graph_def().SerializeToString())
+
+
+if __name__ == "__main__":
+    onnx_models()
+    tensorflow_graphs()

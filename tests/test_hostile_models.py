@@ -1,0 +1,98 @@
+"""A model that is built to exhaust a reader is refused with a typed error, in little memory."""
+
+import subprocess
+import sys
+
+import onnx
+import pytest
+from google.protobuf import text_format
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+PROGRAM = """
+import resource, sys
+import hilt
+
+resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
+try:
+    graph = hilt.load(sys.stdin.buffer.read())
+    hilt.Session(graph).run(graph.outputs, {own: 1 for own in graph.inputs.values()})
+except hilt.errors.OpError as error:
+    print(type(error).__name__, error)
+"""
+INPUT = 'node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }'
+
+
+def from_onnx(body, *functions):
+    head = '<ir_version: 8, opset_import: ["": 18, "own": 1]>'
+    own = "".join(f'<domain: "own", opset_import: ["": 18, "own": 1]> {function}' for function in functions)
+    return onnx.parser.parse_model(f"{head} g (float x) => (float y) {{ {body} }} {own}").SerializeToString()
+
+
+def from_tensorflow(text):
+    return text_format.Parse(INPUT + text, GraphDef()).SerializeToString()
+
+
+def calling(count, calls):
+    """Functions of which each calls the next so many times, and the last the first."""
+    functions = "".join(
+        f'function {{ signature {{ name: "f{index}" input_arg {{ name: "a" }} output_arg {{ name: "b" }} }}'
+        + "".join(
+            f'node_def {{ name: "n{call}" op: "f{(index + 1) % count}" input: "a" }}' for call in range(calls)
+        )
+        + 'ret { key: "b" value: "n0:b:0" } }'
+        for index in range(count)
+    )
+    return from_tensorflow(f'node {{ name: "y" op: "f0" input: "x" }} library {{ {functions} }}')
+
+
+def nested_onnx():
+    """Branches within branches, in the wire format, as the library would not write them."""
+
+    def field(number, contents):
+        length = len(contents)
+        return bytes([number << 3 | 2, length & 127 | 128, length >> 7 & 127 | 128, length >> 14]) + contents
+
+    graph = b""
+    for _ in range(5000):
+        graph = field(1, field(4, b"If") + field(5, field(6, graph)))
+    return b"\x08\x08" + field(7, graph)
+
+
+def switches(count):
+    nodes = (f'node {{ name: "s{n + 1}" op: "Switch" input: "s{n}" input: "x" }}' for n in range(count))
+    return from_tensorflow('node { name: "s0" op: "Identity" input: "x" }' + "".join(nodes))
+
+
+HUGE = (
+    'node { name: "c" op: "Const" attr { key: "value" value { tensor { dtype: DT_FLOAT float_val: 1 '
+    "tensor_shape { dim { size: 1000000 } dim { size: 1000000 } } } } } } "
+    'node { name: "y" op: "Mul" input: ["x", "c"] }'
+)
+MODELS = {
+    "onnx cut": (lambda: from_onnx("y = Neg(x)")[:-30], "damaged"),
+    "onnx cycle": (lambda: from_onnx("y = Add(x, z) z = Neg(y)"), "before anything defines it"),
+    "onnx recursion": (lambda: from_onnx("y = own.f(x)", "f (a) => (b) { b = own.f(a) }"), "nested"),
+    "onnx nesting": (nested_onnx, "recursion limit"),
+    "onnx huge": (
+        lambda: from_onnx(
+            "s = Constant<value_ints=[1000000, 1000000]>() c = ConstantOfShape(s) y = Add(x, c)"
+        ),
+        "cannot allocate",
+    ),
+    "tensorflow cut": (lambda: switches(3)[:-3], "damaged"),
+    "tensorflow cycle": (
+        lambda: from_tensorflow('node { name: "y" op: "Neg" input: "y" }'),
+        "depends on itself",
+    ),
+    "tensorflow recursion": (lambda: calling(1, 1), "nested more than 32"),
+    "tensorflow doubling": (lambda: calling(40, 2), "more than"),
+    "tensorflow nesting": (lambda: switches(5000), "nested more than 32"),
+    "tensorflow huge": (lambda: from_tensorflow(HUGE), "cannot allocate"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_refused(name):
+    make, message = MODELS[name]
+    done = subprocess.run([sys.executable, "-c", PROGRAM], input=make(), capture_output=True, timeout=60)
+    assert (done.returncode, message in done.stdout.decode()) == (0, True), done
