@@ -15,6 +15,7 @@ import loading
 import models
 import package
 import remote
+import scaling
 import silero
 import stateful
 import stateless
@@ -59,6 +60,7 @@ COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "tensorflow": tf_models.tensorflow_models,
     "ray-step": remote.remote_step,
     "ray-pool": remote.pool,
+    "scaling": scaling.scaling,
     "stepper": stepping.stepper,
     "import": package.import_time,
     "wheel": package.wheel_size,

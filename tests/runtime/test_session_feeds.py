@@ -1,5 +1,7 @@
 """What can be fed, how it is converted, and that nothing aliases the caller's arrays."""
 
+import tempfile
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -29,7 +31,15 @@ def record_field(array):
     return records["value"]
 
 
+def mapped(array):
+    with tempfile.TemporaryFile() as file:
+        file.write(b"odd" + array.tobytes())
+        file.flush()
+        return np.memmap(file, array.dtype, "r", 3, array.shape)
+
+
 LAYOUTS = {
+    "mapped": mapped,
     "contiguous": lambda a: a,
     "fortran": np.asfortranarray,
     "permuted": lambda a: a.transpose(1, 2, 0),
