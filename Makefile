@@ -11,7 +11,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-gpu lint fuzz bench bench-gpu build clean
+.PHONY: demo test test-gpu lint fuzz valgrind bench bench-gpu build clean
 .NOTPARALLEL:
 
 demo: build
@@ -58,6 +58,11 @@ fuzz:
 		cargo fuzz run --sanitizer none --codegen-units 16 $$target fuzz/corpus/$$target fuzz/seeds/$$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_final_stats=1; \
 	done
+
+# Valgrind hides AVX-512, so this covers the AVX2 and the portable kernels.
+valgrind:
+	cargo test --locked -p hilt-cpu --test levels \
+		--config "target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=1'"
 
 bench: .venv/bench build
 	rm -rf dist
