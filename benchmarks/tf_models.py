@@ -1,5 +1,6 @@
 """TensorFlow's models in Hilt and in TensorFlow: a run, and the way from process start to a first result."""
 
+import os
 import pickle
 import statistics
 import subprocess
@@ -14,13 +15,15 @@ from typing import Any
 import numpy as np
 
 import tf_engines
-from assets import unpack
+from assets import cache_dir, unpack
 from processes import BenchmarkError, in_fresh_process
 from race import Array, Loop, Workload, alternate, race
 from report import KIB, MIB, Row, duration
 from tf_engines import ENGINES, Job
 
 TIME_SHARE, MEMORY_SHARE = 1 / 5, 1 / 4
+# The very first start compiles the modules, and the median leaves it out.
+STARTS = 3
 GRU_WIDTHS, GRU_INPUTS = (512, 256, 128), 80
 
 
@@ -83,11 +86,15 @@ def _loop(engine: str, job: Job) -> Loop:
     return loop
 
 
-def _start(engine: str, job: Job) -> tuple[float, int]:
+def _start(engine: str, job: Job, bytecode: Path) -> tuple[float, int]:
     """The time to a new process's first result, and its peak memory."""
     pipe, started = subprocess.PIPE, time.perf_counter()
     command = [sys.executable, tf_engines.__file__, engine]
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
+    # Without compiled modules, TensorFlow's import would take several times as long.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
+    with subprocess.Popen(
+        command, env=environment, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+    ) as process:
         assert process.stdin and process.stdout
         process.stdin.write(pickle.dumps(tuple(job)))
         process.stdin.close()
@@ -103,8 +110,8 @@ def compare(name: str, job: Job, rounds: int) -> Iterator[Row]:
     peer, own = ({f"{name}, {engine}": partial(_loop, engine, job)} for engine in ENGINES)
     yield from race(Workload(1, peer, own), rounds)
     starts: dict[str, list[tuple[float, int]]] = {engine: [] for engine in ENGINES}
-    for engine in alternate(list(ENGINES), rounds):
-        starts[engine].append(_start(engine, job))
+    for engine in alternate(list(ENGINES), STARTS):
+        starts[engine].append(_start(engine, job, cache_dir() / "bytecode"))
     (their_time, their_peak), (seconds, peak) = (
         map(statistics.median, zip(*each, strict=True)) for each in starts.values()
     )

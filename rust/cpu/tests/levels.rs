@@ -107,6 +107,40 @@ proptest! {
     }
 
     #[test]
+    fn convolution_with_few_filters(
+        (height, width, channels, filters) in (4..7usize, 48..300usize, 1..12usize, 1..9usize),
+        (high, wide, stride, dilation) in (1..4usize, 1..24usize, 1..3usize, 1..3usize),
+        (before, after, planar) in (0..30usize, 0..30usize, any::<bool>()),
+    ) {
+        let padding = Padding::Explicit(vec![(1, 1), (before, after)]);
+        let conv = Conv { strides: [1, stride][..].into(), dilations: [1, dilation][..].into(), padding, groups: 1, channels_last: true };
+        let operands = [laid_out(&[2, height, width, channels], 1, planar), data(&[filters, channels, high, wide], 2), data(&[filters], 3)];
+        let [x, w, bias] = operands.each_ref().map(|operand| operand.to_vec::<f32>().unwrap());
+        let (rows, columns) = (height + 3 - high, (width + before + after - (wide - 1) * dilation - 1) / stride + 1);
+        let entry = |at: usize| {
+            let (filter, pixel) = (at % filters, at / filters);
+            let term = |index: usize| {
+                let row = (pixel / columns % rows + index / wide % high).checked_sub(1).filter(|&row| row < height)?;
+                let column = (pixel % columns * stride + index % wide * dilation).checked_sub(before).filter(|&column| column < width)?;
+                let place = (pixel / columns / rows * height + row) * width + column;
+                Some(x[place * channels + index / (high * wide)] * w[filter * channels * high * wide + index])
+            };
+            ((0..channels * high * wide).filter_map(term).sum::<f32>() + bias[filter]).abs()
+        };
+        let result = at_every_level(&Prim::Conv(Arc::new(conv), with_abs()), &operands);
+        prop_assert!(result == (0..2 * rows * columns * filters).map(entry).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn single_columns_are_interleaved(rows in size(40_000), wide in 1..4usize, transposed in any::<bool>()) {
+        let parts = [data(&[rows, 1], 1), data(&[rows, wide], 2), laid_out(&[rows, 1], 3, transposed)];
+        let values = parts.each_ref().map(|part| part.to_vec::<f32>().unwrap());
+        let row = |row: usize| [&values[0][row..=row], &values[1][row * wide..][..wide], &values[2][row..=row]].concat();
+        let joined = at_every_level(&Prim::Concat { axis: 1 }, &parts);
+        prop_assert!(joined == (0..rows).flat_map(row).collect::<Vec<_>>());
+    }
+
+    #[test]
     fn reductions(rows in size(300), columns in size(600), transposed in any::<bool>()) {
         let x = laid_out(&[rows, columns], 1, transposed);
         let values = x.to_vec::<f32>().unwrap();

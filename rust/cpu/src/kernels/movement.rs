@@ -23,11 +23,28 @@ pub(super) fn concat(launch: &Launch, axis: usize) -> Result<Kernel> {
         column += run;
     }
     let first_len = launch.inputs[0].layout.len();
+    // Parts of one column are interleaved, each in one pass, rather than copied an element at a time.
+    let (singles, parts): (Vec<_>, Vec<_>) =
+        parts.into_iter().partition(|part| part.2.len() == 1 && len > width);
     kernel(move |call| {
         // The first part is in place if the output has grown out of it.
         let done = if std::ptr::eq(call.input::<u8>(0), call.output()) { first_len } else { 0 };
         call.split(len - done, 2, |range| {
             let range = done + range.start..done + range.end;
+            for (index, view, columns) in &singles {
+                let [first, end] = [range.start, range.end].map(|at| at.saturating_sub(columns.start).div_ceil(width));
+                let stride = view.strides[view.rank() - 1];
+                with_size!(size, T => {
+                    let mut target = call.output::<T>().wrapping_add(first * width + columns.start);
+                    strided::runs(view, first, end - first, |position, len| {
+                        for step in 0..len as isize {
+                            // SAFETY: this is the part's element in a row of the task's range.
+                            unsafe { target.write(call.input::<T>(*index).offset(position + step * stride).read()) };
+                            target = target.wrapping_add(width);
+                        }
+                    });
+                });
+            }
             for row in range.start / width..range.end.div_ceil(width) {
                 for (index, view, columns) in &parts {
                     let first = row * width + columns.start;

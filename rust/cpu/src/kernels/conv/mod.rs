@@ -1,16 +1,19 @@
 //! Convolution as a matrix product. Each output position is a row, read in place or gathered as the product
 //! needs it, so the unrolled input never exists in memory.
 
+mod narrow;
+
 use std::ops::Range;
 
-use hilt_core::Result;
 use hilt_core::prim::{Conv, Product};
 use hilt_core::schedule::Launch;
+use hilt_core::{Layout, Result};
+use smallvec::SmallVec;
 
 use super::{Call, Kernel, kernel};
-use crate::gemm::{Gemm, Matrix, Operands, Rows};
+use crate::gemm::{Gemm, Matrix, Operands, Rows, Weights};
 use crate::simd::Level;
-use crate::strided::copy_run;
+use crate::strided::{self, copy_run};
 
 /// One spatial axis.
 struct Axis {
@@ -160,9 +163,37 @@ impl Rows for Patches<'_> {
     }
 }
 
+/// From this many reads of each element on, an input is first copied so that the lines of its windows are
+/// dense.
+const REREAD: usize = 8;
+
 pub(super) fn prepare(level: Level, launch: &Launch, conv: &Conv, product: &Product) -> Result<Kernel> {
+    let x = launch.inputs[0].layout.select(conv.axes());
+    let (filters, len) = (&launch.inputs[1].layout, x.len());
+    let reads =
+        (launch.output.layout.len() / filters.shape[0]).saturating_mul(filters.len() / filters.shape[0]);
+    let has_dense_lines = x.select(x.rank() - 2..x.rank()).merged().strides[..] == [1];
+    if has_dense_lines || len == 0 || reads / REREAD < len {
+        return on_layout(level, launch, conv, product, x);
+    }
+    let (inner, apart) = (on_layout(level, launch, conv, product, Layout::dense(&x.shape))?, x.merged());
+    kernel(move |call| {
+        let copy = call.scratch(len * size_of::<f32>())?;
+        // SAFETY: the ranges partition the copy, which has room for the input.
+        call.split(len, 4, |range| unsafe {
+            let target = copy.as_ptr().add(range.start * size_of::<f32>());
+            strided::read(size_of::<f32>(), call.input(0), &apart, range.start, range.len(), target);
+            Ok(())
+        })?;
+        let mut inputs = SmallVec::<[_; 8]>::from_slice(call.inputs);
+        inputs[0] = copy.as_ptr().cast_const();
+        inner(&Call { inputs: &inputs, ..*call })
+    })
+}
+
+/// The kernel for an input like `x`, whose axes are batch, space and channels.
+fn on_layout(level: Level, launch: &Launch, conv: &Conv, product: &Product, x: Layout) -> Result<Kernel> {
     let order = conv.axes();
-    let x = launch.inputs[0].layout.select(order.iter().copied());
     let out = launch.output.layout.select(order.iter().copied());
     let (filters, last) = (&launch.inputs[1].layout, order.len() - 1);
     let axis = |index: usize| Axis {
@@ -191,6 +222,10 @@ pub(super) fn prepare(level: Level, launch: &Launch, conv: &Conv, product: &Prod
     let pixels = x.select(0..last).merged();
     let is_pointwise = axes.iter().all(|axis| axis.taps == 1 && axis.step == 1) && pixels.shape[..] == [rows];
     let geometry = Geometry { axes, batch_stride: x.strides[0], channels, channel_stride, run_stride };
+    let weights = Weights::of(&launch.prim, filters);
+    if narrow::suits(level, &geometry, &weights, rows) {
+        return narrow::prepare(level, launch, product, geometry, weights, rows);
+    }
     // SAFETY: each group has its own input channels, and its own columns of the channels-last output.
     kernel(move |call| unsafe {
         let first =
