@@ -73,8 +73,12 @@ def test_exit_with_live_handles_and_busy_threads(program):
             while True:
                 sess.run(hilt.keep(square), {x: large})
 
+        def converting():
+            while True:
+                sess.run(square, {x: [[1]]})
+
         kept = [sess.put(large), sess.run(hilt.keep(square), {x: large}), stream.snapshot()]
-        for call in *ENDLESS.values(), steps:
+        for call in *ENDLESS.values(), steps, converting, converting, converting:
             threading.Thread(target=call, daemon=True).start()
         time.sleep(0.3)
         print(sess.stats().live_handles >= 2)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import sys
+import threading
+import time
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,9 +18,17 @@ from hilt.errors import UnavailableError
 _native.set_package_roots([root for root in sys.path if isinstance(root, str) and root])
 
 
+_EXIT_GRACE_SECONDS = 0.05
+
+
 @atexit.register
-def _finish_gpu_work() -> None:
-    """A driver may crash if the process ends while it works. One that is lost has nothing left to do."""
+def _prepare_to_exit() -> None:
+    # Python kills a daemon thread by unwinding it, which aborts the process if native code has called back
+    # into Python there. So such threads start no more calls, and get a moment to finish the present one.
+    _native.begin_exit()
+    if threading.active_count() > 1:
+        time.sleep(_EXIT_GRACE_SECONDS)
+    # A driver may crash if the process ends while it works. One that is lost has nothing left to do.
     with contextlib.suppress(UnavailableError):
         _native.finish_gpu_work()
 

@@ -40,9 +40,21 @@ impl From<Failure> for PyErr {
     }
 }
 
+/// The thread that is ending the interpreter.
+static EXITING: std::sync::OnceLock<std::thread::ThreadId> = std::sync::OnceLock::new();
+
+/// From now on, a call from any other thread raises `SystemExit`.
+#[pyfunction]
+pub(crate) fn begin_exit() {
+    EXITING.get_or_init(|| std::thread::current().id());
+}
+
 /// Turns a panic into an `InternalError`.
 #[inline]
 pub(crate) fn guarded<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    if EXITING.get().is_some_and(|&exiting| exiting != std::thread::current().id()) {
+        return Err(pyo3::exceptions::PySystemExit::new_err(()).into());
+    }
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let text =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());

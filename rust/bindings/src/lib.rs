@@ -33,6 +33,8 @@ mod _native {
     #[pymodule_export]
     use super::eager::{EagerBase, to_eager};
     #[pymodule_export]
+    use super::errors::begin_exit;
+    #[pymodule_export]
     use super::fetches::{Keep, keep};
     #[pymodule_export]
     use super::files::{read_arrays, read_tensors, replace_file, write_tensors};
