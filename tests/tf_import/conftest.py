@@ -4,24 +4,21 @@ import pytest
 import tf_files
 
 
-def _copied(write):
-    """A fixture with each test's own copy of what `write` makes once, which has moved since."""
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    """Saved models that have moved since. By its scope, this comes before any fixture opens a graph."""
+    folder = tmp_path_factory.mktemp("written")
+    for write in tf_files.write_checkpoint, tf_files.write_counter, tf_files.write_saved_model:
+        write(folder / write.__name__)
+    return folder.rename(folder.with_name(f"moved {folder.name}"))
 
-    @pytest.fixture(scope="session")
-    def original(tmp_path_factory):
-        folder = tmp_path_factory.mktemp("written") / "model"
-        write(folder)
-        return folder.rename(folder.with_name("moved"))
 
+def _own_copy(name):
     @pytest.fixture
-    def copy(request, tmp_path):
-        return shutil.copytree(
-            request.getfixturevalue(f"_{write.__name__}"), tmp_path / f"żółw {write.__name__}"
-        )
+    def copy(written, tmp_path):
+        return shutil.copytree(written / f"write_{name}", tmp_path / f"żółw {name}")
 
-    return original, copy
+    return copy
 
 
-_write_checkpoint, checkpoint = _copied(tf_files.write_checkpoint)
-_write_counter, counter = _copied(tf_files.write_counter)
-_write_saved_model, saved_model = _copied(tf_files.write_saved_model)
+checkpoint, counter, saved_model = map(_own_copy, ["checkpoint", "counter", "saved_model"])
