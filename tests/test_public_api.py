@@ -15,6 +15,8 @@ from hilt._cli.commands import hilt_command
 
 PINNED = Path(__file__).parent / "fixtures" / "api.txt"
 MODULES = ["hilt", "hilt.debug", "hilt.compat.v1", "hilt.onnx_backend", "hilt.ray"]
+# Only Hilt makes these, so their constructors are no promise.
+MADE_BY_HILT = {"BackendRep", "Context", "DType", "Operation", "Stream", "Tensor", "TensorHandle"}
 
 
 def signature(function):
@@ -40,7 +42,7 @@ def describe(path, value, seen):
         for name in sorted(getattr(value, "__all__", None) or (own for own in vars(value) if own[0] != "_")):
             yield from describe(f"{path}.{name}", getattr(value, name), seen)
     else:
-        yield f"{path}{signature(value)}"
+        yield path if path.rpartition(".")[2] in MADE_BY_HILT else f"{path}{signature(value)}"
         owners = [own for own in getattr(value, "__mro__", []) if own.__module__.startswith("hilt")]
         for name in sorted({name for own in owners for name in vars(own) if name[0] != "_"}):
             member = getattr(value, name)

@@ -7,10 +7,12 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pexpect
+import psutil
 import pytest
 from faults import floats_of_run, small_model, with_changed_weight
 from onnx import helper
@@ -180,7 +182,10 @@ def test_the_prompt_in_a_terminal():
         answer("\r", f"{SHOWN} (Log)", "all 0")
         answer("se\t[r\t=[3,4]\r")
         answer("cont res\t\r", "[-3. -4.]")
-        answer("half a line")
+        answer("half a line", "half a line")
+        # Python notices a signal at a prompt only while it waits for a key.
+        while psutil.Process(child.pid).status() != psutil.STATUS_SLEEPING:
+            time.sleep(0.01)
         child.sendintr()
         answer("print reslut\r", "error: ", '"result"')
         answer("unset [red]a/../b\\x1b[2J \t\r")

@@ -170,3 +170,9 @@ def test_static_shape_errors_come_at_construction(case):
     for module, error in [(tf, ValueError), (hilt, hilt.errors.InvalidArgumentError)]:
         with pytest.raises(error):
             build(module, case.fn, case.inputs, STATIC)
+
+
+def test_an_attribute_is_not_taken_for_an_equal_one_of_another_type():
+    assert hilt.stack([V, V], 1).shape == (3, 2)
+    with pytest.raises(ValueError, match="axis"):
+        hilt.stack([V, V], 1.0)

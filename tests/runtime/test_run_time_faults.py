@@ -86,6 +86,63 @@ def test_exit_with_live_handles_and_busy_threads(program):
     assert lines == ["True"]
 
 
+@pytest.mark.parametrize(
+    "call", ["h.resource_handle", "h.to_numpy_array()", "h.handle", "h.dtype", "read()", "one + [1]"]
+)
+def test_exit_while_native_code_calls_python(program, call):
+    lines = program(f"""
+        def repeat():
+            while True:
+                {call}
+
+        with graph.as_default():
+            variable = hilt.Variable(1.0)
+        sess.run(variable.initializer)
+        h, one, read = sess.put(large), hilt.constant([1]), lambda: sess.make_callable(variable)
+        for _ in range(4):
+            threading.Thread(target=repeat, daemon=True).start()
+        time.sleep(0.1)
+        print("ending")
+    """)
+    assert lines == ["ending"]
+
+
+def test_a_fork_leaves_no_lock_held_in_the_child(program):
+    lines = program("""
+        with graph.as_default():
+            queue = hilt.FIFOQueue(1, hilt.float32)
+            body = lambda i: [i + queue.size()]
+            locking = hilt.while_loop(lambda i: i >= 0, body, [hilt.constant(1)])
+            size = queue.size()
+        for call in lambda: sess.run(locking), ENDLESS["scan"]:
+            threading.Thread(target=call, daemon=True).start()
+        time.sleep(0.2)
+        for _ in range(30):
+            if not os.fork():
+                signal.alarm(20)
+                os._exit(int(sess.run(size) + np.ravel(stream.step({count: 3}))[0]))
+            if (status := os.waitstatus_to_exitcode(os.wait()[1])) != 3:
+                break
+        print(status)
+    """)
+    assert lines == ["3"]
+
+
+def test_ctrl_c_ends_the_wait_for_a_stream_that_another_thread_has(program):
+    lines = program("""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=ENDLESS["scan"], daemon=True).start()
+        time.sleep(0.5)
+        try:
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            while True:
+                stream.step({count: 1})
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    assert lines == ["interrupted"]
+
+
 def test_forked_workers_use_the_parents_session_while_it_is_busy(program):
     lines = program("""
         def work(scale):

@@ -21,9 +21,9 @@ def attempt(call, *arguments, **options):
         return type(error).__name__
 
 
-def transcript(program, tf):
+def transcript(program, tf, **options):
     """What `program(tf, sess)` yields."""
-    config = tf.ConfigProto(operation_timeout_in_ms=20_000)
+    config = tf.ConfigProto(operation_timeout_in_ms=20_000, **options)
     with tf.Graph().as_default(), tf.Session(config=config) as sess:
         return list(program(tf, sess))
 
@@ -43,7 +43,7 @@ def assert_same(actual, expected, rtol=0, where="result"):
         np.testing.assert_array_equal(actual, expected, message, strict=True)
 
 
-def check(program, rtol=0):
-    expected = transcript(program, REAL)
+def check(program, rtol=0, **tensorflow_options):
+    expected = transcript(program, REAL, **tensorflow_options)
     assert expected
     assert_same(transcript(program, v1), expected, rtol)

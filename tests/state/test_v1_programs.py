@@ -118,8 +118,12 @@ EITHER = [
 ]
 
 
+# On several threads, TensorFlow's `initialized_value` races with the variable's own initialiser.
+check_in_order = partial(check, inter_op_parallelism_threads=-1)
+
+
 def check_with(program, use_resource):
-    check(lambda tf, sess: program(tf, sess, partial(tf.Variable, use_resource=use_resource)), rtol=1e-5)
+    check_in_order(lambda tf, sess: program(tf, sess, partial(tf.Variable, use_resource=use_resource)), 1e-5)
 
 
 # In TensorFlow 2, only reference variables have `initialized_value`, and only others change in control flow.
@@ -147,4 +151,4 @@ def assigned_through_a_tensor(tf, sess):
 
 @pytest.mark.parametrize("program", [fetched_with_its_update, assigned_through_a_tensor])
 def test_what_only_reference_variables_do(program):
-    check(program)
+    check_in_order(program)

@@ -7,14 +7,10 @@ from typing import Any
 from hilt._gradients.backprop import Gradients, backprop, is_differentiable, seeds_for, with_unconnected
 from hilt._gradients.steps import branches_around, origin, walk_outward
 from hilt._gradients.tape import checked_source
-from hilt._graph import defaults
+from hilt._graph import defaults, nests
 from hilt._graph.building import convert_to_tensor, op, refuse
 from hilt._graph.tensor import GraphTensor
 from hilt.errors import _unsupported
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 @op
@@ -39,11 +35,11 @@ def gradients(
     if graph is None:
         raise RuntimeError("gradients needs a graph or a traced function: for eager code, use GradientTape")
     with graph.name_scope(name or "gradients"):
-        targets = [convert_to_tensor(y) for y in _as_list(ys)]
-        sources = [origin(checked_source(x)) for x in _as_list(xs)]
+        targets = [convert_to_tensor(y) for y in nests.as_list(ys)]
+        sources = [origin(checked_source(x)) for x in nests.as_list(xs)]
         stops = {
             origin(checked_source(x))._key
-            for x in ([] if stop_gradients is None else _as_list(stop_gradients))
+            for x in ([] if stop_gradients is None else nests.as_list(stop_gradients))
         }
         steps, hidden = walk_outward(targets)
         for x in filter(is_differentiable, hidden + sources):
@@ -52,5 +48,9 @@ def gradients(
             ):
                 raise _unsupported(f"a gradient from outside the branch that {x.name!r} is in")
         listed = isinstance(ys, list | tuple) or (isinstance(grad_ys, list | tuple) and len(grad_ys) == 1)
-        seeds = seeds_for(targets, None if grad_ys is None else _as_list(grad_ys) if listed else [grad_ys])
-        return with_unconnected(backprop(steps, seeds, sources, stops), _as_list(xs), unconnected_gradients)
+        seeds = seeds_for(
+            targets, None if grad_ys is None else nests.as_list(grad_ys) if listed else [grad_ys]
+        )
+        return with_unconnected(
+            backprop(steps, seeds, sources, stops), nests.as_list(xs), unconnected_gradients
+        )

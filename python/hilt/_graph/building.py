@@ -93,18 +93,18 @@ def native_types(types: Iterable[Typed]) -> tuple[_native.Declared, ...]:
     return tuple((dtype.as_datatype_enum, shape._native()) for dtype, shape in types)
 
 
-@functools.lru_cache(maxsize=1024)
-def _bind(op_type: str, attrs: tuple[tuple[str, Any], ...]) -> _native.Op:
+@functools.lru_cache(maxsize=1024, typed=True)
+def _bind(op_type: str, /, **attrs: Any) -> _native.Op:
     try:
-        return _native.Op(op_type, dict(attrs))
+        return _native.Op(op_type, attrs)
     except OverflowError:
         raise _invalid(f"{op_type}: an argument does not fit 64 bits") from None
 
 
 def bind(op_type: str, **attrs: Any) -> _native.Op:
     """Returns an op with its attributes, less those of `None`. It keeps the plans of its eager runs."""
-    given = [(key, tuple(value) if type(value) is list else value) for key, value in attrs.items()]
-    return _bind(op_type, tuple(item for item in given if item[1] is not None))
+    given = {key: tuple(own) if type(own) is list else own for key, own in attrs.items() if own is not None}
+    return _bind(op_type, **given)
 
 
 class Applied(NamedTuple):
@@ -139,7 +139,7 @@ def execute(
 
 def apply_all(op_type: str, inputs: Sequence[TensorLike], name: str | None = None, **attrs: Any) -> Applied:
     """Runs or adds the op `op_type`."""
-    return execute(bind(op_type, **attrs) if attrs else _bind(op_type, ()), inputs, name)
+    return execute(bind(op_type, **attrs) if attrs else _bind(op_type), inputs, name)
 
 
 def apply(op_type: str, inputs: Sequence[TensorLike], name: str | None = None, **attrs: Any) -> Tensor:

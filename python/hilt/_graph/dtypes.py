@@ -12,7 +12,10 @@ DTypeLike: TypeAlias = "DType | str | int | type | np.dtype[Any]"
 
 
 class DType:
-    """The type of a tensor's elements, such as `hilt.float32`. It equals its name and its numpy dtype."""
+    """The type of a tensor's elements, such as `hilt.float32`. It equals its name and its numpy dtype.
+
+    Get one from `as_dtype`: the constructor is private.
+    """
 
     __slots__ = ("_code", "_name", "_size")
 

@@ -203,7 +203,7 @@ class Graph(_native.GraphBase):
 
 
 class Operation(_native.NodeBase):
-    """One node of a graph. Fetching it runs it and gives `None`."""
+    """One node of a graph, which an op has added. Fetching it runs it and gives `None`."""
 
     def __init__(self, graph: Graph, node: int) -> None:
         self._graph, self._number = graph, node

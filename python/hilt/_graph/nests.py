@@ -8,6 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 
+def as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def leaves(nest: Any) -> Iterator[Any]:
     if isinstance(nest, dict):
         nest = [nest[key] for key in sorted(nest)]

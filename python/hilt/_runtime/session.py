@@ -23,8 +23,7 @@ _EXIT_GRACE_SECONDS = 0.05
 
 @atexit.register
 def _prepare_to_exit() -> None:
-    # Python kills a daemon thread by unwinding it, which aborts the process if native code has called back
-    # into Python there. So such threads start no more calls, and get a moment to finish the present one.
+    # Daemon threads start no more calls, and get a moment to finish the present one.
     _native.begin_exit()
     if threading.active_count() > 1:
         time.sleep(_EXIT_GRACE_SECONDS)

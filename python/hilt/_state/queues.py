@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hilt._graph import defaults
+from hilt._graph import defaults, nests
 from hilt._graph.building import TensorLike, apply, apply_all, convert_to_tensor, native_types, op
 from hilt._graph.dtypes import DType, as_dtype
 from hilt._graph.graph import name_scope
@@ -13,10 +13,6 @@ from hilt._graph.shapes import TensorShape
 from hilt._graph.tensor import Operand, Tensor
 from hilt._state.resources import Resource, making
 from hilt.errors import _invalid
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _shapes(given: Any, count: int) -> list[TensorShape]:
@@ -48,9 +44,9 @@ class FIFOQueue(Resource):
         shared_name: str | None = None,
         name: str = "fifo_queue",
     ) -> None:
-        self._dtypes = [as_dtype(dtype) for dtype in _as_list(dtypes)]
+        self._dtypes = [as_dtype(dtype) for dtype in nests.as_list(dtypes)]
         self._shapes = _shapes(shapes, len(self._dtypes))
-        self._names = None if names is None else _as_list(names)
+        self._names = None if names is None else nests.as_list(names)
         if self._names is not None and not len(self._names) == len(set(self._names)) == len(self._dtypes):
             raise _invalid(
                 f"expected {len(self._dtypes)} different names, one for each dtype, but got {names}"
@@ -93,7 +89,7 @@ class FIFOQueue(Resource):
                 )
                 raise _invalid(f"an element of queue {self._name!r} is {expected}")
             vals = [vals[key] for key in self._names or []]
-        if len(values := _as_list(vals)) != len(self._dtypes):
+        if len(values := nests.as_list(vals)) != len(self._dtypes):
             raise _invalid(f"queue {self._name!r} has {len(self._dtypes)} components, but got {len(values)}")
         tensors = [convert_to_tensor(*pair) for pair in zip(values, self._dtypes, strict=True)]
         # Eagerly, the queue itself checks the same.

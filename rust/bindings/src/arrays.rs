@@ -12,6 +12,7 @@ use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::Outcome;
 use crate::handle;
+use crate::process;
 
 /// Below this many bytes, a copy into numpy's own cached memory is faster than handing a buffer over.
 const COPIED: usize = 512;
@@ -26,7 +27,7 @@ pub(crate) fn dtype_of(code: i32) -> Outcome<DType> {
 
 /// The `hilt.DType`.
 pub(crate) fn python_dtype(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyAny>> {
-    py.import("hilt._graph.dtypes")?.call_method1("from_code", (dtype.code(),))
+    process::module(py, "hilt._graph.dtypes")?.call_method1("from_code", (dtype.code(),))
 }
 
 #[inline]
@@ -88,6 +89,9 @@ pub(crate) fn from_prepared(value: &Bound<'_, PyAny>, dtype: DType) -> Outcome<T
 }
 
 /// An array over `data`, or over new memory if that is null.
+///
+/// # Safety
+/// `data` must be null, or hold the dense `tensor` for as long as the array lives.
 unsafe fn new_array<'py>(
     py: Python<'py>,
     tensor: &Tensor,
@@ -178,5 +182,5 @@ pub(crate) fn array_protocol<'py>(
     let array = if objects { to_array(py, tensor)? } else { view(py, tensor, false)? };
     let options = PyDict::new(py);
     options.set_item("copy", copy)?;
-    Ok(py.import("numpy")?.call_method("array", (array, dtype), Some(&options))?)
+    Ok(process::module(py, "numpy")?.call_method("array", (array, dtype), Some(&options))?)
 }

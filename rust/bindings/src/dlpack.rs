@@ -12,6 +12,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
 use crate::errors::Outcome;
+use crate::process;
 
 fn data_type(dtype: DType) -> Option<DLDataType> {
     let code = match dtype {
@@ -65,7 +66,7 @@ pub(crate) fn export<'py>(
     }
     let tensor = match (leaves_gpu, copied) {
         (true, _) => download()?,
-        (_, true) => py.detach(|| tensor.copy())?,
+        (_, true) => process::detach(py, || tensor.copy())?,
         _ => tensor,
     };
     let address = if device == DLDevice::CPU {
@@ -150,5 +151,5 @@ pub(crate) fn import(value: &Bound<'_, PyAny>) -> Outcome<Option<Tensor>> {
     let first = (given.data_ptr() as u64).wrapping_add(given.byte_offset());
     // SAFETY: the producer vouches for its view, has made the stream wait, and is held until the copy is
     // done.
-    Ok(Some(py.detach(|| unsafe { hilt_gpu::cuda::import(device, first, dtype, &layout) })?))
+    Ok(Some(process::detach(py, || unsafe { hilt_gpu::cuda::import(device, first, dtype, &layout) })?))
 }

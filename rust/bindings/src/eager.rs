@@ -117,8 +117,7 @@ impl Binary {
     ) -> Answer<'py> {
         let (py, scope, x) = (own.py(), Scope::current(), own.get().value()?);
         let in_python = || {
-            Ok(py
-                .import("hilt")?
+            Ok(crate::process::module(py, "hilt")?
                 .getattr("Tensor")?
                 .call_method1(self.1[usize::from(reflected)], (own, other))?)
         };

@@ -5,6 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use hilt_core::{Error, error};
 use pyo3::prelude::*;
 
+use crate::process;
+
 /// Either side's error, so that `?` works on both.
 pub(crate) enum Failure {
     Hilt(Error),
@@ -33,28 +35,17 @@ impl From<Failure> for PyErr {
         };
         Python::attach(|py| {
             let arguments = (format!("{:?}", error.kind()), error.to_string());
-            let made =
-                py.import("hilt.errors").and_then(|errors| errors.call_method1("_from_native", arguments));
+            let made = process::module(py, "hilt.errors")
+                .and_then(|errors| errors.call_method1("_from_native", arguments));
             made.map_or_else(|failure| failure, PyErr::from_value)
         })
     }
 }
 
-/// The thread that is ending the interpreter.
-static EXITING: std::sync::OnceLock<std::thread::ThreadId> = std::sync::OnceLock::new();
-
-/// From now on, a call from any other thread raises `SystemExit`.
-#[pyfunction]
-pub(crate) fn begin_exit() {
-    EXITING.get_or_init(|| std::thread::current().id());
-}
-
 /// Turns a panic into an `InternalError`.
 #[inline]
 pub(crate) fn guarded<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-    if EXITING.get().is_some_and(|&exiting| exiting != std::thread::current().id()) {
-        return Err(pyo3::exceptions::PySystemExit::new_err(()).into());
-    }
+    process::check_exit()?;
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let text =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());

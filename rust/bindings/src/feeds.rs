@@ -13,7 +13,7 @@ use crate::eager::EagerBase;
 use crate::errors::{Failure, Outcome};
 use crate::graph::GraphBase;
 use crate::handle::PyHandle;
-use crate::{arrays, dlpack};
+use crate::{arrays, dlpack, process};
 
 pub(crate) type Feeds = SmallVec<[Feed; 4]>;
 
@@ -120,14 +120,14 @@ fn sequence(items: &Bound<'_, PyAny>, nests: bool) -> Outcome<Tensor> {
 
 /// Everything else is first put in order by Python.
 fn prepare(value: &Bound<'_, PyAny>, dtype: Option<DType>) -> Outcome<Feed> {
-    let values = value.py().import("hilt._runtime.feeds")?;
+    let values = process::module(value.py(), "hilt._runtime.feeds")?;
     let (value, code): (Bound<'_, PyAny>, i32) =
         values.call_method1("prepare", (value, dtype.map(DType::code)))?.extract()?;
     let resource =
-        if let Ok(problem) = value.cast::<PyString>().map_err(PyErr::from).and_then(|text| text.to_str()) {
+        if let Ok(text) = value.cast::<PyString>().map_err(PyErr::from).and_then(|text| text.to_str()) {
             match code {
-                0 => return Err(error!(InvalidType, "{problem}").into()),
-                _ => problem.parse::<HandleName>()?.to_resource(),
+                0 => return Err(error!(InvalidType, "{text}").into()),
+                _ => text.parse::<HandleName>()?.to_resource(),
             }
         } else if let Ok(bytes) = value.cast::<PyBytes>() {
             ResourceHandle::from_bytes(bytes.as_bytes())?

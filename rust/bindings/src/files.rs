@@ -13,6 +13,7 @@ use crate::context::Scope;
 use crate::eager::{EagerBase, wrap_all};
 use crate::errors::{Outcome, guarded};
 use crate::handle::PyHandle;
+use crate::process;
 
 /// `tensors` are eager ones, or handles.
 #[pyfunction]
@@ -29,7 +30,7 @@ pub(crate) fn write_tensors(
     };
     let values = tensors.iter().map(download).collect::<Outcome<Vec<Tensor>>>()?;
     let named: Vec<_> = names.into_iter().zip(values).collect();
-    guarded(|| Ok(py.detach(|| tensor_file::write(&path, &named, notes))?))
+    guarded(|| Ok(process::detach(py, || tensor_file::write(&path, &named, notes))?))
 }
 
 /// Those called `names` as eager tensors, and the names of all.
@@ -42,7 +43,8 @@ pub(crate) fn read_tensors(
     guarded(|| {
         let scope = Scope::current();
         let upload = |tensor| Value::new(scope.context()?, Feed::Host(tensor), scope.device, false);
-        let Contents { tensors, present, .. } = py.detach(|| tensor_file::read(&path, Some(&names)))?;
+        let Contents { tensors, present, .. } =
+            process::detach(py, || tensor_file::read(&path, Some(&names)))?;
         Ok((wrap_all(py, tensors.into_iter().map(upload).collect::<Result<Vec<_>>>()?)?, present))
     })
 }
@@ -54,7 +56,7 @@ pub(crate) fn read_arrays(
     path: PathBuf,
 ) -> Outcome<(Vec<String>, Vec<Bound<'_, PyAny>>, Notes)> {
     guarded(|| {
-        let Contents { tensors, present, notes } = py.detach(|| tensor_file::read(&path, None))?;
+        let Contents { tensors, present, notes } = process::detach(py, || tensor_file::read(&path, None))?;
         Ok((
             present,
             tensors.into_iter().map(|tensor| arrays::to_array(py, tensor)).collect::<Outcome<_>>()?,

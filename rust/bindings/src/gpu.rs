@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 
 use crate::errors::Outcome;
+use crate::process;
 use crate::running;
 
 #[pyfunction]
@@ -25,5 +26,5 @@ pub(crate) fn gpu_kernels() -> Vec<String> {
 
 #[pyfunction]
 pub(crate) fn compile_cuda(py: Python<'_>, kernels: &str, architecture: u32) -> Outcome<Vec<u8>> {
-    Ok(py.detach(|| hilt_gpu::cuda::compile(kernels, architecture))?)
+    Ok(process::detach(py, || hilt_gpu::cuda::compile(kernels, architecture))?)
 }

@@ -11,6 +11,7 @@ use pyo3::types::PyString;
 
 use crate::errors::{Outcome, guarded};
 use crate::op::{self, Declared, PyOp};
+use crate::process;
 
 /// A node's number and an output's.
 pub(crate) type Position = (u32, u32);
@@ -44,10 +45,10 @@ impl GraphBase {
             (&tensor.get().0, Target::Tensor(tensor.get().1))
         } else if let Ok(node) = value.cast::<NodeBase>() {
             (&node.get().0, Target::Node(node.get().1))
-        } else if let Some(element) = value.getattr_opt(pyo3::intern!(value.py(), "_graph_element"))? {
-            return self.target(&element);
         } else {
-            return Ok(None);
+            process::check_exit()?;
+            let element = value.getattr_opt(pyo3::intern!(value.py(), "_graph_element"))?;
+            return element.map_or(Ok(None), |element| self.target(&element));
         };
         ensure!(Arc::ptr_eq(graph, &self.0), "{value:?} is from another graph");
         Ok(Some(target))
@@ -258,8 +259,7 @@ impl TensorBase {
     }
 
     fn _declared(&self) -> Declared {
-        let fact = self.0.fact(self.1);
-        (fact.dtype.code(), fact.dims.map(|dims| dims.to_vec()))
+        op::declared(&self.0.fact(self.1))
     }
 }
 

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
 use crate::errors::Outcome;
-use crate::{arrays, dlpack, running};
+use crate::{arrays, dlpack, process, running};
 
 /// A tensor that stays in its session. Feed it in place of a value, and nothing is copied.
 ///
@@ -18,7 +18,7 @@ use crate::{arrays, dlpack, running};
 pub(crate) struct PyHandle(pub TensorHandle);
 
 fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("hilt._runtime.handles")
+    process::module(py, "hilt._runtime.handles")
 }
 
 fn python_resource<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
@@ -81,7 +81,7 @@ impl PyHandle {
 
     /// Returns a new handle to the same value on `device`. This one stays valid.
     fn to(&self, py: Python<'_>, device: &str) -> Outcome<PyHandle> {
-        Ok(PyHandle(py.detach(|| self.0.to(device.parse()?))?))
+        Ok(PyHandle(process::detach(py, || self.0.to(device.parse()?))?))
     }
 
     /// The type of the elements.

@@ -17,9 +17,11 @@ mod handle;
 mod models;
 mod op;
 mod partial;
+mod process;
 mod running;
 mod session;
 mod stream;
+mod turns;
 
 use pyo3::prelude::*;
 
@@ -32,8 +34,6 @@ mod _native {
     use super::debug::PyStepper;
     #[pymodule_export]
     use super::eager::{EagerBase, to_eager};
-    #[pymodule_export]
-    use super::errors::begin_exit;
     #[pymodule_export]
     use super::fetches::{Keep, keep};
     #[pymodule_export]
@@ -54,6 +54,8 @@ mod _native {
     use super::op::PyOp;
     #[pymodule_export]
     use super::partial::PyPartialRun;
+    #[pymodule_export]
+    use super::process::begin_exit;
     #[pymodule_export]
     use super::session::{PyCallable, SessionBase, describe_devices, list_devices};
     #[pymodule_export]

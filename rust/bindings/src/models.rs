@@ -14,7 +14,8 @@ use pyo3::types::PyBytes;
 
 use crate::errors::{Outcome, guarded};
 use crate::graph::{GraphBase, Position, PySite, position};
-use crate::op::{Declared, PyOp};
+use crate::op::{Declared, PyOp, declared};
+use crate::process;
 
 type Names = BTreeMap<String, String>;
 /// Its name, op, inputs and device.
@@ -34,7 +35,7 @@ impl PyImported {
 
     fn variables(&self) -> Vec<Variable> {
         let describe = |own: &tensorflow::Variable| {
-            let holds = (own.holds.dtype.code(), own.holds.dims.as_ref().map(|dims| dims.to_vec()));
+            let holds = declared(&own.holds);
             let key = own.key.clone().map(|key| (key.name, key.slice));
             (position(own.handle), own.node.0, holds, key, own.set_on_load.map(|id| id.0))
         };
@@ -70,10 +71,10 @@ pub(crate) fn load_model(
     guarded(|| {
         let model = if let Ok(bytes) = source.cast::<PyBytes>() {
             let bytes = bytes.as_bytes();
-            source.py().detach(|| hilt_import::load_bytes(bytes.to_vec()))?
+            process::detach(source.py(), || hilt_import::load_bytes(bytes.to_vec()))?
         } else {
             let path: PathBuf = source.extract()?;
-            source.py().detach(|| hilt_import::load_file(&path))?
+            process::detach(source.py(), || hilt_import::load_file(&path))?
         };
         let ends = [model.inputs, model.outputs].map(|ids| ids.into_iter().map(position).collect());
         Ok((GraphBase(Arc::new(model.graph)), ends, model.tensorflow.map(PyImported)))
@@ -101,7 +102,10 @@ pub(crate) fn import_graph(
             }
         };
         let checkpoint = definition.checkpoint().map(PathBuf::from);
-        Ok((PyImported(source.py().detach(|| definition.import(&graph.0, site, &given))?), checkpoint))
+        Ok((
+            PyImported(process::detach(source.py(), || definition.import(&graph.0, site, &given))?),
+            checkpoint,
+        ))
     })
 }
 
@@ -129,14 +133,11 @@ pub(crate) fn read_checkpoint(
         let restore = |(name, slice)| {
             let (fact, fetch) = bundle.find(&Key { name, slice })?;
             let op = Op::Effect(Effect::new(Action::Restore(fetch()?), []));
-            Ok((
-                PyOp::of("RestoreVariableOp", op, Vec::new()),
-                (fact.dtype.code(), fact.dims.map(|dims| dims.to_vec())),
-            ))
+            Ok((PyOp::of("RestoreVariableOp", op, Vec::new()), declared(&fact)))
         };
         keys.into_iter().map(restore).collect::<Result<_>>()
     };
-    guarded(|| Ok(py.detach(read)?))
+    guarded(|| Ok(process::detach(py, read)?))
 }
 
 #[pyfunction]

@@ -17,6 +17,10 @@ use crate::function::PyFunction;
 /// A dtype number, and the sizes if the rank is known.
 pub(crate) type Declared = (i32, Option<Vec<i64>>);
 
+pub(crate) fn declared(fact: &Fact) -> Declared {
+    (fact.dtype.code(), fact.dims.as_ref().map(|dims| dims.to_vec()))
+}
+
 pub(crate) fn facts(declared: Vec<Declared>) -> Outcome<Vec<Fact>> {
     let fact = |(code, dims): Declared| Ok(Fact::declared(arrays::dtype_of(code)?, dims.map(Into::into))?);
     declared.into_iter().map(fact).collect()

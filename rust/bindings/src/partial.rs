@@ -42,7 +42,7 @@ impl PyPartialRun {
         guarded(|| {
             let (py, SessionBase { session, graph }) = (fetches.py(), self.session.get());
             let ((nesting, flat), given) = (Nesting::read(graph, fetches)?, FeedDict::new(graph, feed_dict)?);
-            let values = feeds::convert_all(&*session.callable(&[], &given.ids)?, &given.values)?;
+            let values = feeds::convert_all(&session.feeder(&given.ids)?, &given.values)?;
             let feeds = given.ids.into_iter().zip(values).collect();
             let results = running::run(py, session.context(), false, running::timeout(timeout)?, |watch| {
                 let busy =

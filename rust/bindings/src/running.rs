@@ -11,6 +11,7 @@ use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 
 use crate::errors::Outcome;
+use crate::process;
 
 pub(crate) fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
     ensure!(
@@ -25,7 +26,7 @@ pub(crate) fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
 fn interruptible<T>(work: impl FnOnce(&(dyn Fn() -> Result<()> + Sync)) -> Result<T>) -> Outcome<T> {
     let raised = OnceLock::new();
     let poll = || {
-        Python::attach(|py| py.check_signals()).map_err(|signal| {
+        process::check_signals().map_err(|signal| {
             _ = raised.set(signal);
             error!(Cancelled, "interrupted")
         })
@@ -49,7 +50,7 @@ pub(crate) fn run<T: Send>(
                 .watch(timeout, Some(poll))
                 .parking(&|time| py.detach(|| std::thread::park_timeout(time))),
         ),
-        false => py.detach(|| work(&context.watch(timeout, Some(poll)))),
+        false => process::detach(py, || work(&context.watch(timeout, Some(poll)))),
     })?;
     if context.has_gpu() {
         warn_of_fallbacks(py, context)?;
@@ -67,7 +68,7 @@ fn warn_of_fallbacks(py: Python<'_>, context: &Context) -> PyResult<()> {
 
 /// Waits for a GPU outside any run.
 pub(crate) fn wait<T: Send>(py: Python<'_>, work: impl FnOnce(&Watch) -> Result<T> + Send) -> Outcome<T> {
-    interruptible(|poll| py.detach(|| work(&Watch::new(&AtomicBool::new(false), None, Some(poll)))))
+    interruptible(|poll| process::detach(py, || work(&Watch::new(&AtomicBool::new(false), None, Some(poll)))))
 }
 
 /// Brings `tensor` to the host with `download`.
@@ -87,5 +88,5 @@ pub(crate) fn upload<T: Send>(
     context: &Context,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
-    if context.has_gpu() { py.detach(work) } else { work() }
+    if context.has_gpu() { process::detach(py, work) } else { work() }
 }

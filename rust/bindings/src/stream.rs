@@ -1,13 +1,11 @@
 //! `hilt.Stream` and `hilt.Snapshot`.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::ThreadId;
+use std::sync::{Arc, Mutex};
 
-use hilt_core::ensure;
+use hilt_core::lock;
 use hilt_graph::TensorId;
 use hilt_runtime::{Session, Snapshot, Stream};
 use pyo3::prelude::*;
-use pyo3::sync::MutexExt;
 use pyo3::types::{PyBytes, PyDict, PyType};
 
 use crate::errors::{Outcome, guarded};
@@ -16,6 +14,7 @@ use crate::fetches::Nesting;
 use crate::graph::GraphBase;
 use crate::handle::PyHandle;
 use crate::running;
+use crate::turns::Turns;
 
 struct Shared {
     session: Session,
@@ -32,21 +31,7 @@ pub(crate) struct PyStream {
     /// Held only for moments, and never while Python code runs.
     stream: Mutex<Stream>,
     /// Held for the whole of a call that changes the state.
-    turn: Mutex<()>,
-    turn_of: Mutex<Option<ThreadId>>,
-}
-
-/// Ends a turn.
-struct Turn<'a>(&'a PyStream, #[allow(dead_code, reason = "it is only held")] MutexGuard<'a, ()>);
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        *lock(&self.0.turn_of) = None;
-    }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    turns: Turns,
 }
 
 impl PyStream {
@@ -62,26 +47,19 @@ impl PyStream {
         let outputs =
             state.values.iter().map(|output| graph.tensor_id(output)).collect::<Outcome<Vec<_>>>()?;
         let pairs: Vec<(TensorId, TensorId)> = state.ids.into_iter().zip(outputs).collect();
-        let values = feeds::convert_all(&*session.callable(&[], &initial.ids)?, &initial.values)?;
+        let values = feeds::convert_all(&session.feeder(&initial.ids)?, &initial.values)?;
         let stream = Stream::new(session, &flat, &pairs, initial.ids.into_iter().zip(values).collect())?;
         Ok(PyStream::wrap(Arc::new(Shared { session: session.clone(), graph, nesting }), stream))
     }
 
     fn wrap(shared: Arc<Shared>, stream: Stream) -> Self {
-        PyStream { shared, stream: Mutex::new(stream), turn: Mutex::default(), turn_of: Mutex::default() }
+        PyStream { shared, stream: Mutex::new(stream), turns: Turns::default() }
     }
 
     /// Changes a fork of the stream, and keeps it if that succeeds. Meanwhile the old state can be read, by a
     /// signal handler too.
     fn change<T>(&self, py: Python<'_>, change: impl FnOnce(&mut Stream) -> Outcome<T>) -> Outcome<T> {
-        let thread = Some(std::thread::current().id());
-        ensure!(
-            *lock(&self.turn_of) != thread,
-            FailedPrecondition,
-            "a stream cannot be changed from within one of its own calls"
-        );
-        let _turn = Turn(self, self.turn.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner));
-        *lock(&self.turn_of) = thread;
+        let _turn = self.turns.take(py)?;
         let mut next = lock(&self.stream).fork()?;
         let result = guarded(|| change(&mut next))?;
         std::mem::swap(&mut *lock(&self.stream), &mut next);

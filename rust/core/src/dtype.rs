@@ -64,6 +64,17 @@ impl DType {
         matches!(self, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
     }
 
+    /// The largest finite number of a float type.
+    pub fn largest_float(self) -> Option<f64> {
+        match self {
+            DType::F16 => Some(half::f16::MAX.into()),
+            DType::BF16 => Some(half::bf16::MAX.into()),
+            DType::F32 => Some(f32::MAX.into()),
+            DType::F64 => Some(f64::MAX),
+            _ => None,
+        }
+    }
+
     /// Whether this is a 16-bit float, which sums and products accumulate in `float32`.
     pub fn is_half(self) -> bool {
         matches!(self, DType::F16 | DType::BF16)

@@ -1,5 +1,5 @@
 //! What every other Hilt crate shares: tensors, the primitives that all ops are written in, and the
-//! interface of a back end. `unsafe` is confined to the allocator and the fork hook.
+//! interface of a back end. `unsafe` is confined to tensors' memory and the fork hook.
 
 mod backend;
 mod buffer;
@@ -27,6 +27,7 @@ pub use layout::{Layout, MAX_RANK, Shape, Strides, checked_len};
 pub use list::List;
 pub use pool::{Pool, Recycler};
 pub use prim::Prim;
+pub use process::lock;
 pub use tensor::{Tensor, Tensors, WeakTensor};
 pub use traffic::{Counter, Traffic};
 pub use watch::Watch;

@@ -2,9 +2,9 @@
 
 use std::any::Any;
 use std::borrow::Cow;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::{DType, Element, Object, Result, Tensor, error};
+use crate::{DType, Element, Object, Result, Tensor, error, lock};
 
 /// A list never changes. Those that grew out of one another share their items, so a loop appends in constant
 /// time.
@@ -45,7 +45,7 @@ impl List {
     }
 
     fn lock(&self) -> MutexGuard<'_, Vec<Tensor>> {
-        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.shared)
     }
 
     /// The number of items.

@@ -2,9 +2,9 @@
 
 use std::alloc;
 use std::ptr::NonNull;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
-use crate::{Result, error};
+use crate::{Result, error, lock};
 
 /// A cache line, and the widest SIMD register.
 const ALIGNMENT: usize = 64;
@@ -80,7 +80,7 @@ impl<B> Recycler<B> {
     }
 
     fn cache(&self) -> MutexGuard<'_, Cache<B>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// A block of at least `bytes`: a kept one, or else one that `allocate` makes of the size that it is

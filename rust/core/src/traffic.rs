@@ -1,8 +1,10 @@
 //! Counting what moves between the host and devices.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
+
+use crate::lock;
 
 /// A total that many threads add to. Every function that copies to or from a device takes one.
 #[derive(Default)]
@@ -39,7 +41,7 @@ impl Traffic {
     /// Counts an op that ran on the CPU because of `cause`.
     pub fn fall_back(&self, cause: &str) {
         self.fallbacks.add(1);
-        let (causes, _) = &mut *self.causes.lock().unwrap_or_else(PoisonError::into_inner);
+        let (causes, _) = &mut *lock(&self.causes);
         if !causes.iter().any(|known| known == cause) {
             causes.push(cause.into());
         }
@@ -53,7 +55,7 @@ impl Traffic {
 
     /// The causes of fallbacks that no earlier call has returned.
     pub fn new_causes(&self) -> Vec<String> {
-        let (causes, reported) = &mut *self.causes.lock().unwrap_or_else(PoisonError::into_inner);
+        let (causes, reported) = &mut *lock(&self.causes);
         causes[std::mem::replace(reported, causes.len())..].to_vec()
     }
 }

@@ -22,6 +22,9 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
+    /// The cost after which a run looks whether it must stop: about a millisecond.
+    pub const CHECK_EVERY: usize = 1 << 22;
+
     /// Stops once `closed` is set, `timeout` has passed, or `poll` fails.
     pub fn new(
         closed: &'a AtomicBool,

@@ -7,7 +7,7 @@ use hilt_core::schedule::{Operand, Schedule, Scheduler};
 use hilt_core::{Backend, Counter, Executable, Pool, Prim, Result, Tensor, Traffic, Watch};
 
 use crate::executable::Prepared;
-use crate::{Level, gemm, host, threads, update};
+use crate::{Level, gemm, host, update};
 
 /// Runs kernels on the host. Clones share one pool of memory; all share the process's worker threads.
 #[derive(Clone)]
@@ -20,7 +20,7 @@ pub struct Cpu {
 impl Cpu {
     /// Uses `level`, and at most `threads` threads; by default, one for each core that the process may use.
     pub fn new(level: Level, threads: Option<usize>) -> Cpu {
-        let threads = threads.unwrap_or(usize::MAX).clamp(1, threads::cores());
+        let threads = threads.unwrap_or(usize::MAX).clamp(1, hilt_core::process::cores());
         Cpu { level, threads, pool: Some(Arc::default()) }
     }
 

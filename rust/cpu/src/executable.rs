@@ -16,9 +16,6 @@ use crate::kernels::{self, Call, Kernel};
 #[repr(align(64))]
 struct StackArena(MaybeUninit<[u8; 32 << 10]>);
 
-/// The cost after which a run looks whether it must stop: about a millisecond.
-const CHECK_EVERY: usize = 1 << 22;
-
 /// The bytes below which a tensor that grows is simply copied.
 const LEAST_GROWING: usize = 4 << 10;
 
@@ -89,7 +86,7 @@ impl Prepared {
         for launch in &schedule.launches {
             launch.inputs.iter().filter_map(Operand::value).try_for_each(|value| value.check_readable())?;
             unchecked = unchecked.saturating_add(launch.cost());
-            let check_after = unchecked >= CHECK_EVERY;
+            let check_after = unchecked >= Watch::CHECK_EVERY;
             unchecked = if check_after { 0 } else { unchecked };
             let (kernel, inputs) =
                 (kernels::prepare(cpu.level, launch)?, launch.inputs.iter().map(address).collect());

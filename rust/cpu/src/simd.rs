@@ -39,6 +39,9 @@ pub(crate) trait SimdFn {
 pub(crate) type Compiled<F> = unsafe fn(&<F as SimdFn>::Args) -> <F as SimdFn>::Output;
 
 /// `F` for the baseline instruction set alone, where more would not repay the code size.
+///
+/// # Safety
+/// As for [`SimdFn::call`].
 pub(crate) unsafe fn portable<F: SimdFn>(args: &F::Args) -> F::Output {
     // SAFETY: the caller's contract.
     unsafe { F::call(GenericIsa::new(), args) }
@@ -64,6 +67,8 @@ pub(crate) fn prefetch_far<T>(address: *const T) {
 
 macro_rules! entry {
     ($name:ident, $arch:literal, $isa:ident, $features:literal) => {
+        /// # Safety
+        /// As for [`SimdFn::call`], on a CPU with these features.
         #[cfg(target_arch = $arch)]
         #[target_feature(enable = $features)]
         unsafe fn $name<F: SimdFn>(args: &F::Args) -> F::Output {

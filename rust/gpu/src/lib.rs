@@ -15,11 +15,6 @@ mod script;
 mod tests;
 mod wgpu;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+use hilt_core::lock;
 use registry::check_process;
 pub use registry::{describe, finish, kernels, list, open};
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -47,11 +47,12 @@ pub fn list() -> Vec<Device> {
 /// The maker's name for one of the [listed](list) devices.
 pub fn describe(device: Device) -> Result<String> {
     let index = usize::from(device.index);
-    if device.kind == DeviceKind::Cuda {
-        return cuda::name(index);
-    }
-    let adapter =
-        wgpu::adapters().get(index).ok_or_else(|| error!(Unavailable, "there is no such adapter"))?;
+    let adapter = match device.kind {
+        DeviceKind::Cuda => return cuda::name(index),
+        DeviceKind::Wgpu => wgpu::adapters().get(index),
+        DeviceKind::Cpu | DeviceKind::Gpu => None,
+    };
+    let adapter = adapter.ok_or_else(|| error!(Unavailable, "there is no such adapter"))?;
     let (info, kind) = (adapter.get_info(), if wgpu::is_hardware(adapter) { "" } else { ", in software" });
     Ok(format!("{}, on {:?}{kind}", info.name, info.backend))
 }
@@ -81,7 +82,8 @@ fn find(name: Device) -> Result<(Device, &'static Opened)> {
         }
         let opened: &Opened = Box::leak(Box::new(match device.kind {
             DeviceKind::Cuda => Opened::Cuda(Gpu::new(device, Cuda::open(device.index.into())?)),
-            _ => Opened::Wgpu(Gpu::new(device, Wgpu::open(device.index.into())?)),
+            DeviceKind::Wgpu => Opened::Wgpu(Gpu::new(device, Wgpu::open(device.index.into())?)),
+            DeviceKind::Cpu | DeviceKind::Gpu => return Err(error!(Internal, "it has no driver")),
         }));
         all.insert(device, opened);
         Ok((device, opened))

@@ -73,6 +73,11 @@ impl Rule {
         Rule::new(1..=1, move |args| Ok(body(args[0])))
     }
 
+    /// A function of one operand of floats, of which halves are rounded once.
+    pub fn formula(body: impl for<'a> Fn(Val<'a>) -> Val<'a> + Send + Sync + 'static) -> Rule {
+        Rule::unary(move |x| x.precisely(&body))
+    }
+
     /// An op of two operands.
     pub fn binary(body: impl for<'a> Fn(Val<'a>, Val<'a>) -> Val<'a> + Send + Sync + 'static) -> Rule {
         Rule::new(2..=2, move |args| Ok(body(args[0], args[1])))

@@ -5,6 +5,7 @@
 mod external;
 mod foreign;
 mod onnx;
+mod sort;
 mod source;
 pub mod tensorflow;
 

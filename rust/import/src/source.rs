@@ -7,9 +7,9 @@ use std::cell::RefCell;
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use hilt_core::{DType, Error, Result, Shape, Tensor, WeakTensor, checked_len, ensure, error};
+use hilt_core::{DType, Error, Result, Shape, Tensor, WeakTensor, checked_len, ensure, error, lock};
 use hilt_graph::effect::Stored;
 use hilt_graph::{Op, ops};
 use prost::bytes::Bytes;
@@ -76,7 +76,7 @@ impl OpenFile {
 pub(crate) fn shared(fetch: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Stored {
     let in_use = Mutex::new(None::<WeakTensor>);
     Arc::new(move || {
-        let mut in_use = in_use.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut in_use = lock(&in_use);
         if let Some(tensor) = in_use.as_ref().and_then(WeakTensor::upgrade) {
             return Ok(tensor);
         }

@@ -2,40 +2,16 @@
 
 use std::sync::Arc;
 
-use hilt_core::{DType, Device, Element, Error, Fact, List, Result, Tensor, Tensors, Watch, ensure, error};
+use hilt_core::{Device, Error, Fact, List, Result, Tensor, Tensors, Watch, ensure, error};
 use hilt_graph::effect::VariableOp;
 use hilt_graph::trace::is_small;
-use hilt_graph::{Graph, NodeId, Op, Target, TensorId};
-use hilt_handle::{HandleName, ResourceHandle};
+use hilt_graph::{NodeId, Op, Target, TensorId};
 use smallvec::SmallVec;
 
 use crate::execute::{Executor, Journaling, Warm};
+use crate::feed::{Given, blame_feed};
 use crate::plan::{Input, Request, Signature};
-use crate::{Context, Session, TensorHandle, Value};
-
-/// A value for a tensor. A handle stands for its tensor, unless the target is itself a `resource`.
-#[derive(Clone)]
-pub enum Feed {
-    /// A tensor from outside the session, of exactly the right dtype.
-    Host(Tensor),
-    /// A tensor that the session holds.
-    Handle(TensorHandle),
-    /// The name of one.
-    Resource(Box<ResourceHandle>),
-    /// A result of eager code.
-    Eager(Value),
-}
-
-impl Feed {
-    /// What `handle` holds, even for a `resource`, which would otherwise take the handle itself.
-    pub(crate) fn held_by(handle: &TensorHandle) -> Result<Feed> {
-        Ok(if handle.about().dtype.is_object() {
-            Feed::Host(handle.tensor()?)
-        } else {
-            Feed::Handle(handle.clone())
-        })
-    }
-}
+use crate::{Context, Feed, Session, TensorHandle};
 
 /// What a run is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -108,17 +84,15 @@ pub struct Run<'a> {
 }
 
 impl Callable {
-    /// Among what is `given`, a `Value` is a feed, a `Hold` is a tensor that an earlier part of the run
-    /// computed, and a `Run` is a node that it ran.
-    pub(crate) fn new(session: &Session, fetches: &[Fetch], given: &[Fetch]) -> Result<Callable> {
+    pub(crate) fn new(session: &Session, fetches: &[Fetch], given: &[Given]) -> Result<Callable> {
         let (context, graph) = (&session.context, session.graph());
         let mut request = Request { folds_saved: true, ..Request::new(graph.clone(), context.device) };
         let mut fed = rustc_hash::FxHashSet::default();
         for &entry in given {
             let (id, by_user) = match entry {
-                Fetch::Value(id) | Fetch::Keep(id) => (id, true),
-                Fetch::Hold(id) | Fetch::Grow(id, ..) => (id, false),
-                Fetch::Run(id) => {
+                Given::Fed(id) => (id, true),
+                Given::Computed(id) => (id, false),
+                Given::Ran(id) => {
                     request.done.insert(id);
                     continue;
                 }
@@ -241,18 +215,6 @@ impl Run<'_> {
     }
 }
 
-#[cold]
-pub(crate) fn blame_feed(graph: &Graph, id: TensorId, error: Error) -> Error {
-    if error.kind() == hilt_core::ErrorKind::Closed {
-        return error;
-    }
-    let error = error.about(format_args!("cannot feed {:?}", graph.name(id)));
-    match &graph.node(id.node).source {
-        Some(source) => error.note(format_args!("made at {source}")),
-        None => error,
-    }
-}
-
 impl Context {
     /// `tensor` on the host, or the handle that it holds.
     #[inline]
@@ -265,37 +227,5 @@ impl Context {
             Some(handle) => Fetched::Handle(handle),
             None => Fetched::Value(self.devices().download(tensor, watch)?),
         })
-    }
-
-    /// The dense tensor on `device` that `feed` stands for. With `as_resource`, a handle stands for itself.
-    #[inline]
-    pub(crate) fn resolve(&self, feed: Feed, device: Device, as_resource: bool) -> Result<Tensor> {
-        let state = &self.state;
-        let handle = match feed {
-            Feed::Host(tensor) => return state.devices.upload(state.devices.cpu.dense(tensor)?, device),
-            Feed::Eager(value) => return value.moved_to(self, device),
-            Feed::Handle(handle) if as_resource => {
-                return state.read(&handle).and_then(|_| handle.to_scalar(DType::Resource));
-            }
-            Feed::Resource(resource) if as_resource => {
-                if let Some(owner) = self.resources.revive(&resource) {
-                    return Ok(owner);
-                }
-                return Tensor::from_objects(
-                    DType::Resource,
-                    &[],
-                    vec![Arc::<ResourceHandle>::from(resource) as Element],
-                );
-            }
-            Feed::Handle(handle) => handle,
-            Feed::Resource(resource) => state.find(&HandleName::from_resource(&resource)?)?,
-        };
-        state.devices.transfer(state.read(&handle)?, handle.about().device, device)
-    }
-
-    #[inline]
-    pub(crate) fn receive(&self, feed: Feed, input: &Input) -> Result<Tensor> {
-        let tensor = self.resolve(feed, input.device, input.fact.dtype == DType::Resource)?;
-        input.fact.check(&tensor).and(Ok(tensor))
     }
 }

@@ -41,8 +41,7 @@ pub fn describe_device(device: Device) -> Result<String> {
     if device.is_gpu() {
         return hilt_gpu::describe(device);
     }
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    Ok(format!("{cores} cores, with {} kernels", hilt_cpu::Level::best()))
+    Ok(format!("{} cores, with {} kernels", hilt_core::process::cores(), hilt_cpu::Level::best()))
 }
 
 /// A device, and its back end if it is a GPU.

@@ -32,6 +32,7 @@ mod debug;
 mod devices;
 mod eager;
 mod execute;
+mod feed;
 mod partial;
 mod plan;
 mod resource;
@@ -41,22 +42,17 @@ mod state;
 mod stream;
 pub mod tensor_file;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub use callable::{Callable, Feed, Fetch, Fetched, Results, Run};
+pub use callable::{Callable, Fetch, Fetched, Results, Run};
 pub use context::{Context, Options};
 pub use debug::{FeedKind, Kernel, Profile, Stepper};
 pub use devices::{describe_device, list_devices};
 pub use eager::{Compiled, Invocation, Operator, Value};
 pub use execute::Journal;
+pub use feed::Feed;
+use hilt_core::lock;
 pub use partial::PartialRun;
 pub use resource::identity;
 pub use session::Session;
 pub use snapshot::Snapshot;
 pub use state::{Description, Stats, TensorHandle};
 pub use stream::{Step, Stream};
-
-/// Nothing here is left half-changed by a panic, so poisoning is ignored.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -6,6 +6,7 @@ use hilt_core::{Result, Watch, ensure};
 use hilt_graph::effect::VariableOp;
 use hilt_graph::{Graph, NodeId, Op, Target, TensorId};
 
+use crate::feed::Given;
 use crate::{Feed, Fetch, Fetched, Results, Session, TensorHandle};
 
 /// A run whose feeds arrive, and whose fetches are taken, in any number of parts. What a later part needs
@@ -48,9 +49,7 @@ impl PartialRun {
         }
         let ids: Vec<TensorId> = feeds.iter().map(|(id, _)| *id).collect();
         let mut fed = self.fed.clone();
-        for ((id, feed), input) in
-            feeds.into_iter().zip(&session.callable(&[], &ids)?.signature.request.feeds)
-        {
+        for ((id, feed), input) in feeds.into_iter().zip(&session.feeder(&ids)?.signature.request.feeds) {
             ensure!(
                 self.feeds.contains(&id),
                 "{:?} was not set up as a feed, or has been fed",
@@ -68,8 +67,8 @@ impl PartialRun {
         let (now, kept) = self.divide(&graph, fetches, &later, &fed)?;
         let all: Vec<Fetch> = fetches.iter().copied().chain(kept.iter().copied().map(Fetch::Hold)).collect();
         let given =
-            fed.keys().copied().map(Fetch::Value).chain(self.computed.keys().copied().map(Fetch::Hold));
-        let callable = session.callable_given(&all, given.chain(self.ran.iter().copied().map(Fetch::Run)))?;
+            fed.keys().copied().map(Given::Fed).chain(self.computed.keys().copied().map(Given::Computed));
+        let callable = session.callable_given(&all, given.chain(self.ran.iter().copied().map(Given::Ran)))?;
         let values =
             fed.values().chain(self.computed.values()).map(Feed::held_by).collect::<Result<Vec<_>>>()?;
         let results = callable.start(values.into_iter()).and_then(|run| run.finish(watch));

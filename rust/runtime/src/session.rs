@@ -7,15 +7,14 @@ use hilt_graph::{Graph, TensorId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::callable::blame_feed;
+use crate::feed::{Given, blame_feed};
 use crate::plan::Input;
 use crate::{Callable, Context, Description, Feed, Fetch, Options, Results, Stats, TensorHandle, lock};
 
 /// The most sets of feeds and fetches whose plans a session keeps.
 const CACHED_CALLABLES: usize = 128;
 
-/// The fetches, then [what is given](Callable::new), and where that starts.
-type Key = (SmallVec<[Fetch; 8]>, usize);
+type Key = (SmallVec<[Fetch; 4]>, SmallVec<[Given; 8]>);
 
 #[derive(Default)]
 struct Cache {
@@ -49,17 +48,16 @@ impl Session {
 
     /// The callable for these fetches and feeds. The most recently used are cached, with their plans.
     pub fn callable(&self, fetches: &[Fetch], feeds: &[TensorId]) -> Result<Arc<Callable>> {
-        self.callable_given(fetches, feeds.iter().copied().map(Fetch::Value))
+        self.callable_given(fetches, feeds.iter().copied().map(Given::Fed))
     }
 
     #[inline]
     pub(crate) fn callable_given(
         &self,
         fetches: &[Fetch],
-        given: impl Iterator<Item = Fetch>,
+        given: impl Iterator<Item = Given>,
     ) -> Result<Arc<Callable>> {
-        let mut key: Key = (SmallVec::from_slice(fetches), fetches.len());
-        key.0.extend(given);
+        let key: Key = (SmallVec::from_slice(fetches), given.collect());
         let Cache { callables, clock } = &mut *lock(&self.cache);
         self.context.state.check_open()?;
         *clock += 1;
@@ -67,7 +65,7 @@ impl Session {
             *used = *clock;
             return Ok(callable.clone());
         }
-        let callable = Arc::new(Callable::new(self, fetches, &key.0[key.1..])?);
+        let callable = Arc::new(Callable::new(self, fetches, &key.1)?);
         if callables.len() >= CACHED_CALLABLES {
             let oldest = callables.values().map(|(_, used)| *used).min();
             callables.retain(|_, (_, used)| Some(*used) != oldest);
@@ -78,7 +76,8 @@ impl Session {
 
     /// A callable that runs nothing, for checking values of `feeds`. It takes no place in the cache.
     pub fn feeder(&self, feeds: &[TensorId]) -> Result<Callable> {
-        Callable::new(self, &[], &feeds.iter().copied().map(Fetch::Value).collect::<Vec<_>>())
+        self.context.state.check_open()?;
+        Callable::new(self, &[], &feeds.iter().copied().map(Given::Fed).collect::<Vec<_>>())
     }
 
     /// Runs what `fetches` need, given `feeds`.

@@ -1,4 +1,5 @@
-//! The closed set of primitives. Every op is written in these, and a back end implements only these.
+//! The closed set of primitives. Every op is written in these. The scheduler makes views and sizes of half
+//! of them, and a back end implements the rest.
 
 mod elementwise;
 mod fused;

@@ -20,6 +20,8 @@ const BLOCK: usize = 128 << 10;
 /// The sums for [`HEIGHT`] rows of `quads` times four bytes, one after the other, and one panel.
 type Tile = unsafe fn(*const u8, *const i8, usize, &mut [[i32; WIDTH]; HEIGHT], usize);
 
+/// # Safety
+/// `a` and `b` must hold what a [`Tile`] reads.
 unsafe fn portable(a: *const u8, b: *const i8, quads: usize, sums: &mut [[i32; WIDTH]; HEIGHT], rows: usize) {
     for (row, sums) in sums[..rows].iter_mut().enumerate() {
         *sums = [0; WIDTH];
@@ -42,6 +44,8 @@ mod x86 {
 
     use super::{HEIGHT, WIDTH};
 
+    /// # Safety
+    /// As for [`vnni`], and `sums` must have room for `ROWS`.
     #[target_feature(enable = "avx512f,avx512vnni")]
     unsafe fn vnni_rows<const ROWS: usize>(
         a: *const i32,
@@ -68,6 +72,8 @@ mod x86 {
         }
     }
 
+    /// # Safety
+    /// As for [`portable`](super::portable), on a CPU with AVX-512 VNNI.
     pub unsafe fn vnni(
         a: *const u8,
         b: *const i8,
@@ -85,6 +91,9 @@ mod x86 {
     }
 
     /// AVX2's own product of bytes saturates, so these are widened: the even ones, and then the odd.
+    ///
+    /// # Safety
+    /// As for [`portable`](super::portable), on a CPU with AVX2.
     #[target_feature(enable = "avx2")]
     pub unsafe fn avx2(
         a: *const u8,

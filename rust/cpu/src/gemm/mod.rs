@@ -328,6 +328,9 @@ impl Gemm {
     }
 
     /// `panels` gives the weights for a block of the depth: their address, row stride and panel stride.
+    ///
+    /// # Safety
+    /// As for [`Gemm::run`], and each of `panels` must hold `columns`.
     unsafe fn multiply(
         &self,
         call: &Call,
@@ -393,6 +396,9 @@ impl Gemm {
     }
 
     /// For weights whose columns are dense, when a tile would be mostly idle.
+    ///
+    /// # Safety
+    /// As for [`Gemm::run`].
     unsafe fn dots(
         &self,
         call: &Call,

@@ -23,6 +23,9 @@ impl Gemm {
     }
 
     /// Takes one panel at a time past all the rows, and meanwhile fetches the next.
+    ///
+    /// # Safety
+    /// As for [`Gemm::run`]. `a` must hold `rows`, and `panels` the packed weights.
     pub(super) unsafe fn stream(
         &self,
         call: &Call,

@@ -63,6 +63,8 @@ impl<const ROWS: usize, const PANELS: usize, const TRANSPOSED: bool> SimdFn
     }
 }
 
+/// # Safety
+/// The strip must be valid for `ROWS` rows, and for `PANELS` panels from the `first`.
 #[inline(always)]
 #[allow(
     clippy::needless_range_loop,

@@ -3,9 +3,9 @@
 
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use hilt_core::{Buffer, DType, Layout, Prim, Result, Tensor};
+use hilt_core::{Buffer, DType, Layout, Prim, Result, Tensor, lock};
 use rten_simd::Isa;
 use rten_simd::ops::BitOps;
 use rustc_hash::{FxHashMap, FxHasher};
@@ -179,7 +179,7 @@ fn share(buffer: Buffer) -> Arc<Buffer> {
     let mut hasher = FxHasher::default();
     buffer.bytes().hash(&mut hasher);
     bytes(&buffer).chunks(64).step_by(buffer.bytes() / 4096 + 1).for_each(|chunk| hasher.write(chunk));
-    let in_use = || IN_USE.lock().unwrap_or_else(PoisonError::into_inner);
+    let in_use = || lock(&IN_USE);
     let known = in_use().get(&hasher.finish()).and_then(Weak::upgrade);
     known.filter(|known| bytes(known) == bytes(&buffer)).unwrap_or_else(|| {
         let (buffer, mut in_use) = (Arc::new(buffer), in_use());

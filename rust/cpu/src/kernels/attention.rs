@@ -90,6 +90,9 @@ impl Attention {
     }
 
     /// Makes weights of `scores`, which are these `rows` of all the heads'.
+    ///
+    /// # Safety
+    /// `scores` must be valid for those rows, and `call` must be this kernel's.
     unsafe fn weigh(&self, call: &Call, scores: *mut f32, rows: Range<usize>) -> Result<()> {
         let keys = self.sizes[1];
         let whole = scores.wrapping_sub(rows.start * keys).cast::<u8>();

@@ -56,6 +56,9 @@ struct Line {
 
 impl Line {
     /// `COUNT` outputs from `column` on, whose windows have the same taps.
+    ///
+    /// # Safety
+    /// Those columns must be among the line's, whose pointers must be valid.
     #[inline(always)]
     unsafe fn pixels<I: Isa, const COUNT: usize>(&self, isa: I, column: usize) {
         let (ops, [down, across]) = (isa.f32(), &self.axes);

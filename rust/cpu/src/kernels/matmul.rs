@@ -72,13 +72,15 @@ pub(super) fn prepare(level: Level, launch: &Launch, product: &Product) -> Resul
     }))
 }
 
+/// # Safety
+/// The operands must be `m` by `k` and `k` by `n` with their strides, and `out` dense.
 unsafe fn multiply<T: Number>(
     [m, k, n]: [usize; 3],
     (left, a): (*const T, &Batch),
     (right, b): (*const T, &Batch),
     out: *mut T,
 ) {
-    // SAFETY: the operands are `m` by `k` and `k` by `n` with these strides, and the result is dense.
+    // SAFETY: the caller's contract.
     unsafe {
         if T::DTYPE == DType::F64 {
             let (left, right, out) = (left.cast(), right.cast(), out.cast());

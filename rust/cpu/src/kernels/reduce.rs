@@ -75,6 +75,9 @@ impl<T: Number, F: Fold<T>> Reduce<T, F> {
     }
 
     /// Adds a run of the reduced view to neighbouring outputs, whose inputs are neighbours too.
+    ///
+    /// # Safety
+    /// Each of the `len` steps from `first` must have an element for each state.
     #[inline(always)]
     unsafe fn across(states: &mut [F::State], first: *const T, stride: isize, len: usize) {
         for step in 0..len as isize {

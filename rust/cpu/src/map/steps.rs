@@ -25,6 +25,9 @@ pub(super) type StepFn = unsafe fn(&Block) -> Result<()>;
 
 impl Block {
     /// Reads a whole chunk before writing it, so that the compiler vectorises it even in place.
+    ///
+    /// # Safety
+    /// `out` must be valid for `len` of `R`.
     #[inline(always)]
     unsafe fn each<R: Copy + Default>(
         &self,

@@ -57,7 +57,10 @@ impl Shared {
             }
             seen = self.posted.load(SeqCst);
             let is_unwanted = self.board.visit(|job| {
-                job.filter(|job| rank < job.helpers).inspect(|job| job.work(&Watch::default()));
+                if let Some(job) = job.filter(|job| rank < job.helpers) {
+                    let _working = process::Working::start();
+                    job.work(&Watch::default());
+                }
                 job.is_some_and(|job| rank >= job.helpers)
             });
             if is_unwanted {
@@ -96,14 +99,10 @@ impl Workers {
             let shared = self.shared.clone();
             thread::Builder::new().name("hilt-worker".into()).spawn(move || shared.serve(rank)).ok()
         };
-        self.threads
-            .get_or_init(|| (0..cores() - 1).map_while(spawn).map(|join| join.thread().clone()).collect())
+        self.threads.get_or_init(|| {
+            (0..process::cores() - 1).map_while(spawn).map(|join| join.thread().clone()).collect()
+        })
     }
-}
-
-/// The cores that affinity and the cgroup quota allow.
-pub(crate) fn cores() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// Runs `task(0..count)` on up to `threads` threads, checking `watch` between tasks.

@@ -8,6 +8,7 @@ use hilt_core::{Prim, Result, UNKNOWN, error};
 
 use crate::Val;
 use crate::library::PadMode;
+use crate::library::inverse;
 use crate::trace::Operand;
 
 pub(super) fn primitive<'a>(
@@ -150,10 +151,6 @@ fn unbroadcast<'a>(dx: Val<'a>, x: Val<'a>, others: &[Val<'a>]) -> Val<'a> {
     settled().unwrap_or_else(|| dx.then(Prim::SumTo, &[x.shape()]))
 }
 
-fn inverse(order: &[usize]) -> impl Iterator<Item = usize> {
-    (0..order.len()).filter_map(|axis| order.iter().position(|&own| own == axis))
-}
-
 /// `part` at `start` among zeros, along an `axis` of `size`.
 fn surround<'a>(part: Val<'a>, axis: usize, start: Val<'a>, size: Val<'a>) -> Val<'a> {
     let after = size - start - part.dim(axis as i64);
@@ -171,19 +168,18 @@ fn spread<'a>(dy: Val<'a>, axes: &[usize], positions: Val<'a>, x: Val<'a>) -> Re
 
 /// `rows` rows of the sizes `inner`, flattened, with the updates added at `positions`.
 fn scatter<'a>(updates: Val<'a>, positions: Val<'a>, rows: Val<'a>, inner: Val<'a>) -> Val<'a> {
-    let trace = updates.trace;
-    let updates = updates.reshape(trace.vector(&[positions.size(), inner.product()]));
-    updates.then(Prim::Scatter(Reduction::Sum), &[positions.reshape(positions.size().unsqueeze(&[0])), rows])
+    let updates = updates.resized(&[positions.size(), inner.product()]);
+    updates.then(Prim::Scatter(Reduction::Sum), &[positions.flat(), rows])
 }
 
 fn gather<'a>(dy: Val<'a>, x: Val<'a>, indices: Val<'a>, axis: i64, batch: i64) -> Val<'a> {
-    let (trace, shape, one) = (dy.trace, x.shape(), dy.trace.int(1));
+    let (shape, one) = (x.shape(), dy.trace.int(1));
     let (batches, outer, size) =
         (shape.part(0, batch).product(), shape.part(batch, axis).product(), shape.at(axis));
     let picks = indices.shape().part(batch, i64::MAX).product();
-    let starts = ((batches * outer).iota() * size).reshape(trace.vector(&[batches, outer, one]));
+    let starts = ((batches * outer).iota() * size).resized(&[batches, outer, one]);
     let within = indices.less(0.0).select(indices + size, indices).in_range(size);
-    let positions = starts + within.reshape(trace.vector(&[batches, one, picks]));
+    let positions = starts + within.resized(&[batches, one, picks]);
     scatter(dy, positions, batches * outer * size, shape.part(axis + 1, i64::MAX)).reshape(shape)
 }
 
@@ -210,7 +206,7 @@ fn quotient_of_product<'a>(x: Val<'a>, axes: &[usize]) -> Val<'a> {
 }
 
 fn matmul<'a>(index: usize, a: Val<'a>, b: Val<'a>, dy: Val<'a>) -> Result<Val<'a>> {
-    let rows = |x: Val<'a>| x.reshape(x.trace.vector(&[x.shape().part(0, -1).product(), x.dim(-1)]));
+    let rows = |x: Val<'a>| x.resized(&[x.shape().part(0, -1).product(), x.dim(-1)]);
     Ok(match (index, a.rank()?, b.rank()?) {
         (0, _, 2) => dy.matmul(b.transpose_matrix()?),
         (0, ..) => dy.matmul(b.transpose_matrix()?).then(Prim::SumTo, &[a.shape()]),

@@ -16,3 +16,8 @@ pub fn axes(given: &[i64], rank: usize) -> Result<Axes> {
     ensure!(axes.is_sorted_by(|a, b| a < b), "the axes {given:?} repeat");
     Ok(axes)
 }
+
+/// The order of axes that undoes a transposition by `order`.
+pub fn inverse(order: &[usize]) -> impl Iterator<Item = usize> {
+    (0..order.len()).filter_map(|axis| order.iter().position(|&own| own == axis))
+}

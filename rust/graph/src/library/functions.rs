@@ -17,7 +17,7 @@ impl<'a> Val<'a> {
     }
 
     /// The hyperbolic cosine, which overflows no earlier than its result.
-    pub fn cosh(self) -> Self {
+    fn cosh(self) -> Self {
         self.precisely(|x| {
             let root = (x.abs() * 0.5).exp();
             root * (root * 0.5) + (root * root).reciprocal() * 0.5
@@ -25,7 +25,7 @@ impl<'a> Val<'a> {
     }
 
     /// The inverse hyperbolic sine.
-    pub fn asinh(self) -> Self {
+    fn asinh(self) -> Self {
         self.precisely(|x| {
             let size = x.abs();
             let usual = (size + size * size / ((size * size + 1.0).sqrt() + 1.0)).log1p();
@@ -35,7 +35,7 @@ impl<'a> Val<'a> {
     }
 
     /// The inverse hyperbolic cosine.
-    pub fn acosh(self) -> Self {
+    fn acosh(self) -> Self {
         self.precisely(|x| {
             let usual = (x - 1.0 + (x - 1.0).sqrt() * (x + 1.0).sqrt()).log1p();
             x.greater(HUGE).select(x.log() + LN_2, usual)

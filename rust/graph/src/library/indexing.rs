@@ -6,6 +6,18 @@ use hilt_core::{Prim, Result, ensure};
 use crate::Val;
 
 impl<'a> Val<'a> {
+    /// Reverses the start of each row, whose length is its entry of `lengths`.
+    pub fn reverse_rows(self, lengths: Self) -> Self {
+        let (steps, lengths) =
+            (self.dim(1).iota(), lengths.index().in_range(self.dim(1) + 1.0).unsqueeze(&[1]));
+        self.gather(steps.less(lengths).select(lengths - 1.0 - steps, steps), 1, 1, false)
+    }
+
+    /// For each element of the last two axes, how far above the diagonal it is.
+    pub fn diagonals(self) -> Self {
+        self.dim(-1).iota() - self.dim(-2).iota().unsqueeze(&[1])
+    }
+
     /// [`Prim::Gather`]. One constant index is a view.
     pub fn gather(self, indices: Self, axis: usize, batch: usize, wrap: bool) -> Self {
         let indices = indices.index();
@@ -48,7 +60,7 @@ impl<'a> Val<'a> {
     }
 
     /// Zeros of `shape`, with these updates added at the coordinates along the last axis of `indices`.
-    pub fn scatter_nd(self, indices: Self, shape: Self) -> Result<Self> {
+    pub(crate) fn scatter_nd(self, indices: Self, shape: Self) -> Result<Self> {
         let (trace, shape) = (self.trace, shape.index());
         indices.rank_at_least(1, "the indices")?;
         let depth = indices.dim(-1).demand_one()?;
@@ -59,7 +71,7 @@ impl<'a> Val<'a> {
         let expected = trace.concat(&[positions.shape(), inner], 0);
         let updates =
             self.check(self.shape().same_sizes(expected), "the updates must have one entry for each index");
-        let rows = updates.reshape(trace.vector(&[positions.size(), inner.product()]));
+        let rows = updates.resized(&[positions.size(), inner.product()]);
         Ok(rows
             .then(Prim::Scatter(Reduction::Sum), &[positions.reshape(trace.ints(&[-1])), outer.product()])
             .reshape(shape))

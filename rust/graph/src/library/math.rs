@@ -5,6 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use hilt_core::prim::{Product, Reduction};
 use hilt_core::{DType, Prim, Result, ensure};
 
+use super::PadMode;
 use crate::Val;
 use crate::trace::Operand;
 
@@ -12,6 +13,22 @@ impl<'a> Val<'a> {
     /// `formula` on floats. Halves go through it as `float32`, so that they are rounded once.
     pub fn precisely(self, formula: impl FnOnce(Self) -> Self) -> Self {
         formula(self.typed("floats", DType::is_float).widen()).cast(self.dtype())
+    }
+
+    /// The same, also for integers, which go through it as `float64`.
+    pub fn in_floats(self, formula: impl FnOnce(Self) -> Self) -> Self {
+        formula(if self.dtype().is_int() { self.cast(DType::F64) } else { self.widen() }).cast(self.dtype())
+    }
+
+    /// The sums of the squares of each element and of its neighbours along `axis`: so many before and after.
+    pub fn nearby_squares(self, axis: usize, rank: usize, [before, after]: [usize; 2]) -> Self {
+        let (pads, zero) =
+            ([before, after].map(|pad| self.trace.int(pad as i64)), self.trace.zero(self.dtype()));
+        let window = Prim::Window { axis, size: before + after + 1, stride: 1, dilation: 1 };
+        (self * self)
+            .pad(axis, pads, PadMode::Constant, zero)
+            .then(window, &[])
+            .reduce(Reduction::Sum, &[rank])
     }
 
     /// `1 / x`

@@ -12,7 +12,7 @@ mod sequential;
 mod shaping;
 mod windows;
 
-pub use axes::{axes, axis};
+pub use axes::{axes, axis, inverse};
 pub use einsum::einsum;
 pub use fourier::Complex;
 pub use random::Draw;

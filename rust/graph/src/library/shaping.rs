@@ -147,7 +147,7 @@ impl<'a> Val<'a> {
     }
 
     /// Moved `shift` places along `axis`, with what falls off one end entering at the other.
-    pub fn roll(self, axis: usize, shift: Self) -> Self {
+    pub(crate) fn roll(self, axis: usize, shift: Self) -> Self {
         let size = self.dim(axis as i64);
         let cut = size - shift.floor_mod(size.max(1.0));
         let parts = [self.slice(axis, cut, size, 1), self.slice(axis, self.trace.int(0), cut, 1)];

@@ -165,12 +165,11 @@ impl<'a> Val<'a> {
             .transpose(order.iter().copied().chain(order.len()..order.len() + spatial));
         let (positions, depth) =
             (windows.shape().part(0, spatial as i64 + 1), weights.shape().part(1, i64::MAX).product());
-        let rows = windows.reshape(trace.vector(&[positions.product(), groups, depth])).transpose([1, 0, 2]);
-        let filters =
-            weights.reshape(trace.vector(&[groups, weights.dim(0) / groups, depth])).transpose([0, 2, 1]);
+        let rows = windows.resized(&[positions.product(), groups, depth]).transpose([1, 0, 2]);
+        let filters = weights.resized(&[groups, weights.dim(0) / groups, depth]).transpose([0, 2, 1]);
         let result = multiply(rows, filters)
             .transpose([1, 0, 2])
             .reshape(trace.concat(&[positions, weights.shape().part(0, 1)], 0));
-        Ok(result.transpose((0..order.len()).filter_map(|axis| order.iter().position(|&own| own == axis))))
+        Ok(result.transpose(super::inverse(&order)))
     }
 }

@@ -138,16 +138,13 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
             })
             .giving(dtype)
         }
-        "Cumsum" => {
+        "Cumsum" | "Cumprod" => {
+            let product = op_type == "Cumprod";
             let (exclusive, reverse) = (attrs.or("exclusive", false)?, attrs.or("reverse", false)?);
             Rule::new(2..=2, move |args| {
                 let axis = axis(args[1].demand_one()?, args[0].rank()?)?;
-                let sum = Prim::Scan { axis, exclusive, product: false };
-                Ok(if reverse {
-                    args[0].reverse(axis).then(sum, &[]).reverse(axis)
-                } else {
-                    args[0].then(sum, &[])
-                })
+                let turned = |x| if reverse { Val::reverse(x, axis) } else { x };
+                Ok(turned(turned(args[0]).then(Prim::Scan { axis, exclusive, product }, &[])))
             })
         }
 

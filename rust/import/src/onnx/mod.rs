@@ -147,7 +147,7 @@ impl<'a> Importer<'a> {
     }
 
     fn nodes(&mut self, nodes: &[proto::Node]) -> Result<()> {
-        let mut order = order::sorted(nodes).into_iter();
+        let mut order = order::sorted(nodes)?.into_iter();
         order.try_for_each(|position| self.within(position, |importer| importer.node(&nodes[position])))
     }
 

@@ -3,7 +3,10 @@
 
 use std::collections::{HashMap, HashSet};
 
+use hilt_core::{Result, error};
+
 use super::proto::{Graph, Node};
+use crate::sort;
 
 /// The names that `graph` reads from around it, each once.
 fn captures(graph: &Graph) -> Vec<&str> {
@@ -26,21 +29,13 @@ fn reads(node: &Node) -> Vec<&str> {
     node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).chain(inner).collect()
 }
 
-/// The positions of `nodes`, in the file's order as far as their inputs allow. A cycle is left to fail when
-/// it is read.
-pub fn sorted(nodes: &[Node]) -> Vec<usize> {
+/// The positions of `nodes`, in the file's order as far as their inputs allow.
+pub fn sorted(nodes: &[Node]) -> Result<Vec<usize>> {
     let outputs =
         nodes.iter().enumerate().flat_map(|(at, node)| node.output.iter().map(move |name| (&**name, at)));
     let makers: HashMap<&str, usize> = outputs.collect();
-    let (mut order, mut seen) = (Vec::new(), vec![false; nodes.len()]);
-    let mut stack: Vec<(usize, bool)> = (0..nodes.len()).rev().map(|at| (at, false)).collect();
-    while let Some((at, is_ready)) = stack.pop() {
-        if is_ready {
-            order.push(at);
-        } else if !std::mem::replace(&mut seen[at], true) {
-            stack.push((at, true));
-            stack.extend(reads(&nodes[at]).iter().rev().filter_map(|name| Some((*makers.get(name)?, false))));
-        }
-    }
-    order
+    let needs = |at: usize| reads(&nodes[at]).iter().filter_map(|name| makers.get(name).copied()).collect();
+    sort::sorted(&Vec::from_iter(0..nodes.len()), needs).map_err(|at| {
+        error!(InvalidArgument, "the node that makes {:?} depends on itself", nodes[at].output.join(", "))
+    })
 }

@@ -10,6 +10,7 @@ use hilt_core::{Result, ensure, error};
 
 use super::proto::Node;
 use super::wiring::{Links, Port};
+use crate::sort::sorted;
 
 /// The deepest that branches, and that loops and calls, are nested.
 pub const MAX_DEPTH: usize = 32;
@@ -56,24 +57,6 @@ pub fn role(node: &Node) -> &str {
     const PLAIN: [&str; 6] = ["Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch"];
     let plain = node.op.strip_prefix("Ref").filter(|op| PLAIN.contains(op));
     plain.unwrap_or(if node.op == "_SwitchN" { "Switch" } else { &node.op })
-}
-
-/// `items`, each after those that it `needs`, and otherwise in order. `Err` is an item in a cycle.
-fn sorted<T: Copy + Eq + std::hash::Hash>(items: &[T], needs: impl Fn(T) -> Vec<T>) -> Result<Vec<T>, T> {
-    let (mut order, mut is_done) = (Vec::new(), HashMap::with_capacity(items.len()));
-    let mut stack: Vec<(T, bool)> = items.iter().rev().map(|&item| (item, false)).collect();
-    while let Some((item, is_ready)) = stack.pop() {
-        match is_done.get(&item) {
-            Some(true) => continue,
-            Some(false) if is_ready => order.push(item),
-            Some(false) => return Err(item),
-            None => stack.extend(
-                [(item, true)].into_iter().chain(needs(item).into_iter().rev().map(|own| (own, false))),
-            ),
-        }
-        is_done.insert(item, is_ready);
-    }
-    Ok(order)
 }
 
 impl Flow {

@@ -19,6 +19,7 @@ use route::Route;
 use rustc_hash::FxHashMap;
 
 use crate::execute::{Executor, Journaling, Laps, Observer};
+use crate::feed::Given;
 use crate::plan::{Input, Region, Request, Signature};
 use crate::{Callable, Feed, Fetch, Fetched, Results, Session, TensorHandle};
 
@@ -77,7 +78,7 @@ impl Stepper {
     /// Prepares the run of `fetches`, given `feeds`. Nothing runs yet.
     pub fn new(session: &Session, fetches: &[Fetch], feeds: Vec<(TensorId, Feed)>) -> Result<Stepper> {
         session.context.check_open()?;
-        let given: Vec<Fetch> = feeds.iter().map(|(id, _)| Fetch::Value(*id)).collect();
+        let given: Vec<Given> = feeds.iter().map(|(id, _)| Given::Fed(*id)).collect();
         let whole = Callable::new(session, fetches, &given)?;
         let held = feeds.into_iter().zip(&whole.signature.request.feeds);
         let feeds: BTreeMap<TensorId, Held> = held

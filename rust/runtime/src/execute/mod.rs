@@ -26,9 +26,6 @@ use crate::plan::Signature;
 use crate::resource::{Ref, Variable};
 use crate::state::RunStore;
 
-/// The cost after which a run looks whether it must stop: about a millisecond.
-const CHECK_EVERY: usize = 1 << 22;
-
 /// What the stateful nodes of one run gave. A gradient computes the rest again, and takes these as they were.
 #[derive(Default)]
 pub struct Journal(FxHashMap<NodeId, Tensors>);
@@ -118,7 +115,7 @@ impl<'a> Executor<'a> {
 
     #[inline]
     fn check_if_due(&self) -> Result<()> {
-        if self.unchecked.get() < CHECK_EVERY {
+        if self.unchecked.get() < Watch::CHECK_EVERY {
             return Ok(());
         }
         self.unchecked.set(0);

@@ -1,6 +1,6 @@
 //! Things with state, found by container, name and type.
 //!
-//! A new type is one Rust type that implements [`Resource`].
+//! A new type implements [`Resource`]. Its ops are effects, which `execute::effects` carries out.
 
 mod queue;
 mod variable;

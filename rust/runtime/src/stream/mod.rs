@@ -9,8 +9,8 @@ use hilt_core::{Result, Shape, Tensor, Tensors, Watch, ensure, error};
 use hilt_graph::TensorId;
 use smallvec::SmallVec;
 
-use crate::callable::blame_feed;
 use crate::execute::{Executor, Journaling};
+use crate::feed::blame_feed;
 use crate::plan::Input;
 use crate::{Callable, Feed, Fetch, Fetched, Results, Run, Session, Snapshot, TensorHandle};
 
@@ -66,8 +66,8 @@ impl Stream {
                         .ok_or_else(|| error!(InvalidArgument, "state {name:?} needs one initial value"))?,
             );
         }
-        let given: Vec<Fetch> = initial.iter().map(|(id, _)| Fetch::Value(*id)).collect();
-        let inputs = Callable::new(session, &[], &given)?.signature.request.feeds.clone();
+        let given: Vec<TensorId> = initial.iter().map(|(id, _)| *id).collect();
+        let inputs = session.feeder(&given)?.signature.request.feeds.clone();
         let hold = |((_, feed), input): ((TensorId, Feed), &Input)| session.hold_feed(input, feed);
         let mut initial = initial.into_iter().zip(&inputs).map(hold).collect::<Result<Vec<_>>>()?;
         let (mut fetches, mut axes) = (fetches.to_vec(), Vec::new());

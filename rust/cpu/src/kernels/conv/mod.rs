@@ -53,6 +53,9 @@ impl Geometry {
     }
 
     /// Copies the part `within` of a line whose first tap is at `left`.
+    ///
+    /// # Safety
+    /// `start` must be a row of the input, and `target` must have room.
     #[inline(always)]
     unsafe fn copy_line(
         &self,

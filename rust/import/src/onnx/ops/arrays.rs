@@ -91,7 +91,7 @@ fn reshape<'a>(x: Val<'a>, sizes: Val<'a>, allow_zero: bool) -> Result<Val<'a>> 
         _ => size.equal(0.0).select(x.dim(index as i64), size),
     };
     let sizes: Vec<Val> = sizes.entries(count as usize, "sizes").into_iter().enumerate().map(size).collect();
-    Ok(x.reshape(x.trace.vector(&sizes)))
+    Ok(x.resized(&sizes))
 }
 
 /// Moves blocks of pixels into channels, or back. With `depth_first`, a block's channels are neighbours.
@@ -111,20 +111,13 @@ fn shuffle(x: Val, size: usize, to_space: bool, depth_first: bool) -> Val {
     blocks.resized(&[n, c * block * block, h / block, w / block])
 }
 
-/// For each element of the last two axes of `x`, how far above the diagonal it is.
-fn diagonals(x: Val) -> Val {
-    x.dim(-1).iota() - x.dim(-2).iota().unsqueeze(&[1])
-}
-
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
     let attrs = &mut site.attrs;
     Ok(Some(match op_type {
         "ConstantOfShape" => {
             let value = attrs.or("value", Tensor::scalar(0f32))?;
             ensure!(value.layout().len() == 1, "the value must have one element, but is {value:?}");
-            Rule::unary(move |sizes| {
-                sizes.trace.constant(value.clone()).reshape(sizes.trace.ints(&[])).broadcast(sizes)
-            })
+            Rule::unary(move |sizes| sizes.trace.constant(value.clone()).only().broadcast(sizes))
         }
         "Shape" if !attrs.0.is_empty() => {
             let (start, end) = (attrs.or("start", 0)?, attrs.or("end", i64::MAX)?);
@@ -215,14 +208,14 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
         "EyeLike" => {
             let (offset, dtype) = (attrs.or("k", 0i64)?, site.dtype_attr("dtype")?);
             Rule::unary(move |x| {
-                let ones = diagonals(x.of_rank(2, "the input must be a matrix")).equal(x.trace.int(offset));
+                let ones = x.of_rank(2, "the input must be a matrix").diagonals().equal(x.trace.int(offset));
                 ones.cast(dtype.unwrap_or(x.dtype()))
             })
         }
         "Trilu" => {
             let upper = attrs.or("upper", true)?;
             Rule::new(1..=2, move |args| {
-                let (above, k) = (diagonals(args[0]), args.get(1).map_or(args.trace.int(0), Val::only));
+                let (above, k) = (args[0].diagonals(), args.get(1).map_or(args.trace.int(0), Val::only));
                 let kept = if upper { above.greater_equal(k) } else { above.less_equal(k) };
                 Ok(kept.select(args[0], args.trace.zero(args[0].dtype())))
             })

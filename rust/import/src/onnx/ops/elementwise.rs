@@ -25,11 +25,6 @@ fn variadic(join: for<'a> fn(Val<'a>, Val<'a>) -> Val<'a>) -> Rule {
     Rule::new(1..=Rule::ANY, move |args| Ok(args.all()[1..].iter().copied().fold(args[0], join)))
 }
 
-/// A function of floats, of which halves are rounded once.
-fn formula(body: impl for<'a> Fn(Val<'a>) -> Val<'a> + Send + Sync + 'static) -> Rule {
-    Rule::unary(move |x| x.precisely(&body))
-}
-
 /// The activation of the first operand, times the second.
 fn gated(activation: impl for<'a> Fn(Val<'a>) -> Val<'a> + Send + Sync + 'static) -> Rule {
     Rule::binary(move |a, b| {
@@ -88,16 +83,9 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             let rule = Rule::new(1..=3, |args| {
                 // A limit that is left out is the largest finite number, so infinities are clipped too.
                 let dtype = args[0].dtype();
-                let largest = match dtype {
-                    DType::F16 => Some(65504.0),
-                    DType::BF16 => Some(f32::from_bits(0x7f7f_0000).into()),
-                    DType::F32 => Some(f32::MAX.into()),
-                    DType::F64 => Some(f64::MAX),
-                    _ => None,
-                };
                 let limit = |index, sign: f64| {
                     let given = args.get(index).map(|limit: Val| limit.only().cast(dtype));
-                    given.or_else(|| Some(args.trace.number(sign * largest?, dtype)))
+                    given.or_else(|| Some(args.trace.number(sign * dtype.largest_float()?, dtype)))
                 };
                 let x = limit(1, -1.0).map_or(args[0], |low| args[0].max(low));
                 Ok(limit(2, 1.0).map_or(x, |high| x.min(high)))
@@ -116,45 +104,48 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             Rule::new(1..=1, move |args| cast(args[0], dtype)).giving(dtype)
         }
 
-        "Reciprocal" => formula(|x| x.reciprocal()),
-        "Expm1" => formula(|x| x.expm1()),
-        "Softsign" => formula(|x| x / (x.abs() + 1.0)),
-        "Mish" => formula(|x| x * x.softplus().tanh()),
-        "HardSwish" => formula(|x| x * x.hard_sigmoid(1.0 / 6.0, 0.5)),
+        "Reciprocal" => Rule::formula(|x| x.reciprocal()),
+        "Expm1" => Rule::formula(|x| x.expm1()),
+        "Softsign" => Rule::formula(|x| x / (x.abs() + 1.0)),
+        "Mish" => Rule::formula(|x| x * x.softplus().tanh()),
+        "HardSwish" => Rule::formula(|x| x * x.hard_sigmoid(1.0 / 6.0, 0.5)),
         "PRelu" => Rule::binary(|x, slope| x.less(0.0).select(x * slope, x)),
         "HardSigmoid" => {
             let (alpha, beta) = (attrs.or("alpha", 0.2)?, attrs.or("beta", 0.5)?);
-            formula(move |x| x.hard_sigmoid(alpha, beta))
+            Rule::formula(move |x| x.hard_sigmoid(alpha, beta))
         }
         "LeakyRelu" => {
             let alpha = attrs.or("alpha", 0.01)?;
-            formula(move |x| x.leaky_relu(alpha))
+            Rule::formula(move |x| x.leaky_relu(alpha))
         }
         "Selu" => {
             let (alpha, gamma) = (attrs.or("alpha", 1.673_263_192)?, attrs.or("gamma", 1.050_701_022)?);
-            formula(move |x| x.elu(alpha) * gamma)
+            Rule::formula(move |x| x.elu(alpha) * gamma)
         }
         "Elu" | "Celu" | "ThresholdedRelu" | "Swish" | "SwiGLU" => {
             let alpha = attrs.or("alpha", 1.0)?;
             match op_type {
-                "Elu" => formula(move |x| x.elu(alpha)),
-                "Celu" => formula(move |x| x.max(0.0) + ((x / alpha).expm1() * alpha).min(0.0)),
-                "ThresholdedRelu" => formula(move |x| x.greater(alpha).select(x, 0.0)),
-                "Swish" => formula(move |x| x * (x * alpha).sigmoid()),
+                "Elu" => Rule::formula(move |x| x.elu(alpha)),
+                "Celu" => Rule::formula(move |x| x.max(0.0) + ((x / alpha).expm1() * alpha).min(0.0)),
+                "ThresholdedRelu" => Rule::formula(move |x| x.greater(alpha).select(x, 0.0)),
+                "Swish" => Rule::formula(move |x| x * (x * alpha).sigmoid()),
                 _ => gated(move |x| x * (x * alpha).sigmoid()),
             }
         }
         "Gelu" | "GeGLU" => {
             let rough = site.choice("approximate", &[("none", false), ("tanh", true)])?;
-            if op_type == "Gelu" { formula(move |x| x.gelu(rough)) } else { gated(move |x| x.gelu(rough)) }
+            if op_type == "Gelu" {
+                Rule::formula(move |x| x.gelu(rough))
+            } else {
+                gated(move |x| x.gelu(rough))
+            }
         }
         "Shrink" => {
             let (bias, limit) = (attrs.or("bias", 0.0)?, attrs.or("lambd", 0.5)?);
-            Rule::unary(move |given| {
-                let x = if given.dtype().is_int() { given.cast(DType::F64) } else { given.widen() };
-                x.less(-limit).select(x + bias, x.greater(limit).select(x - bias, 0.0)).cast(given.dtype())
+            Rule::unary(move |x| {
+                x.in_floats(|x| x.less(-limit).select(x + bias, x.greater(limit).select(x - bias, 0.0)))
             })
         }
-        _ => return Ok(Val::trigonometric(op_type).map(formula)),
+        _ => return Ok(Val::trigonometric(op_type).map(Rule::formula)),
     }))
 }

@@ -126,11 +126,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 "the batch and the time must be axes 0 and 1"
             );
             Rule::new(2..=2, move |args| {
-                let x = args[0].move_axis(batch, 0)?;
-                let (steps, lengths) =
-                    (x.dim(1).iota(), args[1].index().in_range(x.dim(1) + 1.0).unsqueeze(&[1]));
-                x.gather(steps.less(lengths).select(lengths - 1.0 - steps, steps), 1, 1, false)
-                    .move_axis(0, batch)
+                args[0].move_axis(batch, 0)?.reverse_rows(args[1]).move_axis(0, batch)
             })
         }
         _ => return Ok(None),

@@ -1,8 +1,8 @@
 //! Normalisations. Halves are normalised in `float32`.
 
 use hilt_core::prim::Reduction;
-use hilt_core::{DType, Prim, Result, Shape, ensure};
-use hilt_graph::library::{PadMode, axes, axis};
+use hilt_core::{DType, Result, Shape, ensure};
+use hilt_graph::library::{axes, axis};
 use hilt_graph::{Args, Rule, Val};
 
 use super::Site;
@@ -118,14 +118,12 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             let (alpha, beta, bias) =
                 (attrs.or("alpha", 1e-4)?, attrs.or("beta", 0.75)?, attrs.or("bias", 1.0)?);
             let size: usize = attrs.required("size")?;
+            ensure!(size > 0, "the size must be positive");
             Rule::new(1..=1, move |args| {
-                let (trace, rank) = (args.trace, args[0].rank_at_least(3, "the input")?);
-                let pads = [size.saturating_sub(1) / 2, size / 2].map(|pad| trace.int(pad as i64));
+                let rank = args[0].rank_at_least(3, "the input")?;
                 Ok(args[0].precisely(|x| {
-                    let squares = (x * x).pad(1, pads, PadMode::Constant, trace.zero(x.dtype()));
-                    let near = squares.then(Prim::Window { axis: 1, size, stride: 1, dilation: 1 }, &[]);
-                    let total = near.reduce(Reduction::Sum, &[rank]) * (alpha / size as f64) + bias;
-                    x / total.pow(trace.number(beta, x.dtype()))
+                    let near = x.nearby_squares(1, rank, [(size - 1) / 2, size / 2]);
+                    x / (near * (alpha / size as f64) + bias).pow(x.trace.number(beta, x.dtype()))
                 }))
             })
         }

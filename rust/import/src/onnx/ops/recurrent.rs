@@ -165,7 +165,7 @@ fn lower<'a>(
         let projected = x.matmul(as_gates(own(w), 0).transpose([1, 0]))
             + (as_gates(halves[0], 0) + as_gates(halves[1], 1));
         let prim = Prim::Lstm(variants[usize::from(args.get(7).is_some())].clone(), Product::default());
-        let peepholes = own(peepholes).reshape(trace.vector(&[trace.int(3), units]));
+        let peepholes = own(peepholes).resized(&[trace.int(3), units]);
         let all = projected
             .then(prim, &[as_gates(own(r), 1).transpose([1, 0]), own(h), own(c), lengths, peepholes]);
         outputs[0].push(all.part(0, -2).unsqueeze(&[1]));

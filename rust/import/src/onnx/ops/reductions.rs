@@ -1,7 +1,7 @@
 //! Reductions, running totals, softmax and selection by size.
 
 use hilt_core::prim::Reduction::{self, ArgMax, ArgMin, Max, Min, Prod, Sum};
-use hilt_core::{DType, Prim, Result};
+use hilt_core::{DType, Result};
 use hilt_graph::library::{axes, axis};
 use hilt_graph::{Rule, Val};
 
@@ -22,11 +22,6 @@ fn reduction(site: &mut Site, since: i64, reduce: for<'a> fn(Val<'a>, &[usize]) 
         Ok(if keep { reduce(x, &axes).unsqueeze(&axes) } else { reduce(x, &axes) })
     });
     site.upgraded(since, &["axes"], rule)
-}
-
-/// `formula` on floats, also for integers.
-fn in_floats<'a>(x: Val<'a>, formula: impl FnOnce(Val<'a>) -> Val<'a>) -> Val<'a> {
-    formula(if x.dtype().is_int() { x.cast(DType::F64) } else { x.widen() }).cast(x.dtype())
 }
 
 fn log_sum_exp<'a>(x: Val<'a>, axes: &[usize]) -> Val<'a> {
@@ -86,9 +81,9 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
         "ReduceSumSquare" => {
             reduction(site, 18, |x, axes| (x.widen() * x.widen()).reduce(Sum, axes).cast(x.dtype()))?
         }
-        "ReduceL2" => reduction(site, 18, |x, axes| in_floats(x, |x| (x * x).reduce(Sum, axes).sqrt()))?,
-        "ReduceLogSum" => reduction(site, 18, |x, axes| in_floats(x, |x| x.reduce(Sum, axes).log()))?,
-        "ReduceLogSumExp" => reduction(site, 18, |x, axes| in_floats(x, |x| log_sum_exp(x, axes)))?,
+        "ReduceL2" => reduction(site, 18, |x, axes| x.in_floats(|x| (x * x).reduce(Sum, axes).sqrt()))?,
+        "ReduceLogSum" => reduction(site, 18, |x, axes| x.in_floats(|x| x.reduce(Sum, axes).log()))?,
+        "ReduceLogSumExp" => reduction(site, 18, |x, axes| x.in_floats(|x| log_sum_exp(x, axes)))?,
         "ArgMax" => arg_extreme(site, ArgMax)?,
         "ArgMin" => arg_extreme(site, ArgMin)?,
         "Softmax" => softmax(site, |x, axis| Ok(x.softmax(axis, false)))?,
@@ -98,17 +93,8 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             x.reduce(ArgMax, &[axis]).one_hot(x.dim(axis as i64), axis, on, off)
         })?,
         "CumSum" | "CumProd" => {
-            let (exclusive, reverse) = (site.attrs.or("exclusive", false)?, site.attrs.or("reverse", false)?);
-            let product = op_type == "CumProd";
-            Rule::new(2..=2, move |args| {
-                let axis = axis(args[1].demand_one()?, args[0].rank()?)?;
-                let scan = Prim::Scan { axis, exclusive, product };
-                Ok(if reverse {
-                    args[0].reverse(axis).then(scan, &[]).reverse(axis)
-                } else {
-                    args[0].then(scan, &[])
-                })
-            })
+            let same = if op_type == "CumSum" { "Cumsum" } else { "Cumprod" };
+            return hilt_graph::ops::find(same, &mut site.attrs);
         }
         "TopK" => {
             let (given, largest) = (site.attrs.or("axis", -1)?, site.attrs.or("largest", true)?);

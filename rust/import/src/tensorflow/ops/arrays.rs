@@ -2,6 +2,7 @@
 
 use hilt_core::prim::Reduction::Max;
 use hilt_core::{DType, Fact, Prim, Result, Tensor, UNKNOWN, ensure, error};
+use hilt_graph::library::inverse;
 use hilt_graph::library::{PadMode, axis, unique};
 use hilt_graph::{Args, Attr, Rule, Val};
 
@@ -213,10 +214,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                     .into_iter()
                     .chain((0..rank).filter(|&own| own != batch && own != along))
                     .collect();
-                let (x, lengths) = (args[0].transpose(order.iter().copied()), args[1].index());
-                let (lengths, steps) = (lengths.in_range(x.dim(1) + 1.0).unsqueeze(&[1]), x.dim(1).iota());
-                let turned = x.gather(steps.less(lengths).select(lengths - 1.0 - steps, steps), 1, 1, false);
-                Ok(turned.transpose((0..rank).filter_map(|axis| order.iter().position(|&own| own == axis))))
+                Ok(args[0].transpose(order.iter().copied()).reverse_rows(args[1]).transpose(inverse(&order)))
             })
         }
         "SpaceToBatch" | "SpaceToBatchND" | "BatchToSpace" | "BatchToSpaceND" => {
@@ -230,7 +228,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
 
         "MatrixBandPart" => Rule::new(3..=3, |args| {
             let (x, [below, above]) = (args[0], [1, 2].map(|side| args[side].index()));
-            let offsets = x.dim(-1).iota() - x.dim(-2).iota().unsqueeze(&[1]);
+            let offsets = x.diagonals();
             let kept = (below.less(0.0) | (-offsets).less_equal(below))
                 & (above.less(0.0) | offsets.less_equal(above));
             Ok(kept.select(x, args.trace.zero(x.dtype())))

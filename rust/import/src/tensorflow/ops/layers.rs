@@ -1,9 +1,8 @@
 //! Activations, convolutions, pooling and normalisation.
 
-use hilt_core::prim::Reduction::{ArgMax, Max, Sum};
+use hilt_core::prim::Reduction::{ArgMax, Max};
 use hilt_core::prim::{Conv, Padding};
 use hilt_core::{DType, Prim, Result, ensure, error};
-use hilt_graph::library::PadMode;
 use hilt_graph::ops::{self, geometry, per_axis};
 use hilt_graph::{Attr, Attrs, Rule, Val};
 
@@ -293,15 +292,8 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
             let (alpha, beta) = (site.attrs.or("alpha", 1.0)?, site.attrs.or("beta", 0.5)?);
             Rule::unary(move |x| {
                 x.of_rank(4, "the input must have rank 4").precisely(|x| {
-                    let squares = (x * x).pad(
-                        3,
-                        [x.trace.int(radius as i64); 2],
-                        PadMode::Constant,
-                        x.trace.zero(x.dtype()),
-                    );
-                    let near = squares
-                        .then(Prim::Window { axis: 3, size: 2 * radius + 1, stride: 1, dilation: 1 }, &[]);
-                    x / (near.reduce(Sum, &[4]) * alpha + bias).pow(x.trace.number(beta, x.dtype()))
+                    x / (x.nearby_squares(3, 4, [radius; 2]) * alpha + bias)
+                        .pow(x.trace.number(beta, x.dtype()))
                 })
             })
         }

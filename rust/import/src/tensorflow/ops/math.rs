@@ -3,16 +3,11 @@
 use std::f64::consts::{FRAC_PI_2, PI};
 
 use hilt_core::prim::Reduction::Sum;
-use hilt_core::{DType, Prim, Result, Tensor, ensure};
-use hilt_graph::library::axis;
+use hilt_core::{DType, Result, Tensor, ensure};
 use hilt_graph::{Attr, Rule, Val};
 
 use super::{Use, apply};
 use crate::tensorflow::values;
-
-fn formula(body: impl for<'a> Fn(Val<'a>) -> Val<'a> + Send + Sync + 'static) -> Rule {
-    Rule::unary(move |x| x.precisely(&body))
-}
 
 /// `result`, but zero wherever `factor` is.
 fn unless_zero<'a>(factor: Val<'a>, result: Val<'a>) -> Val<'a> {
@@ -104,7 +99,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         "SquaredDifference" => Rule::binary(|x, y| (x - y) * (x - y)),
         "Reciprocal" | "Inv" => Rule::unary(|x| x.reciprocal()),
         "Expm1" => Rule::unary(|x| x.expm1()),
-        "Erfc" => formula(erfc),
+        "Erfc" => Rule::formula(erfc),
         "Rint" => site.same_as("Round")?,
         "Atan2" => Rule::binary(atan2),
         "ApproximateEqual" => {
@@ -128,14 +123,6 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         "LeftShift" | "RightShift" => {
             let left = op_type == "LeftShift";
             Rule::binary(move |x, by| x.shift(by.clamp(0.0, 8.0 * x.dtype().size() as f64 - 1.0), left))
-        }
-        "Cumprod" => {
-            let (exclusive, reverse) = (site.attrs.or("exclusive", false)?, site.attrs.or("reverse", false)?);
-            Rule::new(2..=2, move |args| {
-                let axis = axis(args[1].demand_one()?, args[0].rank()?)?;
-                let turned = |x| if reverse { Val::reverse(x, axis) } else { x };
-                Ok(turned(turned(args[0]).then(Prim::Scan { axis, exclusive, product: true }, &[])))
-            })
         }
         "EuclideanNorm" => {
             let sum = site.same_as("Sum")?;
@@ -211,6 +198,6 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                 Ok(fake_quantize(args[0], low, high, levels))
             })
         }
-        _ => return Ok(Val::trigonometric(op_type).map(formula)),
+        _ => return Ok(Val::trigonometric(op_type).map(Rule::formula)),
     }))
 }

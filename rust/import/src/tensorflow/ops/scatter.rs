@@ -1,7 +1,7 @@
 //! Writing by index, to tensors and to variables, and reducing segments.
 
 use hilt_core::prim::Reduction::{self, Max, Min, Prod, Sum};
-use hilt_core::{DType, Prim, Result};
+use hilt_core::{Prim, Result};
 use hilt_graph::{Attrs, Rule, Val};
 
 use super::{Use, apply};
@@ -111,12 +111,7 @@ fn segment_rule(op_type: &str) -> Option<Rule> {
         let count =
             args.get(2).map_or_else(|| ids.reduce(Max, &[0]).max(-1.0) + 1.0, |count| count.index().only());
         let [reduced, sizes] = segments(x, ids, count, kind)?;
-        let largest = match x.dtype() {
-            DType::F16 => 65504.0,
-            DType::BF16 => f32::from_bits(0x7f7f_0000).into(),
-            DType::F32 => f32::MAX.into(),
-            _ => f64::MAX,
-        };
+        let largest = x.dtype().largest_float().unwrap_or(f64::MAX);
         Ok(match kind {
             Sum if is_mean => reduced / sizes.max(1.0).cast(x.dtype()),
             Max if has_count => reduced.max(-largest),
