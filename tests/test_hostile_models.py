@@ -45,13 +45,18 @@ def calling(count, calls):
     return from_tensorflow(f'node {{ name: "y" op: "f0" input: "x" }} library {{ {functions} }}')
 
 
+def field(number, contents):
+    """A part in the wire format, for files that the libraries would not write."""
+    length = [len(contents) >> shift & 127 | 128 * (shift < 28) for shift in range(0, 35, 7)]
+    return bytes([number << 3 | 2, *length]) + contents
+
+
+def empty(number):
+    """Ten million parts of two bytes, which would take gigabytes once decoded."""
+    return bytes([number << 3 | 2, 0]) * 10**7
+
+
 def nested_onnx():
-    """Branches within branches, in the wire format, as the library would not write them."""
-
-    def field(number, contents):
-        length = len(contents)
-        return bytes([number << 3 | 2, length & 127 | 128, length >> 7 & 127 | 128, length >> 14]) + contents
-
     graph = b""
     for _ in range(5000):
         graph = field(1, field(4, b"If") + field(5, field(6, graph)))
@@ -70,7 +75,7 @@ HUGE = (
 )
 MODELS = {
     "onnx cut": (lambda: from_onnx("y = Neg(x)")[:-30], "damaged"),
-    "onnx cycle": (lambda: from_onnx("y = Add(x, z) z = Neg(y)"), "before anything defines it"),
+    "onnx cycle": (lambda: from_onnx("y = Add(x, z) z = Neg(y)"), "depends on itself"),
     "onnx recursion": (lambda: from_onnx("y = own.f(x)", "f (a) => (b) { b = own.f(a) }"), "nested"),
     "onnx nesting": (nested_onnx, "recursion limit"),
     "onnx huge": (
@@ -78,6 +83,17 @@ MODELS = {
             "s = Constant<value_ints=[1000000, 1000000]>() c = ConstantOfShape(s) y = Add(x, c)"
         ),
         "cannot allocate",
+    ),
+    "onnx nodes": (lambda: b"\x08\x08" + field(7, empty(1)), "1048576 nodes"),
+    "onnx attributes": (lambda: b"\x08\x08" + field(7, field(1, empty(5))), "8388608 names"),
+    "onnx weights": (lambda: b"\x08\x08" + field(7, empty(5)), "8388608 names"),
+    "tensorflow nodes": (lambda: from_tensorflow("") + empty(1), "1048576 nodes"),
+    "tensorflow inputs": (lambda: field(1, empty(3)), "8388608 names"),
+    "tensorflow saved": (lambda: b"\x08\x01" + field(2, field(2, empty(1))), "1048576 nodes"),
+    "tensorflow function": (
+        lambda: from_tensorflow('node { name: "y" op: "f" }')
+        + field(2, field(1, field(1, field(1, b"f")) + empty(3)[: 10**7])),
+        "1048576 nodes",
     ),
     "tensorflow cut": (lambda: switches(3)[:-3], "damaged"),
     "tensorflow cycle": (

@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod census;
 mod external;
 mod foreign;
 mod onnx;

@@ -14,6 +14,7 @@ use prost::encoding::decode_varint;
 use super::locate::with_suffix;
 use super::table;
 use super::{proto, values};
+use crate::census::{self, Part};
 use crate::foreign;
 use crate::source::{OpenFile, Source, shared};
 
@@ -48,6 +49,7 @@ fn about(path: &Path, error: Error) -> Error {
 }
 
 fn decode<T: Message + Default>(bytes: &Bytes) -> Result<T> {
+    census::check(bytes, Part::Shaped)?;
     T::decode(bytes.clone()).map_err(|cause| error!(DataLoss, "a checkpoint's entry is damaged: {cause}"))
 }
 

@@ -42,6 +42,7 @@ use prost::bytes::Bytes;
 use reader::Reader;
 use wiring::Wiring;
 
+use crate::census::{self, Part};
 use crate::source::Source;
 use crate::{Model, foreign};
 
@@ -61,6 +62,7 @@ impl Format {
     pub(crate) fn of(bytes: &Bytes) -> Option<Format> {
         match bytes[..] {
             [0x08, 1, 0x12, ..] => Some(Format::SavedModel),
+            [0x0a, ..] if census::check(bytes, Part::Graph).is_err() => Some(Format::GraphDef),
             [0x0a, ref rest @ ..] => {
                 // A graph's first field is a node, which has a name and an op.
                 let node = proto::Node::decode_length_delimited(bytes.slice_ref(rest));
@@ -88,6 +90,12 @@ impl Definition {
             let fault = error!(InvalidArgument, "not a TensorFlow {format:?}, or a damaged one: {cause}");
             foreign::refuse(&source.bytes).err().unwrap_or(fault)
         };
+        let whole = match format {
+            Format::GraphDef => Part::Graph,
+            Format::MetaGraphDef => Part::MetaGraph,
+            Format::SavedModel => Part::SavedModel,
+        };
+        census::check(&bytes, whole)?;
         let metas = match format {
             Format::GraphDef => proto::Graph::decode(bytes)
                 .map(|graph| vec![proto::MetaGraph { graph_def: Some(graph), ..Default::default() }]),
