@@ -15,7 +15,7 @@ import hilt
 resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
 try:
     graph = hilt.load(sys.stdin.buffer.read())
-    hilt.Session(graph).run(graph.outputs, {own: 1 for own in graph.inputs.values()})
+    hilt.Session(graph).run(graph.outputs or "y", {own: 1 for own in graph.inputs.values()})
 except hilt.errors.OpError as error:
     print(type(error).__name__, error)
 """
@@ -91,8 +91,10 @@ MODELS = {
     "tensorflow inputs": (lambda: field(1, empty(3)), "8388608 names"),
     "tensorflow saved": (lambda: b"\x08\x01" + field(2, field(2, empty(1))), "1048576 nodes"),
     "tensorflow function": (
-        lambda: from_tensorflow('node { name: "y" op: "f" }')
-        + field(2, field(1, field(1, field(1, b"f")) + empty(3)[: 10**7])),
+        lambda: (
+            from_tensorflow('node { name: "y" op: "f" }')
+            + field(2, field(1, field(1, field(1, b"f") + field(3, b"")) + empty(3)[: 10**7]))
+        ),
         "1048576 nodes",
     ),
     "tensorflow cut": (lambda: switches(3)[:-3], "damaged"),

@@ -12,11 +12,23 @@ import click
 
 import hilt
 from hilt._cli.commands import hilt_command
+from hilt._models.loading import Signature
+from hilt.ray._handle import RemoteHandle
+from hilt.ray._stream import Stream
 
 PINNED = Path(__file__).parent / "fixtures" / "api.txt"
 MODULES = ["hilt", "hilt.debug", "hilt.compat.v1", "hilt.onnx_backend", "hilt.ray"]
 # Only Hilt makes these, so their constructors are no promise.
-MADE_BY_HILT = {"BackendRep", "Context", "DType", "Operation", "Stream", "Tensor", "TensorHandle"}
+MADE_BY_HILT = {
+    "BackendRep",
+    "Context",
+    "DType",
+    "Operation",
+    "RemoteHandle",
+    "Stream",
+    "Tensor",
+    "TensorHandle",
+}
 
 
 def signature(function):
@@ -49,10 +61,28 @@ def describe(path, value, seen):
             yield f"{path}.{name}{signature(member) if callable(member) else ''}"
 
 
+def results():
+    """One of each kind of object that Hilt returns, and whose class does not show all its members."""
+    with hilt.Graph().as_default() as graph:
+        x = hilt.placeholder(hilt.float32, [1])
+        y = hilt.log(x)
+    with hilt.Session(graph) as sess:
+        run, handle = (sess, y, {x: [-1]}), sess.put(1)
+        report, profile = hilt.debug.first_nonfinite(*run), hilt.debug.profile(*run)
+        yield from [graph, x, hilt.constant(1), sess.stats(), *sess.live_handles(), sess.list_devices()[0]]
+        yield from [report, report.output, profile, Signature({}, {})]
+        yield hilt.errors.OpError(None, None, repr(handle))
+
+
 def surface():
     seen = {}
     for name in MODULES:
         yield from describe(name, importlib.import_module(name), seen)
+    for remote in RemoteHandle, Stream:
+        yield from describe(f"remote.{remote.__name__}", remote, seen)
+    for value in results():
+        members = (name for name in dir(value) if name[0] != "_" and not hasattr(Exception, name))
+        yield f"{type(value).__name__} has {' '.join(members)}"
     for name, command in sorted(hilt_command.commands.items()):
         options = (flag for own in command.params if isinstance(own, click.Option) for flag in own.opts)
         yield " ".join(["$ hilt", name, *options])

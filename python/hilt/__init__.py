@@ -290,9 +290,13 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from hilt import debug as debug
     from hilt import onnx_backend as onnx_backend
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
         if name in ("debug", "onnx_backend"):
             return _importlib.import_module(f"hilt.{name}")
+        if name == "__version__":
+            return _importlib.import_module("importlib.metadata").version("hilt")
         raise AttributeError(f"module 'hilt' has no attribute {name!r}")

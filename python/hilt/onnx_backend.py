@@ -33,11 +33,29 @@ def _fetched(value: Any, declared: onnx.TypeProto) -> Any:
     return np.vectorize(bytes.decode, [object])(array) if array.dtype == object else array
 
 
+def _by_name(inputs: Any, names: list[str]) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    values = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
+    if len(values) != len(names):
+        raise _invalid(f"expected {len(names)} inputs, but got {len(values)}")
+    return dict(zip(names, values, strict=True))
+
+
+def _load(model: onnx.ModelProto, options: Mapping[str, Any]) -> hilt.Graph:
+    if not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"expected an onnx.ModelProto, but got {type(model).__name__}; see hilt.load")
+    # The suite's runner passes its own tolerances on.
+    if unknown := options.keys() - {"rtol", "atol"}:
+        raise _unsupported(f"the argument {min(unknown)!r}")
+    return hilt.load(model.SerializeToString())
+
+
 class BackendRep(base.BackendRep):
     """A model that is ready to run."""
 
-    def __init__(self, model: onnx.ModelProto, device: str) -> None:
-        self._session = hilt.Session(hilt.load(model.SerializeToString()), device=device)
+    def __init__(self, model: onnx.ModelProto, graph: hilt.Graph, device: str) -> None:
+        self._session = hilt.Session(graph, device=device)
         self._inputs = {info.name: info.type for info in model.graph.input}
         self._outputs = [(info.name, info.type) for info in model.graph.output]
         if missing := self._session.graph.unsupported_ops():
@@ -49,12 +67,7 @@ class BackendRep(base.BackendRep):
         """Returns the outputs, by position or by name, given the inputs in order or by name."""
         if kwargs:
             raise _unsupported(f"the argument {next(iter(kwargs))!r}")
-        if not isinstance(inputs, Mapping):
-            values = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
-            names = list(self._session.graph.inputs)
-            if len(values) != len(names):
-                raise _invalid(f"expected {len(names)} inputs, but got {len(values)}")
-            inputs = dict(zip(names, values, strict=True))
+        inputs = _by_name(inputs, list(self._session.graph.inputs))
         feeds = {
             name: _fed(value, self._inputs.get(name, onnx.TypeProto())) for name, value in inputs.items()
         }
@@ -78,15 +91,12 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """Returns whether Hilt has every op of `model`, and this machine has `device`."""
-        return cls.supports_device(device) and not hilt.load(model.SerializeToString()).unsupported_ops()
+        return not _load(model, kwargs).unsupported_ops() and cls.supports_device(device)
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """Loads `model`, or raises `UnimplementedError` with all the ops that Hilt lacks."""
-        # The suite's runner passes its own tolerances on.
-        if unknown := kwargs.keys() - {"rtol", "atol"}:
-            raise _unsupported(f"the argument {min(unknown)!r}")
-        return BackendRep(model, device)
+        return BackendRep(model, _load(model, kwargs), device)
 
     @classmethod
     def run_node(
@@ -99,10 +109,13 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         """Runs one node on arrays, as `opset_version` defines it; by default, the newest."""
         names, helper = list(filter(None, node.input)), onnx.helper
-        values = [inputs[name] for name in names] if isinstance(inputs, Mapping) else inputs
-        feeds = dict(zip(names, map(np.asarray, values), strict=True))
+        given = _by_name(inputs, names)
+        feeds = {name: np.asarray(given[name]) for name in names}
+        types = {
+            name: own.dtype if own.dtype.isnative else own.dtype.newbyteorder() for name, own in feeds.items()
+        }
         infos = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(types[name]), value.shape)
             for name, value in feeds.items()
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]

@@ -171,3 +171,14 @@ def test_a_correct_loop_is_no_finding(sess):
     assert first_divergence(sess, loop(lambda v: hilt.tanh(v @ weights)), None, other) is None
     with pytest.warns(RuntimeWarning, match="its loop has state"):
         assert first_divergence(sess, loop(lambda v: v + hilt.random.normal([])), None, other) is None
+
+
+def test_a_value_for_a_variables_handle_is_not_passed_over_in_silence():
+    with hilt.Graph().as_default() as graph:
+        variable = hilt.Variable([1.0, 2.0])
+        y = variable * 2
+    with hilt.Session(graph) as sess:
+        sess.run(variable.initializer)
+        for key in variable, variable.name:
+            with pytest.warns(RuntimeWarning, match="is a handle"):
+                first_divergence(sess, y, None, {key: [9.0, 9.0], y: [2.0, 4.0]})

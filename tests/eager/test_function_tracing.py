@@ -243,3 +243,21 @@ def test_equal_receivers_have_their_own_traces():
 def test_input_signature_covers_a_default():
     fn = hilt.function(lambda x, y=2.0: x * y, [hilt.TensorSpec([], hilt.float32)] * 2)
     assert float(fn(3.0)) == 6
+
+
+@pytest.mark.parametrize("protocol", [["__array__"], ["__dlpack__", "__dlpack_device__"]])
+def test_another_librarys_array_is_a_tensor(protocol):
+    values = np.float32([1, 2])
+    foreign = type("Foreign", (), {name: staticmethod(getattr(values, name)) for name in protocol})()
+    double = hilt.function(lambda x: x * 2)
+    assert double(foreign).numpy().tolist() == [2, 4]
+    values[:] = 10
+    assert double(foreign).numpy().tolist() == [20, 20]
+
+
+def test_a_record_with_a_variable_is_traced_once():
+    record, traces = dataclasses.make_dataclass("Record", ["count"], frozen=True)(hilt.Variable(0)), []
+    step = hilt.function(lambda own: traces.append(1) or own.count.assign_add(1))
+    for _ in range(3):
+        step(record)
+    assert (len(traces), int(record.count.numpy())) == (1, 3)

@@ -55,6 +55,14 @@ def test_a_pickled_resource_handle():
     assert handle == hilt.ResourceHandle(name="v", hash_code=7, dtypes_and_shapes=[(1, (2, -1))])
 
 
+def test_pickled_tensors_and_specs():
+    stored = (FIXTURES / "values_v1.pickle").read_bytes()
+    tensor, shape, spec = pickle.loads(stored)
+    assert (tensor.dtype, tensor.numpy().tolist(), shape.as_list()) == (hilt.int16, [1, -2], [None, 3])
+    assert spec == hilt.TensorSpec([2], hilt.bool, "mask")
+    assert b"hilt._" not in pickle.dumps([tensor, shape, spec])
+
+
 def test_a_variable_file_and_its_checksums(tmp_path):
     path = FIXTURES / "variables_v1.safetensors"
     variables = {name: hilt.Variable(np.ones_like(STATES[name])) for name in ["weights", "count", "flags"]}

@@ -190,8 +190,8 @@ def inspect(model: str, signature: str | None, as_json: bool) -> int:
 
 
 @_running
-@click.option("--save", metavar="FILE", help="Write the results, as safetensors.")
-@click.option("--dump", metavar="FILE", help="Write every tensor of the run.")
+@click.option("--save", metavar="FILE.safetensors", help="Write the results.")
+@click.option("--dump", metavar="FILE.safetensors", help="Write every tensor of the run.")
 @_json
 def run(job: Run, save: str | None, dump: str | None, as_json: bool) -> int:
     """Run a model and show its results."""

@@ -15,11 +15,25 @@ from hilt import _native
 from hilt._eager.tensor import EagerTensor
 from hilt._graph.building import Typed, convert_to_tensor
 from hilt._graph.shapes import TensorShape, TensorSpec
-from hilt._graph.tensor import Tensor
+from hilt._graph.tensor import Operand, Tensor
 from hilt.errors import _mistyped
 
 _TENSORS = Tensor, np.ndarray, np.generic, _native.TensorHandle
 _NESTS = list, tuple, dict
+
+
+def _is_foreign_array(value: Any) -> bool:
+    kind = type(value)
+    return (hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")) and not isinstance(value, Operand)
+
+
+def _spelling(value: Any) -> Hashable:
+    """Tells apart records and sets that are equal, as they are even if one holds 1 and the other 1.0."""
+    if dataclasses.is_dataclass(value):
+        value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+    if isinstance(value, tuple | frozenset):
+        return (tuple if isinstance(value, tuple) else frozenset)(map(_spelling, value))
+    return id(value) if isinstance(value, Operand) else repr(value)
 
 
 class Arguments:
@@ -44,6 +58,7 @@ class Arguments:
         self.tensors: list[Tensor] = []
         self._declared: list[TensorShape] = []
         self._objects: list[Any] = []
+        self._arrays: set[int] = set()
         if specs is not None:
             args = (*args[:receivers], *self._conform(list(specs), list(args[receivers:])))
         self._given = args, kwargs
@@ -95,14 +110,16 @@ class Arguments:
             return type(value), tuple([(key, self._describe(item)) for key, item in value.items()])
         if isinstance(value, float):
             return value.hex(), float  # 0.0 and -0.0 differ, and NaN is itself.
+        if _is_foreign_array(value):
+            self._arrays.add(id(value))
+            return self._describe(convert_to_tensor(value))
         if not isinstance(value, Hashable):
             raise TypeError(f"a traced function cannot take a {type(value).__name__}: it has no hash")
         hashes: Any = type(value).__hash__
         if hashes is object.__hash__ and type(value).__weakrefoffset__:
             return self._identify(value)
-        # Records and sets are equal even if one holds 1 and the other 1.0.
         is_compound = isinstance(value, frozenset) or dataclasses.is_dataclass(value)
-        return type(value), value, repr(value) if is_compound else None
+        return type(value), value, _spelling(value) if is_compound else None
 
     def forget_with_objects(self, traces: dict[Hashable, Any]) -> None:
         """Takes this signature out of `traces` once one of the objects that it knows by identity is gone."""
@@ -111,8 +128,18 @@ class Arguments:
 
     def call(self, function: Callable[..., Any], params: Iterable[Tensor]) -> Any:
         """Calls `function` with `params` in the place of the tensors."""
-        args, kwargs = _substitute(self._given, iter(params))
+        args, kwargs = self._substitute(self._given, iter(params))
         return function(*args, **kwargs)
+
+    def _substitute(self, value: Any, params: Iterator[Tensor]) -> Any:
+        if isinstance(value, _TENSORS) or id(value) in self._arrays:
+            return next(params)
+        if isinstance(value, list | tuple):
+            return getattr(value, "_make", type(value))([self._substitute(item, params) for item in value])
+        if isinstance(value, dict):
+            value = copy.copy(value)
+            value.update({key: self._substitute(item, params) for key, item in value.items()})
+        return value
 
 
 class Traces(dict[Hashable, Any]):
@@ -121,14 +148,3 @@ class Traces(dict[Hashable, Any]):
 
 def _forget(traces: weakref.ref[dict[Hashable, Any]], key: Hashable) -> None:
     (traces() or {}).pop(key, None)
-
-
-def _substitute(value: Any, params: Iterator[Tensor]) -> Any:
-    if isinstance(value, _TENSORS):
-        return next(params)
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([_substitute(item, params) for item in value])
-    if isinstance(value, dict):
-        value = copy.copy(value)
-        value.update({key: _substitute(item, params) for key, item in value.items()})
-    return value

@@ -175,6 +175,13 @@ def refuse(**arguments: Any) -> None:
             raise _unsupported(f"{name}={value!r}")
 
 
+def flag(name: str, value: Any) -> bool:
+    """The truth of an argument. Text is refused, as even "false" is true."""
+    if isinstance(value, str | bytes):
+        raise _mistyped(f"{name} must be true or false, not {value!r}")
+    return bool(value)
+
+
 def constant(
     value: Any, dtype: DTypeLike | None = None, shape: ShapeLike = None, name: str = "Const"
 ) -> Tensor:
@@ -196,6 +203,10 @@ def constant(
     return execute(
         _native.Op("Const", {"value": (array, actual.as_datatype_enum)}), [], name or "Const"
     ).outputs[0]
+
+
+# Pickled tensors name it.
+constant.__module__ = "hilt"
 
 
 def convert_to_tensor(

@@ -50,6 +50,12 @@ def _calling_line() -> str | None:
     return f"{ascii(frame.f_code.co_filename)[1:-1]}:{frame.f_lineno}" if frame else None
 
 
+def _checked(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a name must be a string, not {name!r}")
+    return name
+
+
 class Graph(_native.GraphBase):
     """Named ops and the tensors between them. It only grows, and any number of sessions may run it.
 
@@ -92,7 +98,7 @@ class Graph(_native.GraphBase):
 
     def name_scope(self, name: str | None) -> AbstractContextManager[str]:
         """Returns a context that puts `name/` before new ops' names. One that ends in `/` is used whole."""
-        if name and not name.endswith("/"):
+        if name and not _checked(name).endswith("/"):
             wanted = name = self._scope.prefix + name
             while name in self._scope_names:
                 self._scope_names[wanted] += 1
@@ -171,7 +177,7 @@ class Graph(_native.GraphBase):
         if self._finalized:
             raise RuntimeError("the graph is finalized, so no op can be added")
         scope = self._scope
-        full_name = name[:-1] if name.endswith("/") else scope.prefix + name
+        full_name = name[:-1] if _checked(name).endswith("/") else scope.prefix + name
         earlier = [scope.last_effect] if is_effect and scope.last_effect else []
         return full_name, [*scope.controls, *earlier], scope.device, scope.branch, _calling_line()
 

@@ -17,6 +17,7 @@ class TensorShape:
     """The sizes of a tensor's axes. A size of `None` is unknown; so is the rank of `TensorShape(None)`."""
 
     __slots__ = ("_dims",)
+    __module__ = "hilt"
     _dims: tuple[int | None, ...] | None
 
     def __init__(self, dims: ShapeLike) -> None:
@@ -27,6 +28,9 @@ class TensorShape:
         self._dims = tuple(None if size is None else operator.index(size) for size in sizes)
         if any(size is not None and not 0 <= size < 2**63 for size in self._dims):
             raise _invalid(f"{list(self._dims)} is not a shape; an unknown size is None")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TensorShape, (self._dims,)
 
     @property
     def rank(self) -> int | None:
@@ -108,9 +112,13 @@ class TensorSpec:
     """The shape and dtype of a tensor."""
 
     __slots__ = ("_fields",)
+    __module__ = "hilt"
 
     def __init__(self, shape: ShapeLike, dtype: DTypeLike = float32, name: str | None = None) -> None:
         self._fields = TensorShape(shape), as_dtype(dtype), name
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TensorSpec, self._fields
 
     @property
     def shape(self) -> TensorShape:

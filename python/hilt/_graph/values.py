@@ -23,7 +23,7 @@ def to_array(value: Any, dtype: DType | None) -> tuple[Array, DType]:
     if isinstance(value, TensorShape):
         value = np.array(value.as_list(), np.int32 if dtype is None and value.is_fully_defined() else None)
     try:
-        array = np.asarray(value)
+        array = np.asarray(value, object if dtype is dtypes.string else None)
     except OpError:
         raise
     except (TypeError, ValueError):
@@ -50,10 +50,16 @@ def to_array(value: Any, dtype: DType | None) -> tuple[Array, DType]:
 
 
 def _natural_dtype(value: Any, array: Array) -> DType:
+    whole = value
     while isinstance(value, list | tuple) and value:
         value = value[0]
     if isinstance(value, np.number):
         array = np.asarray(value)
+    elif array.dtype == np.float64 and array.size and np.asarray(value).dtype.kind in "biu":
+        # numpy joins signed and unsigned integers as floats.
+        exact = np.array(whole, object)
+        if all(isinstance(item, numbers.Integral) for item in exact.flat):
+            return dtypes.int64 if exact.max() < 2**63 else dtypes.uint64
     if array.dtype == object and not isinstance(value, str | bytes | np.ndarray):
         raise _mistyped(f"no dtype can hold {reprlib.repr(value)}")
     if type(value) in (bool, int, float, list, tuple, range):

@@ -10,6 +10,7 @@ import numpy as np
 from hilt._graph.building import TensorLike, alike, apply, apply_all, convert_to_tensor, indices, op
 from hilt._graph.dtypes import DTypeLike, as_dtype, int32
 from hilt._graph.tensor import Operand, Tensor
+from hilt._native import TensorHandle
 from hilt.errors import _invalid
 
 
@@ -70,12 +71,15 @@ def broadcast_to(input: TensorLike, shape: TensorLike, name: str | None = None) 
 @op
 def concat(values: Sequence[TensorLike], axis: TensorLike, name: str = "concat") -> Tensor:
     """Returns `values` joined along `axis`."""
-    return apply("ConcatV2", [*alike(*([values] if isinstance(values, Operand) else values)), axis], name)
+    is_one = isinstance(values, Operand | np.ndarray | TensorHandle)
+    return apply("ConcatV2", [*alike(*([values] if is_one else values)), axis], name)
 
 
 @op
 def stack(values: Sequence[TensorLike], axis: int = 0, name: str = "stack") -> Tensor:
     """Returns `values`, which are of one shape, joined along a new `axis`."""
+    if isinstance(values, np.ndarray) and axis == 0:
+        return convert_to_tensor(values, name=name)
     return apply("Pack", alike(*values), name, axis=axis)
 
 
@@ -134,8 +138,8 @@ def pad(
     `mode` is `"CONSTANT"`, `"REFLECT"` (a mirror image without the edge) or `"SYMMETRIC"` (with it).
     """
     whole, widths = convert_to_tensor(tensor), indices(paddings)
-    if mode.upper() != "CONSTANT":
-        return apply("MirrorPad", [whole, widths], name, mode=mode.upper())
+    if str(mode).upper() != "CONSTANT":
+        return apply("MirrorPad", [whole, widths], name, mode=str(mode).upper())
     zero = type(constant_values) is int and constant_values == 0
     value = [] if zero else [convert_to_tensor(constant_values, whole.dtype)]
     return apply("PadV2", [whole, widths, *value], name or "Pad")

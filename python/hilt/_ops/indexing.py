@@ -9,9 +9,9 @@ import numpy as np
 
 from hilt._graph import building
 from hilt._graph.building import TensorLike, alike, apply, convert_to_tensor, op, refuse
-from hilt._graph.dtypes import int64
+from hilt._graph.dtypes import int64, uint64
 from hilt._graph.tensor import Operand, Tensor
-from hilt._ops.elementwise import cast
+from hilt._ops.elementwise import cast, minimum
 from hilt.errors import _invalid, _mistyped
 
 newaxis = None
@@ -21,7 +21,7 @@ def _position(value: Any) -> Tensor | int:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, Operand) and value.dtype.is_integer and value.shape.is_compatible_with([]):
-        return cast(value, int64)
+        return cast(minimum(value, 2**63 - 1) if value.dtype is uint64 else value, int64)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return max(-(2**63), min(int(value), 2**63 - 1))
     raise _mistyped(f"an index is made of integers, slices, None and ..., not {value!r}; see hilt.gather")

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hilt._graph.building import TensorLike, alike, apply, apply_all, op
+from hilt._graph.building import TensorLike, alike, apply, apply_all, flag, op
 from hilt._graph.dtypes import DTypeLike, as_dtype, int32
 from hilt._graph.tensor import Tensor
+from hilt.errors import _mistyped
 
 # One number for all spatial axes, one for each, or one for every axis.
 PerAxis: TypeAlias = "int | Sequence[int] | None"
@@ -26,13 +27,15 @@ def relu(features: TensorLike, name: str | None = None) -> Tensor:
 @op
 def leaky_relu(features: TensorLike, alpha: float = 0.2, name: str | None = None) -> Tensor:
     """Returns `features` where it is positive, and `alpha * features` elsewhere."""
+    if np.ndim(alpha) or np.asarray(alpha).dtype.kind not in "iuf":
+        raise _mistyped(f"alpha must be a number, not {alpha!r}")
     return apply("LeakyRelu", [features], name, alpha=float(np.float32(alpha)))
 
 
 @op
 def gelu(features: TensorLike, approximate: bool = False, name: str | None = None) -> Tensor:
     """Returns `features` times its normal distribution function, or that function's approximation by tanh."""
-    return apply("Gelu", [features], name, approximate=bool(approximate))
+    return apply("Gelu", [features], name, approximate=flag("approximate", approximate))
 
 
 @op
@@ -71,8 +74,9 @@ def bias_add(
     return apply("BiasAdd", alike(value, bias), name, data_format=data_format)
 
 
-def _window(spatial: int, data_format: str, padding: Padding, **per_axis: PerAxis) -> dict[str, Any]:
+def _window(spatial: int, data_format: str | None, padding: Padding, **per_axis: PerAxis) -> dict[str, Any]:
     """The attributes of a sliding window, each with one entry for every axis."""
+    data_format = str(data_format or ("NWC" if spatial == 1 else "NHWC"))
     attrs: dict[str, Any] = {"data_format": data_format, "padding": padding}
     if not isinstance(padding, str):
         attrs |= {"padding": "EXPLICIT", "explicit_paddings": [width for pair in padding for width in pair]}

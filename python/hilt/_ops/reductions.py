@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from hilt._graph.building import TensorLike, alike, apply, indices, op
+from hilt._graph.building import TensorLike, alike, apply, flag, indices, op
 from hilt._graph.dtypes import DTypeLike, as_dtype, int64
 from hilt._graph.tensor import Tensor
 
@@ -24,7 +24,7 @@ def _reduction(op_type: str, result: str) -> Reduction:
         input_tensor: TensorLike, axis: TensorLike = None, keepdims: bool = False, name: str | None = None
     ) -> Tensor:
         axes = [] if axis is None else [indices(axis)]
-        return apply(op_type, [input_tensor, *axes], name, keep_dims=bool(keepdims))
+        return apply(op_type, [input_tensor, *axes], name, keep_dims=flag("keepdims", keepdims))
 
     function.__name__ = function.__qualname__ = f"reduce_{op_type.lower()}"
     function.__doc__ = (
@@ -67,7 +67,9 @@ def cumsum(
     name: str | None = None,
 ) -> Tensor:
     """Returns the running sums along `axis`. With `exclusive`, each leaves its own element out."""
-    return apply("Cumsum", [x, axis], name, exclusive=bool(exclusive), reverse=bool(reverse))
+    return apply(
+        "Cumsum", [x, axis], name, exclusive=flag("exclusive", exclusive), reverse=flag("reverse", reverse)
+    )
 
 
 @op
@@ -84,7 +86,10 @@ def matmul(
     """Returns the matrix product over the last two axes. The axes before them broadcast."""
     if (transpose_a and adjoint_a) or (transpose_b and adjoint_b):
         raise ValueError("an operand cannot be both transposed and adjoint")
-    flags = {"transpose_a": bool(transpose_a or adjoint_a), "transpose_b": bool(transpose_b or adjoint_b)}
+    flags = {
+        "transpose_a": flag("transpose_a", transpose_a or adjoint_a),
+        "transpose_b": flag("transpose_b", transpose_b or adjoint_b),
+    }
     return apply("MatMul", alike(a, b), name, **flags)
 
 

@@ -84,6 +84,8 @@ class ResourceHandle:
 
 def encode_resource_handle(resource_handle: ResourceHandle) -> Array:
     """Returns the handle's bytes as a vector of dtype `np_resource`."""
+    if not isinstance(resource_handle, ResourceHandle):
+        raise _mistyped(f"expected a ResourceHandle, but got {type(resource_handle).__name__}")
     return np.frombuffer(bytearray(resource_handle.to_bytes()), np_resource)
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hilt._graph.dtypes import resource
 from hilt._graph.graph import Graph, Operation
 from hilt._graph.tensor import Tensor
 from hilt._graph.values import Array
@@ -49,9 +50,14 @@ def _by_name(arrays: Mapping[Any, Any], graph: Graph) -> dict[str, Any]:
     named, unknown = {}, []
     for key, value in arrays.items():
         try:
-            named[key.name if isinstance(key, Tensor) else graph.get_tensor_by_name(key).name] = value
+            tensor = key if isinstance(key, Tensor) else graph.get_tensor_by_name(getattr(key, "name", key))
         except KeyError as error:
             unknown.append(error.args[0])
+            continue
+        if tensor.dtype is resource and value is not None:
+            unknown.append(f"{tensor.name!r} is a handle; name a tensor that reads it")
+        else:
+            named[tensor.name] = value
     if unknown and not named:
         raise _invalid(f"nothing can be compared: {unknown[0]}")
     if unknown:

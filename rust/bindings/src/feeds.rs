@@ -35,7 +35,7 @@ impl<'py> FeedDict<'py> {
             Err(_) => {
                 copied = PyDict::new(mapping.py());
                 let not_one =
-                    |_| PyTypeError::new_err("feeds must be a mapping from tensors or their names to values");
+                    |_| PyTypeError::new_err("expected a mapping whose keys are tensors or their names");
                 copied.update(mapping.cast().map_err(not_one)?)?;
                 &copied
             }
@@ -111,7 +111,8 @@ fn sequence(items: &Bound<'_, PyAny>, nests: bool) -> Outcome<Tensor> {
         match item.hasattr("dtype")?.then(|| prepare(&item, None)).transpose()? {
             Some(Feed::Host(tensor)) => Ok(tensor),
             _ => {
-                Err(error!(InvalidType, "a sequence's items must be arrays, not {}", item.get_type()).into())
+                let found = item.get_type();
+                Err(error!(InvalidType, "a sequence's items must be arrays, not {found}; to override a variable, feed the variable rather than its handle").into())
             }
         }
     };

@@ -80,8 +80,11 @@ impl SessionBase {
     ) -> Outcome<Bound<'py, PyAny>> {
         ensure!(run_metadata.is_none(), Unimplemented, "run_metadata is not supported");
         let py = slf.py();
-        let mut milliseconds: f64 =
-            options.map_or(Ok(0.0), |options| options.getattr("timeout_in_ms")?.extract())?;
+        let read = |options: &Bound<'py, PyAny>| {
+            let timeout = options.getattr("timeout_in_ms").and_then(|timeout| timeout.extract());
+            timeout.map_err(|_| hilt_core::error!(InvalidType, "expected RunOptions, but got {options:?}"))
+        };
+        let mut milliseconds: f64 = options.map_or(Ok(0.0), read)?;
         if milliseconds == 0.0 {
             milliseconds = slf.getattr(pyo3::intern!(py, "_timeout_in_ms"))?.extract()?;
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import hilt
@@ -67,9 +67,11 @@ def add_file(
     source: bytes | str | os.PathLike[str],
     scope: str | None,
     input_map: Mapping[str, Any] | None,
-    tags: Sequence[str] | None = None,
+    tags: Iterable[str] | None = None,
 ) -> tuple[Imported, Any]:
     """Adds a `GraphDef`'s bytes, a `.meta` file, or with `tags` a SavedModel. Returns its checkpoint."""
+    if isinstance(tags, str):
+        raise TypeError(f"tags must be a list, such as {[tags]}")
     with graph.as_default():
         given = [(name, hilt.convert_to_tensor(value)) for name, value in (input_map or {}).items()]
     if controls := [name for name, _ in given if name.startswith("^")]:

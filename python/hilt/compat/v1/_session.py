@@ -87,7 +87,8 @@ class Session(hilt.Session):
     def __new__(
         cls, target: str = "", graph: hilt.Graph | None = None, config: ConfigProto | None = None
     ) -> Self:
-        config = config or ConfigProto()
+        if not isinstance(config := config or ConfigProto(), ConfigProto):
+            raise TypeError(f"expected a ConfigProto of hilt.compat.v1, but got {type(config).__name__}")
         refuse(target=target, log_device_placement=config.log_device_placement)
         session = super().__new__(
             cls, graph or get_default_graph(), threads=config.intra_op_parallelism_threads or None

@@ -1,7 +1,7 @@
 //! Reading and writing by index.
 
 use hilt_core::prim::Reduction;
-use hilt_core::{Prim, Result, ensure};
+use hilt_core::{DType, Prim, Result, ensure};
 
 use crate::Val;
 
@@ -11,6 +11,17 @@ impl<'a> Val<'a> {
         let (steps, lengths) =
             (self.dim(1).iota(), lengths.index().in_range(self.dim(1) + 1.0).unsqueeze(&[1]));
         self.gather(steps.less(lengths).select(lengths - 1.0 - steps, steps), 1, 1, false)
+    }
+
+    /// These positions along an axis of `size` as `dtype`, which must be able to hold any of them.
+    pub(crate) fn positions_as(self, dtype: DType, size: Self) -> Self {
+        let positions = self.cast(dtype).typed("an integer type for positions", DType::is_int);
+        if dtype.size() == 8 || !dtype.is_int() {
+            return positions;
+        }
+        let count = 1u64 << (8 * dtype.size() - usize::from(!dtype.is_unsigned()));
+        positions
+            .check(size.less_equal(count as f64), &format!("the axis is too long for positions of {dtype}"))
     }
 
     /// For each element of the last two axes, how far above the diagonal it is.

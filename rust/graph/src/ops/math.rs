@@ -133,8 +133,8 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
             let kind = if op_type == "ArgMax" { Reduction::ArgMax } else { Reduction::ArgMin };
             let dtype = attrs.or("output_type", DType::I64)?;
             Rule::new(2..=2, move |args| {
-                let positions = args[0].reduce(kind, &[axis(args[1].demand_one()?, args[0].rank()?)?]);
-                Ok(positions.cast(dtype).typed("an integer output type", DType::is_int))
+                let axis = axis(args[1].demand_one()?, args[0].rank()?)?;
+                Ok(args[0].reduce(kind, &[axis]).positions_as(dtype, args[0].dim(axis as i64)))
             })
             .giving(dtype)
         }

@@ -143,7 +143,7 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
             let dtype = attrs.or("index_type", DType::I32)?;
             Rule::many(2..=2, 2, move |args| {
                 let [values, positions] = args[0].top_k(args[1])?;
-                Ok(vec![values, positions.cast(dtype).typed("an integer index type", DType::is_int)])
+                Ok(vec![values, positions.positions_as(dtype, args[0].dim(-1))])
             })
             .giving(dtype)
         }

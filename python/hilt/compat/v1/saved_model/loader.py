@@ -46,7 +46,7 @@ def load(
 
     Saved devices are always cleared.
     """
-    imported, checkpoint = add_file(sess.graph, os.fsdecode(export_dir), import_scope, None, list(tags))
+    imported, checkpoint = add_file(sess.graph, os.fsdecode(export_dir), import_scope, None, tags)
     if imported.slots:
         restore(sess, checkpoint, imported.slots)
     sess.run(imported.set_on_load)
