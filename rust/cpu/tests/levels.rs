@@ -62,7 +62,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn matmul(m in size(70), k in size(2200), n in size(300), transposed in any::<[bool; 2]>()) {
+    fn matmul(m in size(70), k in prop_oneof![9 => size(2200), 1 => Just(1024)], n in size(300), transposed in any::<[bool; 2]>()) {
         let operands = [laid_out(&[m, k], 1, transposed[0]), laid_out(&[k, n], 2, transposed[1]), data(&[n], 3)];
         let [a, b, bias] = operands.each_ref().map(|operand| operand.to_vec::<f32>().unwrap());
         let entry = |at: usize| ((0..k).map(|inner| a[at / n * k + inner] * b[inner * n + at % n]).sum::<f32>() + bias[at % n]).abs();
@@ -193,10 +193,10 @@ fn products_of_bytes_do_not_saturate() {
 
 #[test]
 fn large_packed_weights_are_streamed() {
-    for rows in [1, 31] {
+    for (rows, depth) in [(1, 1100), (31, 1100), (31, 1024)] {
         at_every_level(
             &Prim::MatMul(Product::default()),
-            &[data(&[rows, 1100], 1), data(&[1100, 300], 2), data(&[300], 3)],
+            &[data(&[rows, depth], 1), data(&[depth, 300], 2), data(&[300], 3)],
         );
     }
 }

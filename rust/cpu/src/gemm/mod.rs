@@ -341,13 +341,14 @@ impl Gemm {
         panels: impl Fn(Range<usize>) -> (*const f32, isize, usize),
     ) -> Result<()> {
         let mut scratch = MaybeUninit::<[f32; STRIP]>::uninit();
+        let most = operands.a.dense().map_or(self.tiles.height, |(_, stride)| self.tiles.height_for(stride));
         for depth in blocks(self.depth, depth_block) {
             let (b, b_row, b_panel) = panels(depth.clone());
             let (accumulate, last) = (depth.start > 0, depth.end == self.depth);
             let transposed = operands.a.transposed().filter(|_| depth.len() <= TRANSPOSED_DEPTH);
             let (mut row, mut finished) = (rows.start, rows.start);
             while row < rows.end {
-                let (tile, height) = self.tiles.best(rows.end - row, transposed.is_some());
+                let (tile, height) = self.tiles.best(rows.end - row, most, transposed.is_some());
                 let (c, bias, c_row) = self.at(operands, row, columns.start);
                 let (bias, columns) = (if last { bias } else { null() }, columns.len());
                 // SAFETY: the strip is within the block, and no larger than the scratch.

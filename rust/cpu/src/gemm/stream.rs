@@ -35,7 +35,8 @@ impl Gemm {
         rows: Range<usize>,
         columns: Range<usize>,
     ) -> Result<()> {
-        let (width, strips) = (self.tiles.width, rows.len().div_ceil(self.tiles.height));
+        let most = self.tiles.height_for(a_row);
+        let (width, strips) = (self.tiles.width, rows.len().div_ceil(most));
         let (b_panel, share) = (self.depth * width, (width * size_of::<f32>()).div_ceil(strips));
         // One row takes all its columns and all the depth in one call.
         let (step, depth_block) =
@@ -56,7 +57,7 @@ impl Gemm {
                 let (mut row, mut ahead) = (rows.start, (next, share));
                 while row < rows.end {
                     let ((tile, height), (c, bias, c_row)) =
-                        (self.tiles.best(rows.end - row, false), self.at(operands, row, start));
+                        (self.tiles.best(rows.end - row, most, false), self.at(operands, row, start));
                     let tile = if self.rows == 1 { self.tiles.row } else { tile };
                     // SAFETY: the strip is within the block.
                     unsafe {

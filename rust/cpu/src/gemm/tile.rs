@@ -253,12 +253,18 @@ impl Tiles {
         }
     }
 
-    /// The tile that takes the most of `rows`, and how many that is.
+    /// The rows in the largest tile that suits rows `stride` apart. At a multiple of 4 KiB they all fall in one
+    /// set of the first-level cache, which has room for 8 or 12 lines.
+    pub fn height_for(&self, stride: isize) -> usize {
+        if stride % 1024 == 0 { 6 } else { self.height }
+    }
+
+    /// The tile up to `height` that takes the most of `rows`, and how many that is.
     #[inline]
-    pub fn best(&self, rows: usize, transposed: bool) -> (unsafe fn(&Strip), usize) {
+    pub fn best(&self, rows: usize, height: usize, transposed: bool) -> (unsafe fn(&Strip), usize) {
         let by_rows = &self.by_rows[usize::from(transposed)];
         match rows {
-            12.. if self.height == 12 => (by_rows[6], 12),
+            12.. if height == 12 => (by_rows[6], 12),
             // Two middling tiles beat a full one and a sliver.
             7 | 8 => (by_rows[3], 4),
             _ => (by_rows[rows.min(6) - 1], rows.min(6)),
