@@ -5,6 +5,7 @@ import sys
 
 import onnx
 import pytest
+import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
@@ -15,7 +16,7 @@ import hilt
 resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
 try:
     graph = hilt.load(sys.stdin.buffer.read())
-    hilt.Session(graph).run(graph.outputs or "y", {own: 1 for own in graph.inputs.values()})
+    print(hilt.Session(graph).run(graph.outputs or "y:0", {own: 1 for own in graph.inputs.values()}))
 except hilt.errors.OpError as error:
     print(type(error).__name__, error)
 """
@@ -68,6 +69,20 @@ def switches(count):
     return from_tensorflow('node { name: "s0" op: "Identity" input: "x" }' + "".join(nodes))
 
 
+def unset_list(count, reader):
+    """The sum of a list of so many items of 64 floats, none of which is set."""
+    with tf.Graph().as_default() as graph:
+        items = tf.raw_ops.TensorListReserve(
+            element_shape=[1, 64], num_elements=count, element_dtype="float32"
+        )
+        if reader == "stack":
+            whole = tf.raw_ops.TensorListStack(input_handle=items, element_shape=-1, element_dtype="float32")
+        else:
+            whole = tf.raw_ops.TensorListConcat(input_handle=items, element_dtype="float32").tensor
+        tf.reduce_sum(whole, name="y")
+    return graph.as_graph_def().SerializeToString()
+
+
 HUGE = (
     'node { name: "c" op: "Const" attr { key: "value" value { tensor { dtype: DT_FLOAT float_val: 1 '
     "tensor_shape { dim { size: 1000000 } dim { size: 1000000 } } } } } } "
@@ -77,12 +92,19 @@ MODELS = {
     "onnx cut": (lambda: from_onnx("y = Neg(x)")[:-30], "damaged"),
     "onnx cycle": (lambda: from_onnx("y = Add(x, z) z = Neg(y)"), "depends on itself"),
     "onnx recursion": (lambda: from_onnx("y = own.f(x)", "f (a) => (b) { b = own.f(a) }"), "nested"),
-    "onnx nesting": (nested_onnx, "recursion limit"),
+    "onnx nesting": (nested_onnx, "nested more than 100"),
     "onnx huge": (
         lambda: from_onnx(
             "s = Constant<value_ints=[1000000, 1000000]>() c = ConstantOfShape(s) y = Add(x, c)"
         ),
         "cannot allocate",
+    ),
+    "onnx long sequence": (
+        lambda: from_onnx(
+            "s = Constant<value_ints=[1000000000000, 0]>() c = ConstantOfShape(s) parts = SplitToSequence(c) "
+            "n = SequenceLength(parts) y = Cast<to=1>(n)"
+        ),
+        "at most 4194304 parts",
     ),
     "onnx nodes": (lambda: b"\x08\x08" + field(7, empty(1)), "1048576 nodes"),
     "onnx attributes": (lambda: b"\x08\x08" + field(7, field(1, empty(5))), "8388608 names"),
@@ -106,11 +128,22 @@ MODELS = {
     "tensorflow doubling": (lambda: calling(40, 2), "more than"),
     "tensorflow nesting": (lambda: switches(5000), "nested more than 32"),
     "tensorflow huge": (lambda: from_tensorflow(HUGE), "cannot allocate"),
+    "tensorflow long list": (lambda: unset_list(2**22 + 1, "stack"), "from 0 to 4194304 items"),
 }
+
+
+def printed(model):
+    done = subprocess.run([sys.executable, "-c", PROGRAM], input=model, capture_output=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode()
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_refused(name):
     make, message = MODELS[name]
-    done = subprocess.run([sys.executable, "-c", PROGRAM], input=make(), capture_output=True, timeout=60)
-    assert (done.returncode, message in done.stdout.decode()) == (0, True), done
+    assert message in printed(make())
+
+
+@pytest.mark.parametrize("reader", ["stack", "concat"])
+def test_items_that_are_not_set_take_no_memory_of_their_own(reader):
+    assert printed(unset_list(2**22, reader)) == "{'y:0': np.float32(0.0)}\n"

@@ -21,6 +21,9 @@ impl Object for List {
 }
 
 impl List {
+    /// The most items that one op may make. Each has a record, whose allocation cannot be refused.
+    pub const MAX_ITEMS: usize = 1 << 22;
+
     /// A list of `items`, which may be on any device.
     pub fn new(items: impl IntoIterator<Item = Tensor>) -> Result<List> {
         let items = items.into_iter().map(Tensor::into_owned).collect::<Result<Vec<_>>>()?;

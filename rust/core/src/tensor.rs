@@ -319,20 +319,43 @@ impl Tensor {
                 "cannot stack {first:?} and {row:?}"
             );
         }
-        let shape = [&[rows.len()], first.shape()].concat();
-        if let Some(memory) = first.0.buffer.memory() {
-            return memory.join(rows, &shape);
+        Tensor::join(rows, &[&[rows.len()], first.shape()].concat())
+    }
+
+    /// Joins dense tensors of one dtype and place along their first axis.
+    pub fn concat(parts: &[Tensor]) -> Result<Tensor> {
+        let first = parts.first().ok_or_else(|| error!(InvalidArgument, "there is nothing to join"))?;
+        let rest = first.shape().get(1..).ok_or_else(|| error!(InvalidArgument, "cannot join scalars"))?;
+        let mut len = 0usize;
+        for part in parts {
+            ensure!(
+                part.0.dtype == first.0.dtype && part.shape().get(1..) == Some(rest),
+                "cannot join {first:?} and {part:?} along their first axis"
+            );
+            len = len.saturating_add(part.shape()[0]);
         }
-        if first.0.dtype.is_object() {
+        Tensor::join(parts, &[&[len], rest].concat())
+    }
+
+    fn join(parts: &[Tensor], shape: &[usize]) -> Result<Tensor> {
+        let dtype = parts[0].0.dtype;
+        if let Some(memory) = parts[0].0.buffer.memory() {
+            return memory.join(parts, shape);
+        }
+        if dtype.is_object() {
+            Tensor::check_object_shape(shape)?;
             return Tensor::from_objects(
-                first.0.dtype,
-                &shape,
-                rows.iter().flat_map(Tensor::objects).cloned().collect(),
+                dtype,
+                shape,
+                parts.iter().flat_map(Tensor::objects).cloned().collect(),
             );
         }
-        Tensor::build(first.0.dtype, &shape, |bytes| {
-            for (target, row) in bytes.chunks_exact_mut(first.nbytes().max(1)).zip(rows) {
-                target.copy_from_slice(row.as_bytes().ok_or_else(|| error!(Internal, "a row is not dense"))?);
+        Tensor::build(dtype, shape, |bytes| {
+            let mut start = 0;
+            for part in parts {
+                let source = part.as_bytes().ok_or_else(|| error!(Internal, "a part is not dense"))?;
+                bytes[start..][..source.len()].copy_from_slice(source);
+                start += source.len();
             }
             Ok(())
         })

@@ -6,8 +6,8 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_f
 const MAX_NODES: usize = 1 << 20;
 /// Nodes, attributes, names, strings and sizes, but not numbers.
 const MAX_PARTS: usize = 1 << 23;
-/// The decoder refuses whatever is deeper.
-const MAX_DEPTH: usize = 101;
+/// The decoder's own limit.
+const MAX_DEPTH: usize = 100;
 
 /// The messages of the two `proto` modules that hold others.
 #[derive(Clone, Copy)]
@@ -75,6 +75,7 @@ impl Part {
 struct Census {
     nodes: usize,
     parts: usize,
+    depth: usize,
 }
 
 impl Census {
@@ -82,6 +83,7 @@ impl Census {
     /// past that end. `None` once a limit is passed, or at damage, which the decoder will describe.
     fn count(&mut self, bytes: &mut &[u8], rest: usize, part: Part, depth: usize) -> Option<()> {
         self.nodes += usize::from(matches!(part, Part::Node | Part::OnnxNode));
+        self.depth = self.depth.max(depth);
         while bytes.len() > rest {
             let (number, kind) = decode_key(bytes).ok()?;
             self.parts += usize::from(kind == WireType::LengthDelimited);
@@ -100,12 +102,14 @@ impl Census {
     }
 }
 
-/// An error if `bytes`, which are a `whole`, have too many parts.
+/// An error if `bytes`, which are a `whole`, have too many parts, or too deep ones.
 pub(crate) fn check(mut bytes: &[u8], whole: Part) -> Result<()> {
     let mut census = Census::default();
-    if bytes.len() > 2 * MAX_NODES {
-        census.count(&mut bytes, 0, whole, 0);
-    }
+    census.count(&mut bytes, 0, whole, 0);
+    ensure!(
+        census.depth <= MAX_DEPTH,
+        "its branches or types are nested more than {MAX_DEPTH} messages deep"
+    );
     ensure!(census.nodes <= MAX_NODES, "it has more than the limit of {MAX_NODES} nodes");
     ensure!(
         census.parts <= MAX_PARTS,

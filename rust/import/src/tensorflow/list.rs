@@ -3,15 +3,13 @@
 
 use std::any::Any;
 use std::borrow::Cow;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
-use hilt_core::{DType, Dims, Element, Fact, Object, Result, Tensor, ensure, error};
+use hilt_core::{DType, Dims, Element, Fact, List, Object, Result, Tensor, ensure, error};
 use rpds::HashTrieMapSync;
 
 use super::known::both;
-
-/// The most items, whose indices are `int32`. Reading them all takes memory for each.
-const MAX_ITEMS: usize = 1 << 26;
 
 #[derive(Clone)]
 pub struct TensorList {
@@ -34,7 +32,7 @@ impl Object for TensorList {
 impl TensorList {
     /// An empty one that grows to at `most` this length.
     pub fn new(item: Fact, most: Option<usize>) -> TensorList {
-        let most = most.unwrap_or(MAX_ITEMS).min(MAX_ITEMS);
+        let most = most.unwrap_or(List::MAX_ITEMS).min(List::MAX_ITEMS);
         TensorList { item, len: 0, most, whole: None, set: HashTrieMapSync::new_sync() }
     }
 
@@ -58,7 +56,7 @@ impl TensorList {
     }
 
     pub fn unbounded(self) -> TensorList {
-        TensorList { most: MAX_ITEMS, ..self }
+        TensorList { most: List::MAX_ITEMS, ..self }
     }
 
     pub fn count(&self) -> usize {
@@ -150,11 +148,32 @@ impl TensorList {
         }
     }
 
-    /// The item at `index`. One that is not set is zeros, of which `asked` may tell the shape.
-    pub fn get(&self, index: i64, asked: &Option<Dims>) -> Result<Tensor> {
+    fn stored(&self, index: i64) -> Result<Option<Tensor>> {
         let position = self.position(index)?;
         let row =
             || self.whole.as_ref().filter(|(_, rows)| position < *rows).map(|(all, _)| all.row(position));
-        self.set.get(&position).cloned().or_else(row).map_or_else(|| self.zeros(&[], asked), Ok)
+        Ok(self.set.get(&position).cloned().or_else(row))
+    }
+
+    /// The item at `index`. One that is not set is zeros, of which `asked` may tell the shape.
+    pub fn get(&self, index: i64, asked: &Option<Dims>) -> Result<Tensor> {
+        self.stored(index)?.map_or_else(|| self.zeros(&[], asked), Ok)
+    }
+
+    /// What [`get`](Self::get) gives for each index. Items that are not set share their zeros.
+    pub fn get_each(
+        &self,
+        indices: impl Iterator<Item = i64>,
+        asked: impl Fn(i64) -> Option<Dims>,
+    ) -> Result<Vec<Tensor>> {
+        let mut blanks = HashMap::new();
+        let item = |index| match self.stored(index)? {
+            Some(item) => Ok(item),
+            None => match blanks.entry(asked(index)) {
+                Entry::Occupied(blank) => Ok(Tensor::clone(blank.get())),
+                Entry::Vacant(place) => self.zeros(&[], place.key()).map(|blank| place.insert(blank).clone()),
+            },
+        };
+        indices.map(item).collect()
     }
 }

@@ -110,10 +110,16 @@ fn split(call: &Hosted, along: i64, keeps_axis: bool) -> Result<List> {
         single => {
             let each = single.map_or(Ok(vec![1]), |(_, size)| size)?[0];
             ensure!(each > 0, "the size of a part must be positive");
-            (0..len).step_by(each as usize).map(|start| each.min(len - start)).collect()
+            (0..len)
+                .step_by(each as usize)
+                .take(List::MAX_ITEMS + 1)
+                .map(|start| each.min(len - start))
+                .collect()
         }
     };
-    let fills = sizes.iter().all(|size| (0..=len).contains(size)) && sizes.iter().sum::<i64>() == len;
+    ensure!(sizes.len() <= List::MAX_ITEMS, "a tensor can be split into at most {} parts", List::MAX_ITEMS);
+    let fills = sizes.iter().all(|size| (0..=len).contains(size))
+        && sizes.iter().map(|&size| i128::from(size)).sum::<i128>() == len.into();
     ensure!(fills, "the sizes of the parts must add up to the size of the axis");
     List::new(sizes.into_iter().map(|size| {
         let part = x.layout().slice(axis, start, size as usize, 1);

@@ -3,7 +3,7 @@
 //! An array is a handle and a "flow", a dummy value that orders its ops. Here the flow is the list itself,
 //! and the handle is not used.
 
-use hilt_core::{DType, Dims, Fact, Prim, Result, Tensor, Tensors, UNKNOWN, ensure, error};
+use hilt_core::{DType, Dims, Fact, Result, Tensor, Tensors, UNKNOWN, ensure, error};
 use hilt_graph::effect::Hosted;
 use hilt_graph::{Rule, Val};
 
@@ -62,7 +62,7 @@ fn list_at(call: &Hosted, index: usize) -> Result<TensorList> {
 }
 
 fn gather(call: &Hosted, list: &TensorList, indices: &[i64], asked: &Option<Dims>) -> Result<Tensor> {
-    let items = indices.iter().map(|&index| list.get(index, asked)).collect::<Result<Vec<_>>>()?;
+    let items = list.get_each(indices.iter().copied(), |_| asked.clone())?;
     if items.is_empty() { list.zeros(&[0], asked) } else { call.stack(&items) }
 }
 
@@ -71,12 +71,12 @@ fn concat(call: &Hosted, list: &TensorList, rest: &Option<Dims>, leading: &[i64]
     let asked = |len: Option<&i64>| {
         rest.as_ref().map(|rest| [len.unwrap_or(&UNKNOWN)].into_iter().chain(rest).copied().collect())
     };
-    let item = |index: usize| (call.read)(&list.get(index as i64, &asked(leading.get(index)))?);
-    let items = (0..list.count()).map(item).collect::<Result<Vec<_>>>()?;
+    let items = list.get_each(0..list.count() as i64, |index| asked(leading.get(index as usize)))?;
+    let items = items.iter().map(call.read).collect::<Result<Vec<_>>>()?;
     let joined = match items.is_empty() {
         true => TensorList::new(Fact::new(list.item.dtype, None), None)
             .zeros(&[], &both(&asked(Some(&0)), &list.item.dims))?,
-        false => hilt_cpu::Cpu::plain().evaluate(&Prim::Concat { axis: 0 }, &items, call.watch)?,
+        false => Tensor::concat(&items)?,
     };
     let lengths: Vec<i64> = items.iter().map(|item| item.shape()[0] as i64).collect();
     Ok(Tensors::from_iter([joined, Tensor::from_slice(&[lengths.len()], &lengths)?]))
