@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,11 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
             [sys.executable, "-m", *line.split()], capture_output=True, text=True, check=False
         )
         assert FIGURE.sub("#", done.stdout) == FIGURE.sub("#", shown)
+
+
+def test_the_chart_shows_the_table():
+    table = (ROOT / "docs/benchmarks.md").read_text("utf-8").partition("## Models")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (.*?) \|.*\| ([0-9.]+) \|[^|]*\|$", table, re.MULTILINE)
+    names, ratios = zip(*rows, strict=True)
+    texts = [text.text for text in ET.parse(ROOT / "docs/benchmarks.svg").iterfind(".//{*}text")]
+    assert "\n".join(names + ratios) in "\n".join(texts)

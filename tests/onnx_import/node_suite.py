@@ -88,7 +88,7 @@ def page(outcomes):
     ]
     paragraphs = [
         "# ONNX operators",
-        "`tests/onnx_import/node_suite.py` writes this page. [The ONNX page](onnx.md) has the limits.",
+        "`tests/onnx_import/node_suite.py` writes this page. [The ONNX page](onnx.md) says what is refused.",
         "## Supported",
         listed(filter(is_known, names)),
         "## Not supported",

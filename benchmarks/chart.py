@@ -1,0 +1,34 @@
+"""Draw docs/benchmarks.svg from the first table of docs/benchmarks.md."""
+
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+
+
+def main() -> None:
+    """Draw a bar for each model's ratio, with a mark at its target."""
+    section = PAGE.read_text("utf-8").partition("## Models")[2].partition("\n## ")[0]
+    rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
+    names, _, _, ratios, targets = zip(*rows, strict=True)
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(names, [float(ratio) for ratio in ratios], height=0.65, color="#3b6ea5")
+    for row, ratio in enumerate(ratios):
+        axes.text(0.03, row, ratio, color="white", va="center")
+    goals = [float(target.split(",")[0]) for target in targets]
+    axes.scatter(goals, names, s=300, color="#e08a00", marker="|", label="Target")
+    axes.axvline(1, color="#222222", linewidth=0.8, linestyle=":", label="Level with the peer")
+    axes.invert_yaxis()
+    axes.set_xlabel("The fastest peer's time over Hilt's")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False, markerscale=0.6)
+    # Text stays text, and the same table gives the same file.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "hilt"}):
+        figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()
