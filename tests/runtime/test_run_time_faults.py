@@ -46,7 +46,6 @@ def program(python):
 
 def test_ctrl_c_and_close_stop_every_kind_of_long_run(program):
     lines = program("""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         for stop in lambda: os.kill(os.getpid(), signal.SIGINT), lambda: sess.close():
             for call in ENDLESS.values():
                 sess = hilt.Session(graph)
@@ -130,7 +129,6 @@ def test_a_fork_leaves_no_lock_held_in_the_child(program):
 
 def test_ctrl_c_ends_the_wait_for_a_stream_that_another_thread_has(program):
     lines = program("""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=ENDLESS["scan"], daemon=True).start()
         time.sleep(0.5)
         try:

@@ -87,7 +87,6 @@ def test_ctrl_c_interrupts_a_run(python, call):
         sess.run(y, {{x: [[1]]}})
         large, fetched = np.eye(1024, dtype=np.float32), sess.stats().bytes_to_host
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
             {call}

@@ -125,7 +125,6 @@ def test_ctrl_c_loses_no_element():
             queue = hilt.FIFOQueue(2, hilt.int32, shapes=[])
             take = queue.dequeue_many(3)
         sess = hilt.Session(graph)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         with hilt.Context.from_session(sess):
             eager = lambda: queue.dequeue_many(3)
             traced = hilt.function(eager)
