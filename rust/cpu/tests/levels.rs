@@ -182,12 +182,20 @@ fn cast(x: Tensor, dtype: DType) -> Tensor {
 
 #[test]
 fn products_of_bytes_do_not_saturate() {
-    for [m, k, n] in [[1, 3, 5], [5, 64, 32], [29, 131, 70]] {
-        let a: Vec<u8> = (0..m * k).map(|index| 255 - (index * 7 % 11) as u8).collect();
-        let b: Vec<i8> = (0..k * n).map(|index| if index % 7 < 2 { 127 } else { -128 }).collect();
-        let [a, b] = [Tensor::from_slice(&[m, k], &a).unwrap(), Tensor::from_slice(&[k, n], &b).unwrap()];
-        let (prim, wide) = (Prim::MatMul(Product::default()), [&a, &b].map(|x| cast(x.clone(), DType::I32)));
-        assert_eq!(at_every_level(&prim, &[a, b]), at_every_level(&prim, &wide));
+    // Pairs of neighbouring weights, on both sides of the most that a sum in 16 bits allows.
+    let pairs =
+        [[64, 64], [64, 65], [-64, -64], [-64, -65], [127, -128], [127, 127], [-128, -128], [-128, 0]];
+    for [m, k, n] in [[1, 3, 5], [2, 9, 33], [5, 64, 32], [15, 40, 17], [29, 131, 70], [3, 10, 600]] {
+        let corners = [[0, 0], [k / 2 * 2 - 2, 0], [k / 2 * 2 - 2, n - 1]];
+        for (pair, [row, column]) in pairs.into_iter().flat_map(|pair| corners.map(|corner| (pair, corner))) {
+            let a: Vec<u8> = (0..m * k).map(|index| 255 - (index * 7 % 11 / 8) as u8).collect();
+            let mut b: Vec<i8> = (0..k * n).map(|index| (index * 37 % 101) as i8 - 50).collect();
+            [b[row * n + column], b[(row + 1) * n + column]] = pair;
+            let [a, b] = [Tensor::from_slice(&[m, k], &a).unwrap(), Tensor::from_slice(&[k, n], &b).unwrap()];
+            let (prim, wide) =
+                (Prim::MatMul(Product::default()), [&a, &b].map(|x| cast(x.clone(), DType::I32)));
+            assert_eq!(at_every_level(&prim, &[a, b]), at_every_level(&prim, &wide));
+        }
     }
 }
 

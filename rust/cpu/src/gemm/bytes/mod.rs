@@ -3,6 +3,9 @@
 //! The weights are packed in panels of [`WIDTH`] columns, in which four rows are neighbours, as the CPU's
 //! dot-product instructions take them.
 
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
 use std::ops::Range;
 
 use hilt_core::schedule::Launch;
@@ -14,6 +17,8 @@ use crate::simd::Level;
 
 const WIDTH: usize = 32;
 const HEIGHT: usize = 12;
+/// A cache line before each panel, whose first byte says whether it [is small](is_small).
+const HEADER: usize = 64;
 /// The bytes of weights that one task takes, which stay in the second-level cache.
 const BLOCK: usize = 128 << 10;
 
@@ -37,113 +42,27 @@ unsafe fn portable(a: *const u8, b: *const i8, quads: usize, sums: &mut [[i32; W
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-#[allow(clippy::needless_range_loop, reason = "plain counted loops unroll into registers")]
-mod x86 {
-    use std::arch::x86_64::*;
-
-    use super::{HEIGHT, WIDTH};
-
-    /// # Safety
-    /// As for [`vnni`], and `sums` must have room for `ROWS`.
-    #[target_feature(enable = "avx512f,avx512vnni")]
-    unsafe fn vnni_rows<const ROWS: usize>(
-        a: *const i32,
-        b: *const __m512i,
-        quads: usize,
-        sums: *mut __m512i,
-    ) {
-        let mut own = [[_mm512_setzero_si512(); 2]; ROWS];
-        // SAFETY: the caller's contract.
-        unsafe {
-            for quad in 0..quads {
-                _mm_prefetch::<_MM_HINT_T0>(b.wrapping_add(2 * quad + 32).cast());
-                _mm_prefetch::<_MM_HINT_T0>(b.wrapping_add(2 * quad + 33).cast());
-                let weights = [_mm512_loadu_si512(b.add(2 * quad)), _mm512_loadu_si512(b.add(2 * quad + 1))];
-                for row in 0..ROWS {
-                    let x = _mm512_set1_epi32(a.add(row * quads + quad).read_unaligned());
-                    own[row] = [
-                        _mm512_dpbusd_epi32(own[row][0], x, weights[0]),
-                        _mm512_dpbusd_epi32(own[row][1], x, weights[1]),
-                    ];
-                }
-            }
-            sums.cast::<[[__m512i; 2]; ROWS]>().write_unaligned(own);
-        }
-    }
-
-    /// # Safety
-    /// As for [`portable`](super::portable), on a CPU with AVX-512 VNNI.
-    pub unsafe fn vnni(
-        a: *const u8,
-        b: *const i8,
-        quads: usize,
-        sums: &mut [[i32; WIDTH]; HEIGHT],
-        rows: usize,
-    ) {
-        let tile = match rows {
-            1 => vnni_rows::<1>,
-            2..=6 => vnni_rows::<6>,
-            _ => vnni_rows::<HEIGHT>,
-        };
-        // SAFETY: the caller's contract.
-        unsafe { tile(a.cast(), b.cast(), quads, sums.as_mut_ptr().cast()) }
-    }
-
-    /// AVX2's own product of bytes saturates, so these are widened: the even ones, and then the odd.
-    ///
-    /// # Safety
-    /// As for [`portable`](super::portable), on a CPU with AVX2.
-    #[target_feature(enable = "avx2")]
-    pub unsafe fn avx2(
-        a: *const u8,
-        b: *const i8,
-        quads: usize,
-        sums: &mut [[i32; WIDTH]; HEIGHT],
-        rows: usize,
-    ) {
-        for first in (0..rows).step_by(2) {
-            let mut own = [[_mm256_setzero_si256(); 4]; 2];
-            // SAFETY: the caller's contract.
-            unsafe {
-                for quad in 0..quads {
-                    let mut x = [[_mm256_setzero_si256(); 2]; 2];
-                    for row in 0..2 {
-                        let all = _mm256_set1_epi32(
-                            a.cast::<i32>().add((first + row) * quads + quad).read_unaligned(),
-                        );
-                        x[row] =
-                            [_mm256_and_si256(all, _mm256_set1_epi16(0xff)), _mm256_srli_epi16::<8>(all)];
-                    }
-                    for part in 0..4 {
-                        let all = _mm256_loadu_si256(b.cast::<__m256i>().add(4 * quad + part));
-                        let (even, odd) = (
-                            _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(all)),
-                            _mm256_srai_epi16::<8>(all),
-                        );
-                        for row in 0..2 {
-                            let products = _mm256_add_epi32(
-                                _mm256_madd_epi16(x[row][0], even),
-                                _mm256_madd_epi16(x[row][1], odd),
-                            );
-                            own[row][part] = _mm256_add_epi32(own[row][part], products);
-                        }
-                    }
-                }
-                sums.as_mut_ptr().add(first).cast::<[[__m256i; 4]; 2]>().write_unaligned(own);
-            }
-        }
+/// The tile for any panel, and the one for a [small](is_small) one.
+fn tiles(level: Level) -> [Tile; 2] {
+    match level.registers().0 {
+        #[cfg(target_arch = "x86_64")]
+        16 if is_x86_feature_detected!("avx512vnni") => [x86::vnni; 2],
+        #[cfg(target_arch = "x86_64")]
+        8 | 16 => [x86::avx2, x86::avx2_small],
+        _ => [portable; 2],
     }
 }
 
-fn tile(level: Level) -> Tile {
-    match level.registers().0 {
-        #[cfg(target_arch = "x86_64")]
-        16 if is_x86_feature_detected!("avx512vnni") => x86::vnni,
-        #[cfg(target_arch = "x86_64")]
-        8 | 16 => x86::avx2,
-        _ => portable,
-    }
+/// Whether each pair of neighbours, times any two bytes, sums to what an `i16` holds. Weights that were
+/// quantised to 7 bits always do.
+fn is_small(panel: &[i8]) -> bool {
+    let fits = |&[a, b]: &[i8; 2]| (i16::from(a) + i16::from(b)).abs() <= 128;
+    panel.as_chunks().0.iter().fold(true, |all, pair| all & fits(pair))
+}
+
+/// The bytes of a panel with its header.
+fn panel_len(depth: usize) -> usize {
+    HEADER + depth.next_multiple_of(4) * WIDTH
 }
 
 /// Packs `columns` of a matrix with these strides.
@@ -156,7 +75,7 @@ pub(super) unsafe fn pack(
     depth: usize,
     columns: Range<usize>,
 ) -> Result<Buffer> {
-    let panel = depth.next_multiple_of(4) * WIDTH;
+    let panel = panel_len(depth);
     let buffer = Buffer::allocate(columns.len().div_ceil(WIDTH) * panel, None)?;
     let target = buffer.as_ptr().cast::<i8>();
     // SAFETY: the caller's contract, and each element has its own place in the buffer.
@@ -164,11 +83,14 @@ pub(super) unsafe fn pack(
         target.write_bytes(0, buffer.bytes());
         for row in 0..depth {
             for (index, column) in columns.clone().enumerate() {
-                let place = index / WIDTH * panel + (row / 4 * WIDTH + index % WIDTH) * 4 + row % 4;
+                let place = index / WIDTH * panel + HEADER + (row / 4 * WIDTH + index % WIDTH) * 4 + row % 4;
                 target
                     .add(place)
                     .write(source.offset(row as isize * strides[0] + column as isize * strides[1]).read());
             }
+        }
+        for panel in std::slice::from_raw_parts_mut(target, buffer.bytes()).chunks_mut(panel) {
+            panel[0] = is_small(&panel[HEADER..]).into();
         }
     }
     Ok(buffer)
@@ -183,7 +105,7 @@ pub(crate) fn multiply_bytes(
     a: Batch,
     b: Batch,
 ) -> Result<Kernel> {
-    let (tile, finish, depth) = (tile(level), Finish::new(level, None, launch)?, k.next_multiple_of(4));
+    let (tiles, finish, depth) = (tiles(level), Finish::new(level, None, launch)?, k.next_multiple_of(4));
     let width = (BLOCK / depth.max(1)).clamp(WIDTH, 512) / WIDTH * WIDTH;
     let width = n.div_ceil(n.div_ceil(width)).next_multiple_of(WIDTH);
     // Weights that are packed here are worth more rows.
@@ -202,8 +124,9 @@ pub(crate) fn multiply_bytes(
                 );
                 let own =
                     (!packed).then(|| pack(weights, [b.row, b.column], k, columns.clone())).transpose()?;
-                let panels =
-                    own.as_ref().map_or(weights.wrapping_add(left * depth), |own| own.as_ptr().cast());
+                let panels = own
+                    .as_ref()
+                    .map_or(weights.wrapping_add(left / WIDTH * panel_len(k)), |own| own.as_ptr().cast());
                 strip.as_ptr().write_bytes(0, strip.bytes());
                 for top in (top..m.min(top + height)).step_by(HEIGHT) {
                     let (rows, result) =
@@ -215,7 +138,9 @@ pub(crate) fn multiply_bytes(
                         crate::strided::copy_run(source, a.column, k, strip.as_ptr().add(row * depth));
                     }
                     for start in (0..columns.len()).step_by(WIDTH) {
-                        tile(strip.as_ptr(), panels.add(start * depth), depth / 4, &mut sums, rows);
+                        let panel = panels.add(start / WIDTH * panel_len(k));
+                        let tile = tiles[usize::from(panel.read() != 0)];
+                        tile(strip.as_ptr(), panel.add(HEADER), depth / 4, &mut sums, rows);
                         for (row, sums) in sums[..rows].iter().enumerate() {
                             match (result.add(row * n + start), columns.len() - start) {
                                 (target, WIDTH..) => target.cast::<[i32; WIDTH]>().write(*sums),
