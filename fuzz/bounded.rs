@@ -18,7 +18,7 @@ struct Bounded;
 // SAFETY: it is the system's allocator, which may always refuse.
 unsafe impl GlobalAlloc for Bounded {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let is_tensor = layout.align() == 64;
+        let is_tensor = layout.align() >= 64;
         let is_refused = layout.size() > if is_tensor { TENSOR_BYTES } else { OTHER_BYTES };
         // SAFETY: the caller's contract.
         if is_refused { std::ptr::null_mut() } else { unsafe { System.alloc(layout) } }

@@ -220,7 +220,7 @@ impl Gemm {
         let width = if streams {
             columns
                 .div_ceil(if rows == 1 && work < 32 * SHARED_WORK { call.threads() } else { wanted })
-                .next_multiple_of(self.tiles.width)
+                .next_multiple_of(if rows == 1 { 64 } else { self.tiles.width })
         } else if long_rows {
             columns.div_ceil(wanted / 4).next_multiple_of(64)
         } else {

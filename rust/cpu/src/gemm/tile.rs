@@ -224,7 +224,8 @@ pub(super) struct Tiles {
     pub height: usize,
     /// Plain, then transposed.
     by_rows: [[unsafe fn(&Strip); 7]; 2],
-    /// One row, which reads packed weights from front to back. Memory delivers one stream faster than four.
+    /// One row by packed weights that come from memory. One prefetched stream was the fastest on CPUs with
+    /// AVX-512, and four that are left to the hardware on those with AVX2.
     pub row: unsafe fn(&Strip),
     pub dot: Compiled<Dot>,
 }
@@ -248,7 +249,7 @@ impl Tiles {
             width: 2 * lanes,
             height: if registers >= 32 { 12 } else { 6 },
             by_rows,
-            row: level.compile::<Tile<1, 1, false>>(),
+            row: if lanes == 16 { level.compile::<Tile<1, 1, false>>() } else { by_rows[0][0] },
             dot: level.compile::<Dot>(),
         }
     }

@@ -37,37 +37,67 @@ struct Sweep<'a> {
 /// With `MIXES`, the results from the scores; otherwise, the scores from the queries.
 struct Sweeper<const MIXES: bool>;
 
+impl<const MIXES: bool> Sweeper<MIXES> {
+    /// Takes `COUNT` steps from `step` on. Several at once overlap their chains of dependent sums.
+    ///
+    /// # Safety
+    /// They must be among those of the sweep, whose pointers must be valid.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "all is unrolled into registers")]
+    unsafe fn take<I: Isa, const COUNT: usize>(isa: I, sweep: &Sweep, step: usize) {
+        let (ops, &Sweep { heads, stride, size, scores, steps }) = (isa.f32(), sweep);
+        for (head, &(own, first)) in heads.iter().enumerate() {
+            let row = |index: usize| first.wrapping_offset((step + index) as isize * stride);
+            let score = |index: usize| scores.wrapping_add(head * steps + step + index);
+            let mut sums = [ops.zero(); COUNT];
+            // SAFETY: the caller's contract.
+            unsafe {
+                for index in 0..COUNT {
+                    let later = row(index).wrapping_offset(4 * stride);
+                    (0..size).step_by(16).for_each(|line| ops.prefetch(later.wrapping_add(line)));
+                }
+                if MIXES {
+                    for index in 0..COUNT {
+                        sums[index] = ops.splat(score(index).read());
+                    }
+                    vectors!(ops, size, |load, store, keep| {
+                        let mut sum = load(own);
+                        for index in 0..COUNT {
+                            sum = ops.mul_add(load(row(index)), sums[index], sum);
+                        }
+                        store(sum, own)
+                    });
+                } else {
+                    vectors!(ops, size, |load, store, keep| {
+                        for index in 0..COUNT {
+                            sums[index] = ops.mul_add(load(row(index)), load(own), sums[index]);
+                        }
+                    });
+                    for index in 0..COUNT {
+                        score(index).write(ops.sum(sums[index]));
+                    }
+                }
+            }
+        }
+    }
+}
+
 impl<const MIXES: bool> SimdFn for Sweeper<MIXES> {
     type Args = *const Sweep<'static>;
     type Output = ();
 
     #[inline(always)]
     unsafe fn call<I: Isa>(isa: I, sweep: &Self::Args) {
-        let ops = isa.f32();
         // SAFETY: `Sweep` describes what is read and written.
         unsafe {
-            let Sweep { heads, stride, size, scores, steps } = **sweep;
-            heads.iter().filter(|_| MIXES).for_each(|head| head.0.write_bytes(0, size));
-            for step in 0..steps {
-                for (head, &(own, first)) in heads.iter().enumerate() {
-                    let (row, score) =
-                        (first.offset(step as isize * stride), scores.add(head * steps + step));
-                    (0..size)
-                        .step_by(16)
-                        .for_each(|line| ops.prefetch(row.wrapping_offset(4 * stride).wrapping_add(line)));
-                    if MIXES {
-                        let weight = ops.splat(score.read());
-                        vectors!(ops, size, |load, store, keep| {
-                            store(ops.mul_add(load(row), weight, load(own)), own)
-                        });
-                    } else {
-                        let mut sum = ops.zero();
-                        vectors!(ops, size, |load, store, keep| {
-                            sum = ops.mul_add(load(row), load(own), sum)
-                        });
-                        score.write(ops.sum(sum));
-                    }
-                }
+            let sweep = &**sweep;
+            sweep.heads.iter().filter(|_| MIXES).for_each(|head| head.0.write_bytes(0, sweep.size));
+            let whole = sweep.steps - sweep.steps % 4;
+            for step in (0..whole).step_by(4) {
+                Self::take::<I, 4>(isa, sweep, step);
+            }
+            for step in whole..sweep.steps {
+                Self::take::<I, 1>(isa, sweep, step);
             }
         }
     }
