@@ -8,6 +8,7 @@ use hilt_core::schedule::Launch;
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps};
 
+use super::rows::vectors;
 use super::{Kernel, kernel};
 use crate::gemm::Finish;
 use crate::simd::{Level, SimdFn};
@@ -63,37 +64,25 @@ impl Line {
     unsafe fn pixels<I: Isa, const COUNT: usize>(&self, isa: I, column: usize) {
         let (ops, [down, across]) = (isa.f32(), &self.axes);
         let ((top, rows), (left, taps)) = (down.window(self.row), across.window(column));
-        for channel in (0..self.channels).step_by(ops.len()) {
-            let mask = ops.first_n_mask(ops.len().min(self.channels - channel));
-            // SAFETY: the taps are within the input, and the mask keeps the lanes within the channels.
-            unsafe {
-                let start = if self.bias.is_null() {
-                    ops.zero()
-                } else {
-                    ops.load_ptr_mask(self.bias.add(channel), mask)
-                };
-                let mut sums = [start; COUNT];
+        // SAFETY: the taps are within the input, and the lanes within the channels.
+        unsafe {
+            vectors!(ops, self.channels, |load, store, keep| {
+                let mut sums = [if self.bias.is_null() { ops.zero() } else { load(self.bias) }; COUNT];
                 for y in rows.start as isize..rows.end as isize {
-                    let line = self.image.add(channel).offset((top + y * down.dilation) * down.strides[0]);
+                    let line = self.image.offset((top + y * down.dilation) * down.strides[0]);
                     for x in taps.start as isize..taps.end as isize {
-                        let weight =
-                            self.weights.add(channel).offset(y * down.strides[1] + x * across.strides[1]);
-                        let weight = ops.load_ptr_mask(weight, mask);
+                        let weight = load(self.weights.offset(y * down.strides[1] + x * across.strides[1]));
                         let mut source = line.offset((left + x * across.dilation) * across.strides[0]);
                         for sum in &mut sums {
-                            *sum = ops.mul_add(ops.load_ptr_mask(source, mask), weight, *sum);
+                            *sum = ops.mul_add(load(source), weight, *sum);
                             source = source.wrapping_offset(across.step * across.strides[0]);
                         }
                     }
                 }
                 for (pixel, sum) in sums.into_iter().enumerate() {
-                    ops.store_ptr_mask(
-                        sum,
-                        self.result.add((column + pixel) * self.channels + channel),
-                        mask,
-                    );
+                    store(sum, self.result.add((column + pixel) * self.channels));
                 }
-            }
+            })
         }
     }
 }
