@@ -61,7 +61,7 @@ fuzz:
 
 # Valgrind hides AVX-512, so this covers the AVX2 and the portable kernels.
 valgrind:
-	cargo test --release --locked -p hilt-cpu --test levels \
+	cargo test --release --locked -p hilt-cpu --test instruction_sets \
 		--config "target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=1'"
 
 bench: .venv/bench build

@@ -67,7 +67,7 @@ pub fn load_and_run(bytes: &[u8]) -> Option<()> {
         accepted(session.callable(&Vec::from_iter(outputs.into_iter().map(Fetch::Value)), &inputs))?;
     for _ in 0..2 {
         let run = accepted(callable.start(feeds.iter().cloned().map(Feed::Host)))?;
-        accepted(run.finish(&session.context().watch(Some(TIMEOUT), None)))?;
+        accepted(run.finish(&session.context().cancel(Some(TIMEOUT), None)))?;
     }
     Some(())
 }

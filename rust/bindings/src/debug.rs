@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use hilt_core::{Result, Watch, error};
+use hilt_core::{Cancel, Result, error};
 use hilt_graph::{NodeId, Target, TensorId};
 use hilt_runtime::{Callable, Feed, FeedKind, Fetch, Kernel, Session, Stepper};
 use pyo3::exceptions::PyTypeError;
@@ -54,19 +54,19 @@ impl PyStepper {
         &self,
         py: Python<'_>,
         timeout: Option<Duration>,
-        work: impl FnOnce(&mut Option<Stepper>, &Watch) -> Result<T> + Send,
+        work: impl FnOnce(&mut Option<Stepper>, &Cancel) -> Result<T> + Send,
     ) -> Outcome<T> {
         let busy = |_| error!(FailedPrecondition, "the stepper is in use by another thread");
-        let locked = |watch: &Watch| work(&mut *self.stepper.try_lock().map_err(busy)?, watch);
+        let locked = |cancel: &Cancel| work(&mut *self.stepper.try_lock().map_err(busy)?, cancel);
         guarded(|| running::run(py, self.session.get().session.context(), false, timeout, locked))
     }
 
     fn with<T: Send>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&mut Stepper, &Watch) -> Result<T> + Send,
+        work: impl FnOnce(&mut Stepper, &Cancel) -> Result<T> + Send,
     ) -> Outcome<T> {
-        self.locked(py, None, |stepper, watch| work(open(stepper)?, watch))
+        self.locked(py, None, |stepper, cancel| work(open(stepper)?, cancel))
     }
 
     fn tensor_id(&self, tensor: &Bound<'_, PyAny>) -> Outcome<TensorId> {
@@ -135,8 +135,8 @@ impl PyStepper {
     }
 
     fn operands(&self, py: Python<'_>, node: &NodeBase) -> Outcome<Vec<Position>> {
-        self.with(py, |stepper, watch| {
-            Ok(stepper.operands(node.1, watch)?.into_iter().map(position).collect())
+        self.with(py, |stepper, cancel| {
+            Ok(stepper.operands(node.1, cancel)?.into_iter().map(position).collect())
         })
     }
 
@@ -151,14 +151,14 @@ impl PyStepper {
 
     fn advance(&self, tensor: &Bound<'_, PyAny>) -> Outcome<Option<PyHandle>> {
         let target = Target::Tensor(self.tensor_id(tensor)?);
-        Ok(self.with(tensor.py(), |stepper, watch| stepper.advance(target, watch))?.map(PyHandle))
+        Ok(self.with(tensor.py(), |stepper, cancel| stepper.advance(target, cancel))?.map(PyHandle))
     }
 
     fn fetch<'py>(&self, target: &Bound<'py, PyAny>) -> Outcome<Bound<'py, PyAny>> {
         let wrong =
             || PyTypeError::new_err(format!("expected a tensor, an op or a name, but got {target:?}"));
         let (py, target) = (target.py(), self.session.get().graph.target(target)?.ok_or_else(wrong)?);
-        Nesting::Leaf.fill(py, smallvec![self.with(py, |stepper, watch| stepper.fetch(target, watch))?])
+        Nesting::Leaf.fill(py, smallvec![self.with(py, |stepper, cancel| stepper.fetch(target, cancel))?])
     }
 
     fn try_with(
@@ -169,8 +169,8 @@ impl PyStepper {
         timeout: Option<f64>,
     ) -> Outcome<Vec<PyHandle>> {
         let feeds = convert_for(Session::unrounded_feeder, self.session.get(), Some(changed))?;
-        let outputs = self.locked(changed.py(), running::timeout(timeout)?, |stepper, watch| {
-            open(stepper)?.try_with(node.1, feeds, unrounded, watch)
+        let outputs = self.locked(changed.py(), running::timeout(timeout)?, |stepper, cancel| {
+            open(stepper)?.try_with(node.1, feeds, unrounded, cancel)
         })?;
         Ok(outputs.into_iter().map(PyHandle).collect())
     }
@@ -197,7 +197,7 @@ impl PyStepper {
     fn run_plainly(&self, py: Python<'_>, tensors: Vec<Bound<'_, PyAny>>) -> Outcome<Vec<PyHandle>> {
         let ids = tensors.iter().map(|tensor| self.tensor_id(tensor)).collect::<Outcome<Vec<_>>>()?;
         Ok(self
-            .with(py, |stepper, watch| stepper.run_plainly(&ids, watch))?
+            .with(py, |stepper, cancel| stepper.run_plainly(&ids, cancel))?
             .into_iter()
             .map(PyHandle)
             .collect())

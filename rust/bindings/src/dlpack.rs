@@ -220,7 +220,7 @@ pub(crate) fn import(value: &Bound<'_, PyAny>) -> Outcome<Tensor> {
 
 /// An imported `tensor`, dense and on the host.
 pub(crate) fn on_host(py: Python<'_>, tensor: Tensor) -> Outcome<Tensor> {
-    let tensor = running::fetch(py, &tensor, |watch| tensor.clone().to_host(&Counter::default(), watch))?;
+    let tensor = running::fetch(py, &tensor, |cancel| tensor.clone().to_host(&Counter::default(), cancel))?;
     Ok(if tensor.layout().is_dense() { tensor } else { tensor.copy()? })
 }
 

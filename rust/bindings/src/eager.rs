@@ -30,7 +30,7 @@ impl EagerBase {
 
     pub fn download(&self, py: Python<'_>) -> Outcome<Tensor> {
         let value = self.value()?;
-        running::fetch(py, value.tensor(), |watch| value.download(watch))
+        running::fetch(py, value.tensor(), |cancel| value.download(cancel))
     }
 
     /// The values of `args`, which are eager tensors.
@@ -65,7 +65,7 @@ pub(crate) fn wrap_all(
 /// Does the work of `call`, which runs in `scope`.
 #[inline]
 pub(crate) fn finish(py: Python<'_>, scope: &Scope, call: Invocation) -> Outcome<SmallVec<[Value; 1]>> {
-    running::run(py, scope.context()?, call.is_quick(), None, |watch| call.finish(watch))
+    running::run(py, scope.context()?, call.is_quick(), None, |cancel| call.finish(cancel))
 }
 
 /// A copy of `value` as an eager tensor, of the dtype with this number if one is given.

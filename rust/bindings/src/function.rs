@@ -68,7 +68,7 @@ impl PyFunction {
             let call = self.0.start(context, scope.device, &EagerBase::values(&args)?)?;
             let results = match journal {
                 Some(PyJournal(journal)) => {
-                    running::run(py, context, call.is_quick(), None, |watch| call.replay(watch, journal))
+                    running::run(py, context, call.is_quick(), None, |cancel| call.replay(cancel, journal))
                 }
                 None => eager::finish(py, &scope, call),
             };
@@ -82,7 +82,7 @@ impl PyFunction {
             let scope = Scope::current();
             let call = self.0.start(scope.context()?, scope.device, &EagerBase::values(&args)?)?;
             let (results, journal) =
-                running::run(py, scope.context()?, call.is_quick(), None, |watch| call.record(watch))?;
+                running::run(py, scope.context()?, call.is_quick(), None, |cancel| call.record(cancel))?;
             Ok((eager::wrap_all(py, results)?, PyJournal(journal)))
         })
     }

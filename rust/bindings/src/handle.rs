@@ -35,7 +35,7 @@ pub(crate) fn from_element<'py>(py: Python<'py>, element: &Element) -> PyResult<
 
 impl PyHandle {
     pub fn download(&self, py: Python<'_>) -> Outcome<Tensor> {
-        running::fetch(py, &self.0.tensor()?, |watch| self.0.download(watch))
+        running::fetch(py, &self.0.tensor()?, |cancel| self.0.download(cancel))
     }
 }
 

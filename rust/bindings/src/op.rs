@@ -30,7 +30,7 @@ pub(crate) fn facts(declared: Vec<Declared>) -> Outcome<Vec<Fact>> {
 /// tensors. Any object but the built-in ones is a dtype.
 fn attr(name: &str, value: &Bound<'_, PyAny>) -> Outcome<Attr> {
     Ok(if let Ok(tensor) = value.cast::<EagerBase>() {
-        Attr::Tensor(tensor.get().value()?.inspect()?)
+        Attr::Tensor(tensor.get().value()?.to_host()?)
     } else if name == "value" {
         let (array, code): (Bound<'_, PyAny>, i32) = value.extract()?;
         Attr::Tensor(arrays::from_prepared(&array, arrays::dtype_of(code)?)?.into_owned()?)

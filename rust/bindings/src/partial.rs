@@ -44,10 +44,10 @@ impl PyPartialRun {
             let ((nesting, flat), given) = (Nesting::read(graph, fetches)?, FeedDict::new(graph, feed_dict)?);
             let values = feeds::convert_all(&session.feeder(&given.ids)?, &given.values)?;
             let feeds = given.ids.into_iter().zip(values).collect();
-            let results = running::run(py, session.context(), false, running::timeout(timeout)?, |watch| {
+            let results = running::run(py, session.context(), false, running::timeout(timeout)?, |cancel| {
                 let busy =
                     |_| error!(FailedPrecondition, "another part of this partial run is still running");
-                self.run.try_lock().map_err(busy)?.run(&flat, feeds, watch)
+                self.run.try_lock().map_err(busy)?.run(&flat, feeds, cancel)
             });
             nesting.fill(py, results?)
         })

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use hilt_core::{Result, Tensor, Watch, ensure, error};
+use hilt_core::{Cancel, Result, Tensor, ensure, error};
 use hilt_runtime::Context;
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
@@ -42,15 +42,15 @@ pub(crate) fn run<T: Send>(
     context: &Context,
     quick: bool,
     timeout: Option<Duration>,
-    work: impl FnOnce(&Watch) -> Result<T> + Send,
+    work: impl FnOnce(&Cancel) -> Result<T> + Send,
 ) -> Outcome<T> {
     let result = interruptible(|poll| match quick && !context.has_gpu() {
         true => work(
             &context
-                .watch(timeout, Some(poll))
+                .cancel(timeout, Some(poll))
                 .parking(&|time| py.detach(|| std::thread::park_timeout(time))),
         ),
-        false => process::detach(py, || work(&context.watch(timeout, Some(poll)))),
+        false => process::detach(py, || work(&context.cancel(timeout, Some(poll)))),
     })?;
     if context.has_gpu() {
         warn_of_fallbacks(py, context)?;
@@ -67,8 +67,10 @@ fn warn_of_fallbacks(py: Python<'_>, context: &Context) -> PyResult<()> {
 }
 
 /// Waits for a GPU outside any run.
-pub(crate) fn wait<T: Send>(py: Python<'_>, work: impl FnOnce(&Watch) -> Result<T> + Send) -> Outcome<T> {
-    interruptible(|poll| process::detach(py, || work(&Watch::new(&AtomicBool::new(false), None, Some(poll)))))
+pub(crate) fn wait<T: Send>(py: Python<'_>, work: impl FnOnce(&Cancel) -> Result<T> + Send) -> Outcome<T> {
+    interruptible(|poll| {
+        process::detach(py, || work(&Cancel::new(&AtomicBool::new(false), None, Some(poll))))
+    })
 }
 
 /// Brings `tensor` to the host with `download`.
@@ -76,9 +78,9 @@ pub(crate) fn wait<T: Send>(py: Python<'_>, work: impl FnOnce(&Watch) -> Result<
 pub(crate) fn fetch(
     py: Python<'_>,
     tensor: &Tensor,
-    download: impl FnOnce(&Watch) -> Result<Tensor> + Send,
+    download: impl FnOnce(&Cancel) -> Result<Tensor> + Send,
 ) -> Outcome<Tensor> {
-    if tensor.is_readable() { Ok(download(&Watch::default())?) } else { wait(py, download) }
+    if tensor.is_readable() { Ok(download(&Cancel::default())?) } else { wait(py, download) }
 }
 
 /// Work that may upload tensors.

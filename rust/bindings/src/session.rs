@@ -35,7 +35,8 @@ fn call<'py>(
 ) -> Outcome<Bound<'py, PyAny>> {
     let feeds = feeds::convert_all(callable, values)?;
     let run = running::upload(py, session.context(), || callable.start(feeds.into_iter()))?;
-    nesting.fill(py, running::run(py, session.context(), run.is_quick(), timeout, |watch| run.finish(watch))?)
+    nesting
+        .fill(py, running::run(py, session.context(), run.is_quick(), timeout, |cancel| run.finish(cancel))?)
 }
 
 #[pymethods]

@@ -84,7 +84,7 @@ impl PyStream {
             let step = running::upload(py, session.context(), || stream.step(&callable, feeds.into_iter()))?;
             nesting.fill(
                 py,
-                running::run(py, session.context(), step.is_quick(), None, |watch| step.finish(watch))?,
+                running::run(py, session.context(), step.is_quick(), None, |cancel| step.finish(cancel))?,
             )
         })
     }
@@ -98,8 +98,8 @@ impl PyStream {
             let values = feeds::convert_all(&callable, &given.values)?.into_iter();
             nesting.fill(
                 py,
-                running::run(py, session.context(), false, None, |watch| {
-                    stream.scan(&callable, values, watch)
+                running::run(py, session.context(), false, None, |cancel| {
+                    stream.scan(&callable, values, cancel)
                 })?,
             )
         })

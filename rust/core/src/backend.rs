@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::prim::{Elementwise, Program};
 use crate::schedule::Schedule;
-use crate::{Counter, Device, Error, Result, Tensor, Tensors, Traffic, Watch};
+use crate::{Cancel, Counter, Device, Error, Result, Tensor, Tensors, Traffic};
 
 /// Holds tensors and runs kernels on one device. Work may go on after a call returns, in the order of the
 /// calls.
@@ -51,7 +51,7 @@ pub trait DeviceMemory: Any + Send + Sync {
     fn device(&self) -> Device;
 
     /// Fills `target` from `offset` on, once the work that writes it is done.
-    fn read(&self, offset: usize, target: &mut [u8], moved: &Counter, watch: &Watch) -> Result<()>;
+    fn read(&self, offset: usize, target: &mut [u8], moved: &Counter, cancel: &Cancel) -> Result<()>;
 
     /// A new dense tensor of `shape` here, with the elements of `parts`, which are here too and of one dtype.
     fn join(&self, parts: &[Tensor], shape: &[usize]) -> Result<Tensor>;
@@ -61,7 +61,7 @@ pub trait DeviceMemory: Any + Send + Sync {
 pub trait Executable: Send + Sync {
     /// Runs the launches on dense `inputs` of the scheduled dtypes and shapes, and returns the outputs.
     /// Each input is on the host or on this device, and so is each output.
-    fn run(&self, inputs: &[&Tensor], watch: &Watch) -> Result<Tensors, LaunchError>;
+    fn run(&self, inputs: &[&Tensor], cancel: &Cancel) -> Result<Tensors, LaunchError>;
 }
 
 /// A failed run of an [`Executable`].

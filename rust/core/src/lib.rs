@@ -3,6 +3,7 @@
 
 mod backend;
 mod buffer;
+mod cancel;
 mod device;
 mod dtype;
 mod error;
@@ -16,10 +17,10 @@ pub mod process;
 pub mod schedule;
 mod tensor;
 mod traffic;
-mod watch;
 
 pub use backend::{Backend, DeviceMemory, Executable, LaunchError};
 pub use buffer::{Buffer, Element, Object};
+pub use cancel::Cancel;
 pub use device::{Device, DeviceKind};
 pub use dtype::{DType, Scalar};
 pub use error::{Error, ErrorKind, Result};
@@ -32,4 +33,3 @@ pub use prim::Prim;
 pub use process::lock;
 pub use tensor::{Tensor, TensorKey, Tensors, WeakTensor};
 pub use traffic::{Counter, Traffic};
-pub use watch::Watch;

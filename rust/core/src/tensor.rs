@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use smallvec::SmallVec;
 
 use crate::{
-    Buffer, Counter, DType, Device, Element, Layout, Result, Scalar, Watch, checked_len, ensure, error,
+    Buffer, Cancel, Counter, DType, Device, Element, Layout, Result, Scalar, checked_len, ensure, error,
 };
 
 /// A view of a shared [`Buffer`]. Cloning it copies no elements.
@@ -219,20 +219,20 @@ impl Tensor {
 
     /// The same view of host memory. Its bytes are counted even if it is there already.
     #[inline]
-    pub fn to_host(self, moved: &Counter, watch: &Watch) -> Result<Tensor> {
+    pub fn to_host(self, moved: &Counter, cancel: &Cancel) -> Result<Tensor> {
         let Some(memory) = self.0.buffer.memory().filter(|_| !self.is_readable()) else {
             moved.add(self.nbytes());
             return if self.gpu().is_some() { self.copy_readable() } else { Ok(self) };
         };
         let (span, size) = (self.0.layout.span(), self.0.dtype.size());
-        let read = |bytes: &mut [u8]| memory.read(span.start * size, bytes, moved, watch);
+        let read = |bytes: &mut [u8]| memory.read(span.start * size, bytes, moved, cancel);
         Ok(Tensor::build(self.0.dtype, &[span.len()], read)?.view(self.0.layout.within_span()))
     }
 
     /// Itself if the host can read it, and otherwise a copy there.
     #[inline]
-    pub fn readable(&self, moved: &Counter, watch: &Watch) -> Result<Tensor> {
-        if self.is_readable() { Ok(self.clone()) } else { self.clone().to_host(moved, watch) }
+    pub fn readable(&self, moved: &Counter, cancel: &Cancel) -> Result<Tensor> {
+        if self.is_readable() { Ok(self.clone()) } else { self.clone().to_host(moved, cancel) }
     }
 
     /// The address of the first element, if it [is readable](Tensor::is_readable).

@@ -4,29 +4,30 @@ use std::sync::{Arc, LazyLock};
 
 use hilt_core::prim::{Elementwise, Program};
 use hilt_core::schedule::{Operand, Schedule, Scheduler};
-use hilt_core::{Backend, Counter, Executable, Pool, Prim, Result, Tensor, Traffic, Watch};
+use hilt_core::{Backend, Cancel, Counter, Executable, Pool, Prim, Result, Tensor, Traffic};
 
 use crate::executable::Prepared;
-use crate::{Level, gemm, host, update};
+use crate::{InstructionSet, gemm, host, update};
 
 /// Runs kernels on the host. Clones share one pool of memory; all share the process's worker threads.
 #[derive(Clone)]
 pub struct Cpu {
-    pub(crate) level: Level,
+    pub(crate) isa: InstructionSet,
     pub(crate) threads: usize,
     pub(crate) pool: Option<Arc<Pool>>,
 }
 
 impl Cpu {
-    /// Uses `level`, and at most `threads` threads; by default, one for each core that the process may use.
-    pub fn new(level: Level, threads: Option<usize>) -> Cpu {
+    /// Uses `isa`, and at most `threads` threads; by default, one for each core that the process may use.
+    pub fn new(isa: InstructionSet, threads: Option<usize>) -> Cpu {
         let threads = threads.unwrap_or(usize::MAX).clamp(1, hilt_core::process::cores());
-        Cpu { level, threads, pool: Some(Arc::default()) }
+        Cpu { isa, threads, pool: Some(Arc::default()) }
     }
 
     /// One thread and no cached memory, for small constants outside any session.
     pub fn plain() -> &'static Cpu {
-        static PLAIN: LazyLock<Cpu> = LazyLock::new(|| Cpu { level: Level::best(), threads: 1, pool: None });
+        static PLAIN: LazyLock<Cpu> =
+            LazyLock::new(|| Cpu { isa: InstructionSet::best(), threads: 1, pool: None });
         &PLAIN
     }
 
@@ -36,15 +37,15 @@ impl Cpu {
     }
 
     /// Applies one primitive at once, to tensors of any dtype. A view stays a view.
-    pub fn evaluate(&self, prim: &Prim, operands: &[Tensor], watch: &Watch) -> Result<Tensor> {
+    pub fn evaluate(&self, prim: &Prim, operands: &[Tensor], cancel: &Cancel) -> Result<Tensor> {
         operands.iter().try_for_each(Tensor::check_readable)?;
-        if let Some(result) = host::evaluate(self, prim, operands, watch)? {
+        if let Some(result) = host::evaluate(self, prim, operands, cancel)? {
             return Ok(result);
         }
         let mut scheduler = Scheduler::for_cpu();
         let operands: Vec<Operand> = operands.iter().cloned().map(Operand::constant).collect();
         let result = scheduler.apply(prim, &operands.iter().collect::<Vec<_>>(), 0)?;
-        result.value().map_or_else(|| self.compute(scheduler, &result, watch), Ok)
+        result.value().map_or_else(|| self.compute(scheduler, &result, cancel), Ok)
     }
 
     /// `tensor` in row-major order with no gaps. It is copied only if it is not so already.
@@ -53,7 +54,7 @@ impl Cpu {
         match tensor.layout().is_dense() {
             true => Ok(tensor),
             false if tensor.dtype().is_object() => tensor.copy(),
-            false => self.compute(Scheduler::for_cpu(), &Operand::constant(tensor), &Watch::default()),
+            false => self.compute(Scheduler::for_cpu(), &Operand::constant(tensor), &Cancel::default()),
         }
     }
 
@@ -61,7 +62,7 @@ impl Cpu {
     /// logical shape. `None` if the kernel wants them as they are.
     pub fn pack(&self, prim: &Prim, weights: &Tensor) -> Result<Option<Tensor>> {
         weights.check_readable()?;
-        gemm::prepack(self.level, prim, weights)
+        gemm::prepack(self.isa, prim, weights)
     }
 
     /// Gives cached memory back, and caches none from now on.
@@ -69,9 +70,9 @@ impl Cpu {
         self.pool.iter().for_each(|pool| pool.close());
     }
 
-    fn compute(&self, scheduler: Scheduler, result: &Operand, watch: &Watch) -> Result<Tensor> {
+    fn compute(&self, scheduler: Scheduler, result: &Operand, cancel: &Cancel) -> Result<Tensor> {
         let prepared = Prepared::new(self, &scheduler.finish([(result, 0)]))?;
-        Ok(prepared.run(&[], watch).map_err(|failure| failure.error)?.swap_remove(0))
+        Ok(prepared.run(&[], cancel).map_err(|failure| failure.error)?.swap_remove(0))
     }
 }
 

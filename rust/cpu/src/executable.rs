@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use hilt_core::schedule::{Operand, Place, Schedule};
 use hilt_core::{
-    Buffer, DType, Executable, LaunchError, Layout, Result, Shape, Tensor, Tensors, Watch, ensure,
+    Buffer, Cancel, DType, Executable, LaunchError, Layout, Result, Shape, Tensor, Tensors, ensure,
 };
 use smallvec::SmallVec;
 
 use crate::Cpu;
-use crate::kernels::{self, Call, Kernel};
+use crate::call::{Call, Kernel};
+use crate::kernels;
 
 /// Scratch of up to this size is on the stack.
 #[repr(align(64))]
@@ -86,10 +87,10 @@ impl Prepared {
         for launch in &schedule.launches {
             launch.inputs.iter().filter_map(Operand::value).try_for_each(|value| value.check_readable())?;
             unchecked = unchecked.saturating_add(launch.cost());
-            let check_after = unchecked >= Watch::CHECK_EVERY;
+            let check_after = unchecked >= Cancel::CHECK_EVERY;
             unchecked = if check_after { 0 } else { unchecked };
             let (kernel, inputs) =
-                (kernels::prepare(cpu.level, launch)?, launch.inputs.iter().map(address).collect());
+                (kernels::prepare(cpu.isa, launch)?, launch.inputs.iter().map(address).collect());
             steps.push(Step {
                 kernel,
                 inputs,
@@ -112,7 +113,7 @@ impl Prepared {
 }
 
 impl Executable for Prepared {
-    fn run(&self, inputs: &[&Tensor], watch: &Watch) -> Result<Tensors, LaunchError> {
+    fn run(&self, inputs: &[&Tensor], cancel: &Cancel) -> Result<Tensors, LaunchError> {
         let suits = |(input, (dtype, shape)): (&&Tensor, &(DType, Shape))| {
             input.dtype() == *dtype
                 && input.shape().iter().eq(shape)
@@ -151,13 +152,19 @@ impl Executable for Prepared {
         for step in &self.steps {
             operands.clear();
             operands.extend(step.inputs.iter().map(|input| resolve(input).cast_const()));
-            let call = Call { inputs: &operands, output: resolve(&step.output), cpu: &self.cpu, watch };
+            let call = Call {
+                inputs: &operands,
+                output: resolve(&step.output),
+                threads: self.cpu.threads,
+                pool: self.cpu.pool.as_ref(),
+                cancel,
+            };
             (step.kernel)(&call).map_err(|error| LaunchError { tag: Some(step.tag), error })?;
-            if let Some(lap) = watch.lap() {
+            if let Some(lap) = cancel.lap() {
                 lap(step.tag, step.bytes);
             }
             if step.check_after {
-                watch.check()?;
+                cancel.check()?;
             }
         }
 

@@ -3,13 +3,18 @@
 use std::sync::Arc;
 
 use hilt_core::prim::Elementwise;
-use hilt_core::{DType, Element, Fact, Prim, Result, Tensor, Watch};
+use hilt_core::{Cancel, DType, Element, Fact, Prim, Result, Tensor};
 use rustc_hash::FxHashMap;
 
 use crate::Cpu;
 
 /// The result, if `prim` on these operands is such a case.
-pub(crate) fn evaluate(cpu: &Cpu, prim: &Prim, operands: &[Tensor], watch: &Watch) -> Result<Option<Tensor>> {
+pub(crate) fn evaluate(
+    cpu: &Cpu,
+    prim: &Prim,
+    operands: &[Tensor],
+    cancel: &Cancel,
+) -> Result<Option<Tensor>> {
     let searches = matches!(prim, Prim::NonZero);
     if !searches && !operands.iter().any(|operand| operand.dtype().is_object()) {
         return Ok(None);
@@ -56,7 +61,7 @@ pub(crate) fn evaluate(cpu: &Cpu, prim: &Prim, operands: &[Tensor], watch: &Watc
         let positions: Vec<u64> = tables[table].iter().enumerate().map(number).collect();
         *operand = Tensor::from_slice(&[positions.len()], &positions)?.view(operand.layout().clone());
     }
-    let numbers = cpu.evaluate(prim, &numbered, watch)?;
+    let numbers = cpu.evaluate(prim, &numbered, cancel)?;
     if !result.dtype.is_object() {
         return Ok(Some(numbers));
     }

@@ -1,6 +1,7 @@
 //! Hilt's CPU back end: SIMD kernels chosen at run time, a thread pool, and pooled memory.
 
 mod backend;
+mod call;
 mod executable;
 mod gemm;
 mod host;
@@ -13,4 +14,4 @@ mod threads;
 mod update;
 
 pub use backend::Cpu;
-pub use simd::Level;
+pub use simd::InstructionSet;

@@ -16,9 +16,9 @@ enum Kind {
 
 /// An instruction set that this machine has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Level(Kind);
+pub struct InstructionSet(Kind);
 
-impl std::fmt::Display for Level {
+impl std::fmt::Display for InstructionSet {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "{}", format!("{:?}", self.0).to_uppercase())
     }
@@ -74,7 +74,7 @@ macro_rules! entry {
         unsafe fn $name<F: SimdFn>(args: &F::Args) -> F::Output {
             use rten_simd::isa::$isa;
             const { assert!(size_of::<$isa>() == 0) };
-            // SAFETY: the value is an empty token of these features, which `Level` detected. Its own
+            // SAFETY: the value is an empty token of these features, which `InstructionSet` detected. Its own
             // constructor would detect them again on every call.
             unsafe { F::call(std::mem::zeroed::<$isa>(), args) }
         }
@@ -85,9 +85,9 @@ entry!(avx2, "x86_64", Avx2Isa, "avx,avx2,fma,f16c");
 entry!(avx512, "x86_64", Avx512Isa, "avx512f,avx512vl,avx512bw,avx512dq,f16c");
 entry!(neon, "aarch64", ArmNeonIsa, "neon");
 
-impl Level {
-    /// Every level that this machine has, from the portable one to the fastest.
-    pub fn available() -> Vec<Level> {
+impl InstructionSet {
+    /// Every instruction set that this machine has, from the portable one to the fastest.
+    pub fn available() -> Vec<InstructionSet> {
         let kinds = [
             Some(Kind::Portable),
             #[cfg(target_arch = "x86_64")]
@@ -97,12 +97,12 @@ impl Level {
             #[cfg(target_arch = "aarch64")]
             rten_simd::isa::ArmNeonIsa::new().map(|_| Kind::Neon),
         ];
-        kinds.into_iter().flatten().map(Level).collect()
+        kinds.into_iter().flatten().map(InstructionSet).collect()
     }
 
-    /// The fastest level that this machine has.
-    pub fn best() -> Level {
-        Level::available().pop().unwrap_or(Level(Kind::Portable))
+    /// The fastest one that this machine has.
+    pub fn best() -> InstructionSet {
+        InstructionSet::available().pop().unwrap_or(InstructionSet(Kind::Portable))
     }
 
     pub(crate) fn compile<F: SimdFn>(self) -> Compiled<F> {

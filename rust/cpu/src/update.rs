@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program};
-use hilt_core::{Buffer, Layout, Result, Tensor, Watch, ensure};
+use hilt_core::{Buffer, Cancel, Layout, Result, Tensor, ensure};
 use smallvec::SmallVec;
 
 use crate::Cpu;
-use crate::kernels::Call;
+use crate::call::Call;
 use crate::map::{Code, Registers};
 use crate::number::with_size;
 use crate::strided::copy_run;
@@ -24,7 +24,7 @@ pub(crate) fn update(cpu: &Cpu, program: &Program, target: &mut Tensor, operands
         let fits = operand.shape() == target.shape() || operand.shape().is_empty();
         ensure!(fits && operand.dtype() == dtype, "cannot update {target:?} with {operand:?}");
     }
-    let code = Code::new(cpu.level, program, &SmallVec::<[_; 3]>::from_elem(dtype, 1 + operands.len()))?;
+    let code = Code::new(cpu.isa, program, &SmallVec::<[_; 3]>::from_elem(dtype, 1 + operands.len()))?;
     let suits = is_dense_on_host(target) && operands.iter().all(is_dense_on_host) && code.dtype == dtype;
     ensure!(suits, Internal, "an update is not dense, on the host and of one dtype");
     let copy = match target.is_sole_owner() {
@@ -33,7 +33,13 @@ pub(crate) fn update(cpu: &Cpu, program: &Program, target: &mut Tensor, operands
     };
     let inputs: SmallVec<[_; 3]> = [&*target].into_iter().chain(operands).map(Tensor::as_ptr).collect();
     let output = copy.as_ref().map_or(target.as_ptr().cast_mut(), Buffer::as_ptr);
-    let call = Call { inputs: &inputs, output, cpu, watch: &Watch::default() };
+    let call = Call {
+        inputs: &inputs,
+        output,
+        threads: cpu.threads,
+        pool: cpu.pool.as_ref(),
+        cancel: &Cancel::default(),
+    };
     let is_repeated = |input: usize| input > 0 && operands[input - 1].layout().len() < len;
     call.split(len, 1 + program.steps.len(), |range| {
         let mut registers = Registers::new();
@@ -70,7 +76,7 @@ pub(crate) fn scatter(
     let count = target.layout().len() / width.max(1);
     let suits = is_dense_on_host(target) && is_dense_on_host(updates) && updates.dtype() == dtype;
     ensure!(suits && rows.iter().all(|&row| (row as usize) < count), Internal, "a scatter was not checked");
-    let code = op.map(|op| Code::new(cpu.level, &Program::single(op), &[dtype; 2])).transpose()?;
+    let code = op.map(|op| Code::new(cpu.isa, &Program::single(op), &[dtype; 2])).transpose()?;
     ensure!(code.as_ref().is_none_or(|code| code.dtype == dtype), Internal, "{op:?} changes the dtype");
     if !target.is_sole_owner() {
         *target = target.copy()?;

@@ -1,8 +1,8 @@
-//! The error of the vectorised `float32` functions, at every SIMD level, against `f64`.
+//! The error of the vectorised `float32` functions, at every instruction set, against `f64`.
 
 use hilt_core::prim::Elementwise;
-use hilt_core::{Prim, Tensor, Watch};
-use hilt_cpu::{Cpu, Level};
+use hilt_core::{Cancel, Prim, Tensor};
+use hilt_cpu::{Cpu, InstructionSet};
 
 /// Every 4,099th float, which meets each exponent a thousand times, and the special values.
 fn inputs() -> Vec<f32> {
@@ -14,9 +14,9 @@ fn inputs() -> Vec<f32> {
 fn check(op: Elementwise, exact: fn(f64) -> f64, ulps: f64) {
     let inputs = inputs();
     let operands = [Tensor::from_slice(&[inputs.len()], &inputs).unwrap()];
-    for level in Level::available() {
+    for isa in InstructionSet::available() {
         let results =
-            Cpu::new(level, None).evaluate(&Prim::elementwise(op), &operands, &Watch::default()).unwrap();
+            Cpu::new(isa, None).evaluate(&Prim::elementwise(op), &operands, &Cancel::default()).unwrap();
         for (&x, y) in inputs.iter().zip(results.to_vec::<f32>().unwrap()) {
             let expected = exact(x.into());
             let rounded = expected as f32;
@@ -25,7 +25,7 @@ fn check(op: Elementwise, exact: fn(f64) -> f64, ulps: f64) {
             let same = y.to_bits() == rounded.to_bits() || (y.is_nan() && rounded.is_nan());
             // The limits at zero and infinity are exact, with their signs.
             let limit = x == 0.0 || !x.is_finite() || !rounded.is_finite();
-            assert!(same || (close && !limit), "{op:?}({x:e}) is {y:e} at {level:?}, not {expected:e}");
+            assert!(same || (close && !limit), "{op:?}({x:e}) is {y:e} at {isa:?}, not {expected:e}");
         }
     }
 }

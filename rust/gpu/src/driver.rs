@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hilt_core::{Result, Watch, error};
+use hilt_core::{Cancel, Result, error};
 
 use crate::kernel::Kernel;
 use crate::script::Gemm;
@@ -38,18 +38,18 @@ pub(crate) trait Driver: Send + Sync + 'static {
     fn write(&self, block: &Self::Block, bytes: &[u8]) -> Result<()>;
 
     /// Waits for the work so far, and fills `target` from `start` on.
-    fn read(&self, block: &Self::Block, start: usize, target: &mut [u8], watch: &Watch) -> Result<()>;
+    fn read(&self, block: &Self::Block, start: usize, target: &mut [u8], cancel: &Cancel) -> Result<()>;
 
     fn compile(&self, kernel: &Kernel) -> Result<Self::Pipeline>;
 
-    fn launch(&self, launch: Launch<Self>, watch: &Watch) -> Result<()>;
+    fn launch(&self, launch: Launch<Self>, cancel: &Cancel) -> Result<()>;
 
     fn gemm(&self, _: Gemm<&Self::Block>) -> Result<()> {
         Err(error!(Internal, "this device has no library of products"))
     }
 
     /// Waits for the work so far.
-    fn finish(&self, watch: &Watch) -> Result<()>;
+    fn finish(&self, cancel: &Cancel) -> Result<()>;
 }
 
 pub(crate) struct Launch<'a, D: Driver + ?Sized> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, OnceLock};
 
-use hilt_core::{Backend, Device, DeviceKind, Result, Watch, ensure, error, process};
+use hilt_core::{Backend, Cancel, Device, DeviceKind, Result, ensure, error, process};
 
 use crate::cuda::{self, Cuda};
 use crate::device::{Gpu, Shared};
@@ -112,10 +112,10 @@ fn opened() -> Vec<&'static Opened> {
 }
 
 /// Waits until every device is idle. A driver may crash if the process ends while it works.
-pub fn finish(watch: &Watch) -> Result<()> {
+pub fn finish(cancel: &Cancel) -> Result<()> {
     opened().into_iter().try_for_each(|opened| match opened {
-        Opened::Wgpu(gpu) => gpu.0.driver.finish(watch),
-        Opened::Cuda(gpu) => gpu.0.driver.finish(watch),
+        Opened::Wgpu(gpu) => gpu.0.driver.finish(cancel),
+        Opened::Cuda(gpu) => gpu.0.driver.finish(cancel),
     })
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use hilt_core::prim::{Conv, Elementwise, Padding, Product, Reduction};
 use hilt_core::schedule::{Operand, Schedule, Scheduler};
 use hilt_core::{
-    Backend, Counter, DType, Device, DeviceKind, ErrorKind, Prim, Result, Shape, Tensor, Traffic, Watch,
+    Backend, Cancel, Counter, DType, Device, DeviceKind, ErrorKind, Prim, Result, Shape, Tensor, Traffic,
 };
 use hilt_cpu::Cpu;
 use proptest::prelude::*;
@@ -42,8 +42,8 @@ impl Driver for Cramped {
         self.0.write(block, bytes)
     }
 
-    fn read(&self, block: &Self::Block, start: usize, target: &mut [u8], watch: &Watch) -> Result<()> {
-        self.0.read(block, start, target, watch)
+    fn read(&self, block: &Self::Block, start: usize, target: &mut [u8], cancel: &Cancel) -> Result<()> {
+        self.0.read(block, start, target, cancel)
     }
 
     fn compile(&self, kernel: &Kernel) -> Result<Self::Pipeline> {
@@ -53,14 +53,14 @@ impl Driver for Cramped {
     fn launch(
         &self,
         Launch { pipeline, bindings, parameters, grid, work }: Launch<Self>,
-        watch: &Watch,
+        cancel: &Cancel,
     ) -> Result<()> {
         assert!(bindings.len() <= 8 && bindings.iter().all(|(_, bytes)| bytes.len() <= BINDING));
-        self.0.launch(Launch { pipeline, bindings, parameters, grid, work }, watch)
+        self.0.launch(Launch { pipeline, bindings, parameters, grid, work }, cancel)
     }
 
-    fn finish(&self, watch: &Watch) -> Result<()> {
-        self.0.finish(watch)
+    fn finish(&self, cancel: &Cancel) -> Result<()> {
+        self.0.finish(cancel)
     }
 }
 
@@ -85,7 +85,7 @@ impl Case {
         let values: Vec<i64> = (0..shape.iter().product()).map(pick).collect();
         let (values, cast) =
             (Tensor::from_slice(shape, &values).unwrap(), Prim::elementwise(Elementwise::Cast(dtype)));
-        self.inputs.push(Cpu::plain().evaluate(&cast, &[values], &Watch::default()).unwrap());
+        self.inputs.push(Cpu::plain().evaluate(&cast, &[values], &Cancel::default()).unwrap());
         self.scheduler.input(dtype, shape)
     }
 
@@ -132,11 +132,11 @@ impl Case {
 }
 
 fn run(backend: &dyn Backend, schedule: &Schedule, inputs: &[Tensor]) -> Result<Vec<f64>> {
-    let (traffic, watch) = (Arc::new(Traffic::default()), Watch::default());
-    let results = backend.prepare(schedule, &traffic)?.run(&inputs.iter().collect::<Vec<_>>(), &watch);
+    let (traffic, cancel) = (Arc::new(Traffic::default()), Cancel::default());
+    let results = backend.prepare(schedule, &traffic)?.run(&inputs.iter().collect::<Vec<_>>(), &cancel);
     let result =
-        results.map_err(|failure| failure.error)?.swap_remove(0).to_host(&Counter::default(), &watch)?;
-    Cpu::plain().evaluate(&Prim::elementwise(Elementwise::Cast(DType::F64)), &[result], &watch)?.to_vec()
+        results.map_err(|failure| failure.error)?.swap_remove(0).to_host(&Counter::default(), &cancel)?;
+    Cpu::plain().evaluate(&Prim::elementwise(Elementwise::Cast(DType::F64)), &[result], &cancel)?.to_vec()
 }
 
 fn dtype() -> impl Strategy<Value = DType> {
@@ -266,7 +266,7 @@ fn a_lost_device_is_an_error_from_then_on() {
     let held = gpu.upload(case.inputs[0].clone(), &Counter::default()).unwrap();
     gpu.0.driver.lose();
     for error in [
-        held.to_host(&Counter::default(), &Watch::default()).unwrap_err(),
+        held.to_host(&Counter::default(), &Cancel::default()).unwrap_err(),
         run(&gpu, &schedule, &case.inputs).unwrap_err(),
     ] {
         assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("lost"), "{error:?}");

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use hilt_core::prim::{Elementwise, Program};
-use hilt_core::{Fact, Result, Tensor, Tensors, Watch, ensure};
+use hilt_core::{Cancel, Fact, Result, Tensor, Tensors, ensure};
 
 /// Something that reads or changes a session's state.
 #[derive(Clone, Debug)]
@@ -48,7 +48,7 @@ pub struct Hosted<'a> {
     /// Brings a tensor to the host.
     pub read: &'a dyn Fn(&Tensor) -> Result<Tensor>,
     /// Long work looks whether it must stop.
-    pub watch: &'a Watch<'a>,
+    pub cancel: &'a Cancel<'a>,
 }
 
 impl Hosted<'_> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hilt_core::{Device, Error, Fact, List, Result, Tensor, Tensors, Watch, ensure, error};
+use hilt_core::{Cancel, Device, Error, Fact, List, Result, Tensor, Tensors, ensure, error};
 use hilt_graph::effect::VariableOp;
 use hilt_graph::trace::is_small;
 use hilt_graph::{NodeId, Op, Target, TensorId};
@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use crate::execute::{Executor, Journaling, Warm};
 use crate::feed::{Given, blame_feed};
-use crate::plan::{Input, Request, Signature};
+use crate::plan::{Input, PlanCache, Request};
 use crate::{Context, Feed, Session, TensorHandle};
 
 /// What a run is asked for.
@@ -75,7 +75,7 @@ enum Destination {
 /// A session's graph with its feeds and fetches chosen. Many threads may run it at once.
 pub struct Callable {
     context: Arc<Context>,
-    pub(crate) signature: Signature,
+    pub(crate) plans: PlanCache,
     destinations: Vec<Destination>,
 }
 
@@ -149,30 +149,30 @@ impl Callable {
         }
         let carried = fetches.iter().filter(|fetch| matches!(fetch, Fetch::Carry(_))).count();
         request.unrounded = request.fetches.len() - carried..request.fetches.len();
-        Ok(Callable { context: context.clone(), signature: Signature::new(request), destinations })
+        Ok(Callable { context: context.clone(), plans: PlanCache::new(request), destinations })
     }
 
     /// What each feed must be.
     pub fn feeds(&self) -> impl ExactSizeIterator<Item = (TensorId, &Fact)> {
-        self.signature.request.feeds.iter().map(|input| (input.id, &input.fact))
+        self.plans.request.feeds.iter().map(|input| (input.id, &input.fact))
     }
 
     /// Whether it takes node `id` as having run.
     pub(crate) fn has_run(&self, id: NodeId) -> bool {
-        self.signature.request.done.contains(&id)
+        self.plans.request.done.contains(&id)
     }
 
     /// Says in `error` which tensor was being fed.
     #[cold]
     pub fn blame_feed(&self, index: usize, error: Error) -> Error {
-        let request = &self.signature.request;
+        let request = &self.plans.request;
         blame_feed(&request.graph, request.feeds[index].id, error)
     }
 
     /// Checks one value for each feed, in order.
     #[inline]
     pub fn start(&self, feeds: impl ExactSizeIterator<Item = Feed>) -> Result<Run<'_>> {
-        let Request { feeds: inputs, graph, .. } = &self.signature.request;
+        let Request { feeds: inputs, graph, .. } = &self.plans.request;
         self.context.state.check_open()?;
         ensure!(feeds.len() == inputs.len(), "expected {} feeds, but got {}", inputs.len(), feeds.len());
         let mut tensors = Tensors::new();
@@ -181,11 +181,11 @@ impl Callable {
                 self.context.receive(feed, graph, input).map_err(|error| self.blame_feed(index, error))?,
             );
         }
-        Ok(Run { callable: self, warm: Warm::find(&self.signature, &tensors), feeds: tensors })
+        Ok(Run { callable: self, warm: Warm::find(&self.plans, &tensors), feeds: tensors })
     }
 
     /// Answers each fetch from `tensors`, which has no entry for those that are nodes.
-    pub(crate) fn deliver(&self, tensors: Tensors, watch: &Watch) -> Result<Results> {
+    pub(crate) fn deliver(&self, tensors: Tensors, cancel: &Cancel) -> Result<Results> {
         let (state, mut tensors, mut results) = (&self.context.state, tensors.into_iter(), Results::new());
         for destination in &self.destinations {
             let tensor = if let Destination::Nowhere = destination { None } else { tensors.next() };
@@ -199,7 +199,7 @@ impl Callable {
                 {
                     Fetched::Handle(state.store(tensor, op.clone(), *device)?)
                 }
-                (Some(tensor), _) => self.context.hand_over(tensor, watch)?,
+                (Some(tensor), _) => self.context.hand_over(tensor, cancel)?,
             });
         }
         Ok(results)
@@ -214,18 +214,17 @@ fn handle_in(tensor: &Tensor) -> Option<TensorHandle> {
 
 impl Run<'_> {
     /// Whether it is known to take only microseconds, so that a caller need give up a lock only to
-    /// [park](Watch::parking).
+    /// [park](Cancel::parking).
     pub fn is_quick(&self) -> bool {
         self.warm.as_ref().is_some_and(|warm| warm.is_quick(&self.feeds))
     }
 
     /// Does the work. If it fails, no handle that it made is kept.
     #[inline]
-    pub fn finish(self, watch: &Watch) -> Result<Results> {
-        Executor::with(&self.callable.context, watch, |executor| {
-            let tensors =
-                executor.run_once(&self.callable.signature, &self.feeds, self.warm, Journaling::Off)?;
-            self.callable.deliver(tensors, watch)
+    pub fn finish(self, cancel: &Cancel) -> Result<Results> {
+        Executor::with(&self.callable.context, cancel, |executor| {
+            let tensors = executor.run_once(&self.callable.plans, &self.feeds, self.warm, Journaling::Off)?;
+            self.callable.deliver(tensors, cancel)
         })
     }
 }
@@ -233,14 +232,14 @@ impl Run<'_> {
 impl Context {
     /// `tensor` on the host, or the handle that it holds.
     #[inline]
-    pub(crate) fn hand_over(&self, tensor: Tensor, watch: &Watch) -> Result<Fetched> {
+    pub(crate) fn hand_over(&self, tensor: Tensor, cancel: &Cancel) -> Result<Fetched> {
         if let Some(list) = List::within(&tensor) {
-            let items = list.to_vec().into_iter().map(|item| self.hand_over(item, watch));
+            let items = list.to_vec().into_iter().map(|item| self.hand_over(item, cancel));
             return items.collect::<Result<_>>().map(Fetched::List);
         }
         Ok(match handle_in(&tensor) {
             Some(handle) => Fetched::Handle(handle),
-            None => Fetched::Value(self.devices().download(tensor, watch)?),
+            None => Fetched::Value(self.devices().download(tensor, cancel)?),
         })
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use hilt_core::{Device, Result, Watch, ensure};
-use hilt_cpu::{Cpu, Level};
+use hilt_core::{Cancel, Device, Result, ensure};
+use hilt_cpu::{Cpu, InstructionSet};
 
 use crate::devices::Devices;
 use crate::eager::Callers;
@@ -19,12 +19,12 @@ pub struct Options {
     /// The most threads that one run uses; by default, one for each core.
     pub threads: Option<usize>,
     /// The CPU's instruction set.
-    pub level: Level,
+    pub level: InstructionSet,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Options { device: Device::CPU, threads: None, level: Level::best() }
+        Options { device: Device::CPU, threads: None, level: InstructionSet::best() }
     }
 }
 
@@ -70,12 +70,12 @@ impl Context {
 
     /// Stops a run when the context is closed, `timeout` has passed, or `poll` fails.
     #[inline]
-    pub fn watch<'a>(
+    pub fn cancel<'a>(
         &'a self,
         timeout: Option<Duration>,
         poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
-    ) -> Watch<'a> {
-        Watch::new(&self.state.closed, timeout, poll)
+    ) -> Cancel<'a> {
+        Cancel::new(&self.state.closed, timeout, poll)
     }
 
     /// Promises that no two runs will overlap, so that one that would wait for another is an error.

@@ -1,14 +1,14 @@
 //! The devices that a session has used, and moving tensors between them.
 //!
 //! Within a run, a tensor that belongs to a GPU may still be on the host, as shapes are. Whatever outlives
-//! the run is first [settled](Devices::settle). Strings, handles and empty tensors never leave the host.
+//! the run is first [put on its device](Devices::to_device). Strings, handles and empty tensors never leave the host.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use hilt_core::{Backend, Counter, Device, Result, Tensor, Traffic, Watch};
+use hilt_core::{Backend, Cancel, Counter, Device, Result, Tensor, Traffic};
 use hilt_cpu::Cpu;
 
 use crate::lock;
@@ -41,7 +41,7 @@ pub fn describe_device(device: Device) -> Result<String> {
     if device.is_gpu() {
         return hilt_gpu::describe(device);
     }
-    Ok(format!("{} cores, with {} kernels", hilt_core::process::cores(), hilt_cpu::Level::best()))
+    Ok(format!("{} cores, with {} kernels", hilt_core::process::cores(), hilt_cpu::InstructionSet::best()))
 }
 
 /// A device, and its back end if it is a GPU.
@@ -103,31 +103,31 @@ impl Devices {
     pub fn upload(&self, tensor: Tensor, device: Device) -> Result<Tensor> {
         match tensor.gpu() {
             None => self.carry(tensor, device, &self.traffic.to_device),
-            Some(_) => self.settle(tensor, device),
+            Some(_) => self.to_device(tensor, device),
         }
     }
 
     #[inline]
-    pub fn download(&self, tensor: Tensor, watch: &Watch) -> Result<Tensor> {
-        tensor.to_host(&self.traffic.to_host, watch)
+    pub fn download(&self, tensor: Tensor, cancel: &Cancel) -> Result<Tensor> {
+        tensor.to_host(&self.traffic.to_host, cancel)
     }
 
     /// `tensor`, or a copy that the host can read to decide what to do.
     #[inline]
-    pub fn inspect(&self, tensor: &Tensor, watch: &Watch) -> Result<Tensor> {
-        tensor.readable(&self.traffic.to_host, watch)
+    pub fn to_host(&self, tensor: &Tensor, cancel: &Cancel) -> Result<Tensor> {
+        tensor.readable(&self.traffic.to_host, cancel)
     }
 
     /// `tensor`, which belongs to `from`, on `to`. Logical CPU devices share their memory, so it is only
     /// counted.
     #[inline]
     pub fn transfer(&self, tensor: Tensor, from: Device, to: Device) -> Result<Tensor> {
-        if from == to { self.settle(tensor, to) } else { self.carry(tensor, to, &self.traffic.between) }
+        if from == to { self.to_device(tensor, to) } else { self.carry(tensor, to, &self.traffic.between) }
     }
 
     /// `tensor` in the memory of `device`. Nothing is counted if it is there.
     #[inline]
-    pub fn settle(&self, tensor: Tensor, device: Device) -> Result<Tensor> {
+    pub fn to_device(&self, tensor: Tensor, device: Device) -> Result<Tensor> {
         match tensor.gpu() {
             None if !device.is_gpu() || stays_on_host(&tensor) => Ok(tensor),
             None => self.carry(tensor, device, &self.traffic.to_device),
@@ -143,7 +143,7 @@ impl Devices {
             Some(own) if own == to => Ok(tensor),
             // It goes by way of the host, and that is one move.
             Some(_) => {
-                self.backend(to)?.upload(tensor.to_host(moved, &Watch::default())?, &Counter::default())
+                self.backend(to)?.upload(tensor.to_host(moved, &Cancel::default())?, &Counter::default())
             }
         }
     }

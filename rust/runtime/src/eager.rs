@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use hilt_core::{DType, Device, Fact, Result, Tensor, Tensors, Watch, ensure};
+use hilt_core::{Cancel, DType, Device, Fact, Result, Tensor, Tensors, ensure};
 use hilt_graph::{Function, Graph, NewNode, NodeId, Op, TensorId};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::execute::{Executor, Journaling, Warm};
-use crate::plan::{Memo, Region, Request, Signature};
+use crate::plan::{Memo, PlanCache, Region, Request};
 use crate::{Context, Feed, Journal, lock, resource};
 
 /// A tensor of eager code: dense, and never borrowed. It outlives its context's `close`.
@@ -63,13 +63,13 @@ impl Value {
     }
 
     /// The tensor, on the host.
-    pub fn download(&self, watch: &Watch) -> Result<Tensor> {
-        self.context.devices().download(self.tensor.clone(), watch)
+    pub fn download(&self, cancel: &Cancel) -> Result<Tensor> {
+        self.context.devices().download(self.tensor.clone(), cancel)
     }
 
     /// The tensor, where the host can read it. Unlike a download, it counts only if it is copied.
-    pub fn inspect(&self) -> Result<Tensor> {
-        self.context.devices().inspect(&self.tensor, &Watch::default())
+    pub fn to_host(&self) -> Result<Tensor> {
+        self.context.devices().to_host(&self.tensor, &Cancel::default())
     }
 
     /// The GPU that holds it, or that holds the variable or queue that it is the handle of.
@@ -87,7 +87,7 @@ impl Value {
         } else if std::ptr::eq(&*self.context, context) || self.device.is_gpu() {
             context.devices().transfer(self.tensor.clone(), self.device, device)
         } else {
-            context.devices().upload(self.download(&Watch::default())?, device)
+            context.devices().upload(self.download(&Cancel::default())?, device)
         }
     }
 }
@@ -95,7 +95,7 @@ impl Value {
 /// A function's plans for one context and device.
 struct Placed {
     context: Weak<Context>,
-    signature: Signature,
+    plans: PlanCache,
     /// Where each result is.
     devices: Vec<Device>,
 }
@@ -115,7 +115,7 @@ impl Callers {
 
     pub fn free_plans(&self) {
         let all = std::mem::take(&mut *lock(&self.0));
-        all.iter().filter_map(Weak::upgrade).for_each(|placed| placed.signature.clear());
+        all.iter().filter_map(Weak::upgrade).for_each(|placed| placed.plans.clear());
     }
 }
 
@@ -179,7 +179,7 @@ impl Compiled {
     fn place(&self, context: &Arc<Context>, device: Device) -> Result<Arc<Placed>> {
         let mut all = lock(&self.placed);
         let suits = |placed: &&Arc<Placed>| {
-            placed.context.as_ptr() == Arc::as_ptr(context) && placed.signature.request.device == device
+            placed.context.as_ptr() == Arc::as_ptr(context) && placed.plans.request.device == device
         };
         if let Some(placed) = all.iter().find(suits) {
             return Ok(placed.clone());
@@ -190,7 +190,7 @@ impl Compiled {
             results.iter().map(|id| context.device_or_own(graph.node(id.node).device.or(Some(device))));
         let placed = Arc::new(Placed {
             context: Arc::downgrade(context),
-            signature: Signature::new(Request { region: self.region, ..Request::of(&self.function, device) }),
+            plans: PlanCache::new(Request { region: self.region, ..Request::of(&self.function, device) }),
             devices: devices.collect::<Result<_>>()?,
         });
         context.callers.add(&placed);
@@ -210,7 +210,7 @@ impl Compiled {
         context.check_open()?;
         let device = context.device_or_own(device.or_else(|| args.iter().find_map(|arg| arg.gpu())))?;
         let placed = self.place(context, device)?;
-        let inputs = &placed.signature.request.feeds;
+        let inputs = &placed.plans.request.feeds;
         ensure!(args.len() == inputs.len(), "expected {} arguments, but got {}", inputs.len(), args.len());
         let mut feeds = Tensors::new();
         for (arg, input) in args.iter().zip(inputs) {
@@ -220,7 +220,7 @@ impl Compiled {
                 .map_err(|error| error.about(self.function.graph.name(input.id).escape_debug()))?;
             feeds.push(arg.moved_to(context, device)?);
         }
-        Ok(Invocation { context, warm: Warm::find(&placed.signature, &feeds), placed, feeds })
+        Ok(Invocation { context, warm: Warm::find(&placed.plans, &feeds), placed, feeds })
     }
 }
 
@@ -233,29 +233,29 @@ impl Invocation<'_> {
 
     /// Does the work.
     #[inline]
-    pub fn finish(self, watch: &Watch) -> Result<SmallVec<[Value; 1]>> {
-        self.run(watch, Journaling::Off)
+    pub fn finish(self, cancel: &Cancel) -> Result<SmallVec<[Value; 1]>> {
+        self.run(cancel, Journaling::Off)
     }
 
     /// Does the work, and keeps what its gradient will need.
-    pub fn record(self, watch: &Watch) -> Result<(SmallVec<[Value; 1]>, Journal)> {
+    pub fn record(self, cancel: &Cancel) -> Result<(SmallVec<[Value; 1]>, Journal)> {
         let journal = RefCell::default();
-        Ok((self.run(watch, Journaling::Write(&journal))?, journal.take()))
+        Ok((self.run(cancel, Journaling::Write(&journal))?, journal.take()))
     }
 
     /// Does the work of a function that [replays](Function::replays) the call that gave `journal`.
-    pub fn replay(self, watch: &Watch, journal: &Journal) -> Result<SmallVec<[Value; 1]>> {
-        self.run(watch, Journaling::Read(journal))
+    pub fn replay(self, cancel: &Cancel, journal: &Journal) -> Result<SmallVec<[Value; 1]>> {
+        self.run(cancel, Journaling::Read(journal))
     }
 
     #[inline]
-    fn run(self, watch: &Watch, journal: Journaling) -> Result<SmallVec<[Value; 1]>> {
-        let results = Executor::with(self.context, watch, |executor| {
-            executor.run_once(&self.placed.signature, &self.feeds, self.warm, journal)
+    fn run(self, cancel: &Cancel, journal: Journaling) -> Result<SmallVec<[Value; 1]>> {
+        let results = Executor::with(self.context, cancel, |executor| {
+            executor.run_once(&self.placed.plans, &self.feeds, self.warm, journal)
         })?;
         let mut values = SmallVec::new();
         for (tensor, &device) in results.into_iter().zip(&self.placed.devices) {
-            values.push(Value::on(self.context, self.context.devices().settle(tensor, device)?, device));
+            values.push(Value::on(self.context, self.context.devices().to_device(tensor, device)?, device));
         }
         Ok(values)
     }

@@ -4,7 +4,7 @@
 //! ```
 //! use std::sync::Arc;
 //!
-//! use hilt_core::{DType, Fact, Tensor, Watch};
+//! use hilt_core::{DType, Fact, Tensor, Cancel};
 //! use hilt_graph::{Attrs, Graph, NewNode, ops};
 //! use hilt_runtime::{Feed, Fetch, Fetched, Options, Session};
 //!
@@ -20,7 +20,7 @@
 //!     let Some(Fetched::Handle(next)) = results.pop() else { unreachable!() };
 //!     handle = next;
 //! }
-//! assert_eq!(handle.download(&Watch::default())?.to_vec::<f32>()?, [8.0]);
+//! assert_eq!(handle.download(&Cancel::default())?.to_vec::<f32>()?, [8.0]);
 //! # Ok::<(), hilt_core::Error>(())
 //! ```
 

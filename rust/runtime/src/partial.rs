@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hilt_core::{Result, Watch, ensure};
+use hilt_core::{Cancel, Result, ensure};
 use hilt_graph::effect::VariableOp;
 use hilt_graph::{Graph, NodeId, Op, Target, TensorId};
 
@@ -36,7 +36,12 @@ impl PartialRun {
     }
 
     /// Runs what `fetches` need and has not run yet. A part that is refused changes nothing.
-    pub fn run(&mut self, fetches: &[Fetch], feeds: Vec<(TensorId, Feed)>, watch: &Watch) -> Result<Results> {
+    pub fn run(
+        &mut self,
+        fetches: &[Fetch],
+        feeds: Vec<(TensorId, Feed)>,
+        cancel: &Cancel,
+    ) -> Result<Results> {
         let (session, graph) = (self.session.clone(), self.session.graph().clone());
         session.context.check_open()?;
         ensure!(!self.fetches.is_empty(), "the partial run has ended: set up another");
@@ -49,7 +54,7 @@ impl PartialRun {
         }
         let ids: Vec<TensorId> = feeds.iter().map(|(id, _)| *id).collect();
         let mut fed = self.fed.clone();
-        for ((id, feed), input) in feeds.into_iter().zip(&session.feeder(&ids)?.signature.request.feeds) {
+        for ((id, feed), input) in feeds.into_iter().zip(&session.feeder(&ids)?.plans.request.feeds) {
             ensure!(
                 self.feeds.contains(&id),
                 "{:?} was not set up as a feed, or has been fed",
@@ -71,7 +76,7 @@ impl PartialRun {
         let callable = session.callable_given(&all, given.chain(self.ran.iter().copied().map(Given::Ran)))?;
         let values =
             fed.values().chain(self.computed.values()).map(Feed::held_by).collect::<Result<Vec<_>>>()?;
-        let results = callable.start(values.into_iter()).and_then(|run| run.finish(watch));
+        let results = callable.start(values.into_iter()).and_then(|run| run.finish(cancel));
 
         // Effects may have happened, so a part that fails cannot be tried again.
         if results.is_err() || later.is_empty() {

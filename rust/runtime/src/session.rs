@@ -90,7 +90,7 @@ impl Session {
     pub fn run(&self, fetches: &[Fetch], feeds: &[(TensorId, Feed)]) -> Result<Results> {
         let callable =
             self.callable(fetches, &feeds.iter().map(|(id, _)| *id).collect::<SmallVec<[_; 8]>>())?;
-        callable.start(feeds.iter().map(|(_, feed)| feed.clone()))?.finish(&self.context.watch(None, None))
+        callable.start(feeds.iter().map(|(_, feed)| feed.clone()))?.finish(&self.context.cancel(None, None))
     }
 
     /// Keeps a value on `device`, by default the session's own.
@@ -140,7 +140,7 @@ impl Session {
     pub fn close(&self) {
         self.context.close();
         let cache = std::mem::take(&mut *lock(&self.cache));
-        cache.callables.values().for_each(|(callable, _)| callable.signature.clear());
+        cache.callables.values().for_each(|(callable, _)| callable.plans.clear());
         self.trim();
     }
 }

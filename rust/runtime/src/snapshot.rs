@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, Weak};
 
-use hilt_core::{DType, Element, Result, Shape, Tensor, Watch, ensure, error};
+use hilt_core::{Cancel, DType, Element, Result, Shape, Tensor, ensure, error};
 use prost::Message;
 
 use crate::state::State;
@@ -58,7 +58,7 @@ impl Snapshot {
             );
             let traffic =
                 self.origin.upgrade().map(|state| state.devices.traffic.clone()).unwrap_or_default();
-            let tensor = tensor.clone().to_host(&traffic.to_host, &Watch::default())?;
+            let tensor = tensor.clone().to_host(&traffic.to_host, &Cancel::default())?;
             let tensor = hilt_cpu::Cpu::plain().dense(tensor)?;
             let strings = || tensor.objects().map(|string| string.bytes().into_owned()).collect();
             let data = tensor.as_bytes().map_or_else(strings, |bytes| vec![bytes.to_vec()]);

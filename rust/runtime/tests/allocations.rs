@@ -102,7 +102,7 @@ fn a_state_that_grows_by_a_row_each_step_builds_one_plan() {
     let callable = stream.callable(&[row]).unwrap();
     for steps in 1..=300 {
         let step = stream.step(&callable, [Feed::Host(filled(1, 1.0))].into_iter()).unwrap();
-        let [Fetched::Value(total)] = &step.finish(&session.context().watch(None, None)).unwrap()[..] else {
+        let [Fetched::Value(total)] = &step.finish(&session.context().cancel(None, None)).unwrap()[..] else {
             panic!("expected one value")
         };
         assert_eq!(total.to_vec::<f32>().unwrap(), [(steps * WIDTH) as f32]);

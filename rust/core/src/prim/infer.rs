@@ -3,7 +3,7 @@
 
 use smallvec::smallvec;
 
-use super::{Conv, Fused, Padding, Prim, Reduction};
+use super::{Composite, Conv, Padding, Prim, Reduction};
 use crate::fact::show;
 use crate::{DType, Dims, Fact, MAX_RANK, Result, Shape, UNKNOWN, checked_len, ensure, error};
 
@@ -67,7 +67,7 @@ impl Prim {
             Prim::MatMul(_) if (first, operands[1].dtype) == (DType::U8, DType::I8) => Ok(DType::I32),
             Prim::MatMul(_) => all(number()?, operands),
             Prim::Conv(..) => all(DType::F32, operands),
-            Prim::Fused(Fused::Blend { .. }) => {
+            Prim::Composite(Composite::Blend { .. }) => {
                 for pair in operands[1..].chunks(2) {
                     all(DType::I64, &pair[..1]).and(all(DType::F32, &pair[1..]))?;
                 }
@@ -225,16 +225,16 @@ impl Prim {
                 dims
             }
             Prim::Lstm(..) => known!(lstm(x, operands)?),
-            Prim::Fused(Fused::Softmax | Fused::Normalize { .. }) => x.clone(),
-            Prim::Fused(Fused::Rotary) => {
+            Prim::Composite(Composite::Softmax | Composite::Normalize { .. }) => x.clone(),
+            Prim::Composite(Composite::Rotary) => {
                 let turned = known!(concat(&operands[3..], operands[3].rank().unwrap_or(1) - 1)?);
                 known!(broadcast_all(turned, &operands[..3])?)
             }
-            Prim::Fused(Fused::Attention(_)) => {
+            Prim::Composite(Composite::Attention(_)) => {
                 let scores = known!(broadcast_all(matmul(x, known!(&operands[1].dims))?, &operands[3..])?);
                 matmul(&scores, known!(&operands[2].dims))?
             }
-            Prim::Fused(Fused::Blend { axis, .. }) => {
+            Prim::Composite(Composite::Blend { axis, .. }) => {
                 at(*axis)?;
                 [&x[..*axis], &known!(points(&operands[1..])?), &x[axis + 1..]].concat().into()
             }

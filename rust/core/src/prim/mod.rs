@@ -1,16 +1,16 @@
 //! The closed set of primitives. Every op is written in these. The scheduler makes views and sizes of half
 //! of them, and a back end implements the rest.
 
+mod composite;
 mod elementwise;
-mod fused;
 mod infer;
 mod product;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use composite::Composite;
 pub use elementwise::{Elementwise, Program, Step};
-pub use fused::Fused;
 pub(crate) use infer::slice_range;
 pub use product::{Conv, Lstm, Padding, Product};
 
@@ -106,8 +106,8 @@ pub enum Prim {
     Conv(Arc<Conv>, Product),
     /// See [`Lstm`].
     Lstm(Arc<Lstm>, Product),
-    /// See [`Fused`].
-    Fused(Fused),
+    /// See [`Composite`].
+    Composite(Composite),
 }
 
 impl Prim {

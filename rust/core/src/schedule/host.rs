@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{COPY, Launch, Operand, Place, Scheduler};
-use crate::prim::{Fused, Program};
+use crate::prim::{Composite, Program};
 use crate::{Layout, Prim, Shape};
 
 /// A map that a product applies to its own result, while that is in cache.
@@ -96,15 +96,17 @@ impl Scheduler {
             {
                 self.with_innermost(operand, conv.axes(), tag)
             }
-            Prim::Fused(Fused::Attention(_)) if index == 1 || index == 2 => {
+            Prim::Composite(Composite::Attention(_)) if index == 1 || index == 2 => {
                 let own = operand.layout.shape[..rank - 2] == shape[..shape.len() - 2];
                 self.before_repeating(operand).filter(|_| own).unwrap_or_else(|| operand.clone())
             }
-            Prim::Fused(Fused::Attention(_)) => operand.clone(),
-            &Prim::Fused(Fused::Blend { axis, .. }) if index > 0 || !rereads_rows(operands, axis, shape) => {
+            Prim::Composite(Composite::Attention(_)) => operand.clone(),
+            &Prim::Composite(Composite::Blend { axis, .. })
+                if index > 0 || !rereads_rows(operands, axis, shape) =>
+            {
                 operand.clone()
             }
-            Prim::Fused(_) => self.with_innermost(operand, (0..rank).collect(), tag),
+            Prim::Composite(_) => self.with_innermost(operand, (0..rank).collect(), tag),
             _ => return None,
         })
     }
@@ -136,14 +138,16 @@ impl Scheduler {
     /// The order of the result's axes in memory, where the CPU's is not the usual one.
     pub(super) fn host_order(prim: &Prim, operands: &[&Operand], shape: &[usize]) -> Option<Shape> {
         let leader = match prim {
-            Prim::Fused(Fused::Blend { axis, .. }) => return Some(blend_order(operands, *axis, shape)),
+            Prim::Composite(Composite::Blend { axis, .. }) => {
+                return Some(blend_order(operands, *axis, shape));
+            }
             Prim::Reduce { axes, .. } => {
                 let x = &operands[0].layout;
                 let kept = x.select((0..x.rank()).filter(|axis| !axes.contains(axis)));
                 return is_stored(&kept).then(|| kept.memory_order());
             }
             Prim::Concat { .. } => operands.iter().rev().max_by_key(|part| part.layout.len())?,
-            Prim::Fused(Fused::Attention(_) | Fused::Rotary) => operands[0],
+            Prim::Composite(Composite::Attention(_) | Composite::Rotary) => operands[0],
             _ => return None,
         };
         let order = leader.layout.memory_order();

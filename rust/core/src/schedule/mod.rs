@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock};
 pub use host::Tail;
 use smallvec::SmallVec;
 
-use crate::prim::{Fused, Program, Reduction};
+use crate::prim::{Composite, Program, Reduction};
 use crate::{DType, Fact, Layout, Prim, Result, Shape, Tensor, ensure, error};
 
 /// The storage that an [`Operand`] views.
@@ -97,10 +97,10 @@ impl Launch {
             Prim::Conv(..) => written.saturating_mul(weights().len() / weights().shape[0] + 4) / 4,
             Prim::Lstm(..) => written.saturating_mul(weights().shape[1] + 4) / 4,
             Prim::Map(program) => written * (program.steps.len() + 1),
-            Prim::Fused(Fused::Attention(_)) => {
+            Prim::Composite(Composite::Attention(_)) => {
                 written.saturating_mul(weights().shape[weights().rank() - 1] + 4)
             }
-            Prim::Fused(Fused::Blend { .. }) => {
+            Prim::Composite(Composite::Blend { .. }) => {
                 let taps = self.inputs[1..].iter().step_by(2).map(|offsets| offsets.layout.shape[0]);
                 taps.fold(written, usize::saturating_mul)
             }
@@ -271,7 +271,10 @@ impl Scheduler {
 
 fn needs_dense(prim: &Prim, operand: usize) -> bool {
     match prim {
-        Prim::Map(_) | Prim::Reduce { .. } | Prim::Concat { .. } | Prim::Fused(Fused::Blend { .. }) => false,
+        Prim::Map(_)
+        | Prim::Reduce { .. }
+        | Prim::Concat { .. }
+        | Prim::Composite(Composite::Blend { .. }) => false,
         Prim::MatMul(_) | Prim::Conv(..) => operand == 2,
         Prim::Gather { .. } => operand == 1,
         Prim::Lstm(..) => operand != 1,

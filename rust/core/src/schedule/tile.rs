@@ -10,7 +10,7 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Launch, Operand, Place, Scheduler, needs_dense};
-use crate::prim::Fused;
+use crate::prim::Composite;
 use crate::{Layout, Prim};
 
 /// The bytes of temporaries that any op may have, beyond twice its operands and its result.
@@ -76,7 +76,7 @@ fn operand_axes(launch: &Launch, axis: usize) -> Option<SmallVec<[Option<usize>;
             _ if axis < along + rank_of(1) - batch => smallvec![None, Some(axis - along + batch)],
             _ => smallvec![aligned(0)],
         },
-        &Prim::Fused(Fused::Blend { axis: along, .. }) => match axis {
+        &Prim::Composite(Composite::Blend { axis: along, .. }) => match axis {
             _ if axis < along => smallvec![Some(axis)],
             _ if axis < along + rank_of(1) - 1 => {
                 let taps = (1..inputs.len()).map(|index| stretched(index, axis - along + 1));

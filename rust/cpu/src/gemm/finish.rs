@@ -5,26 +5,26 @@ use hilt_core::schedule::Launch;
 use hilt_core::{DType, Result};
 use smallvec::SmallVec;
 
-use crate::kernels::Call;
+use crate::call::Call;
 use crate::map::Mapper;
-use crate::simd::Level;
+use crate::simd::InstructionSet;
 
 /// Each map, with the input of the launch that each of its operands is, or `None` for the result.
 #[derive(Default)]
 pub(crate) struct Finish(Vec<(Mapper, Vec<Option<usize>>)>);
 
 impl Finish {
-    pub fn new(level: Level, epilogue: Option<&Program>, launch: &Launch) -> Result<Finish> {
+    pub fn new(isa: InstructionSet, epilogue: Option<&Program>, launch: &Launch) -> Result<Finish> {
         let (mut maps, output) = (Vec::new(), &launch.output.layout);
         if let Some(program) = epilogue {
-            maps.push((Mapper::new(level, program, [(DType::F32, output)].into_iter(), output)?, vec![None]));
+            maps.push((Mapper::new(isa, program, [(DType::F32, output)].into_iter(), output)?, vec![None]));
         }
         if let Some(tail) = &launch.tail {
             let operand = |index: &Option<usize>| match index.map(|index| &launch.inputs[index]) {
                 Some(input) => (input.dtype, &input.layout),
                 None => (launch.output.dtype, &tail.layout),
             };
-            let mapper = Mapper::new(level, &tail.program, tail.operands.iter().map(operand), &tail.layout)?;
+            let mapper = Mapper::new(isa, &tail.program, tail.operands.iter().map(operand), &tail.layout)?;
             maps.push((mapper, tail.operands.clone()));
         }
         Ok(Finish(maps))

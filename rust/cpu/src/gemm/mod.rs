@@ -23,8 +23,8 @@ use hilt_core::{Buffer, DType, Result};
 use tile::{Strip, Tiles};
 pub(crate) use weights::{Weights, prepack};
 
-use crate::kernels::Call;
-use crate::simd::Level;
+use crate::call::Call;
+use crate::simd::InstructionSet;
 
 /// The elements in a strip of the left operand, and in a block of the right.
 const STRIP: usize = 6 << 10;
@@ -123,7 +123,7 @@ unsafe impl Sync for Operands<Matrix> {}
 
 /// A prepared product of `rows` by the weights, whose result has all groups' columns side by side.
 pub(crate) struct Gemm {
-    level: Level,
+    isa: InstructionSet,
     tiles: Tiles,
     rows: usize,
     depth: usize,
@@ -155,15 +155,15 @@ thread_local! {
 
 impl Gemm {
     /// The product of `launch`, whose weights are its second operand, with all that is fused into it.
-    pub fn of(level: Level, rows: usize, launch: &Launch, product: &Product) -> Result<Gemm> {
+    pub fn of(isa: InstructionSet, rows: usize, launch: &Launch, product: &Product) -> Result<Gemm> {
         let scale = product.epilogue.as_deref().and_then(factor);
-        let finish = Finish::new(level, product.epilogue.as_deref().filter(|_| scale.is_none()), launch)?;
+        let finish = Finish::new(isa, product.epilogue.as_deref().filter(|_| scale.is_none()), launch)?;
         let weights = Weights::of(&launch.prim, &launch.inputs[1].layout);
-        Ok(Gemm { packed: product.packed, scale, finish, ..Gemm::new(level, rows, weights) })
+        Ok(Gemm { packed: product.packed, scale, finish, ..Gemm::new(isa, rows, weights) })
     }
 
-    pub fn new(level: Level, rows: usize, weights: Weights) -> Gemm {
-        let (tiles, depth) = (Tiles::new(level), weights.rows.len());
+    pub fn new(isa: InstructionSet, rows: usize, weights: Weights) -> Gemm {
+        let (tiles, depth) = (Tiles::new(isa), weights.rows.len());
         let depth_block = blocks(depth, STRIP / tiles.height)
             .next()
             .map_or(0, |first| first.len())
@@ -174,7 +174,7 @@ impl Gemm {
         Gemm {
             depth_block,
             column_block,
-            level,
+            isa,
             tiles,
             rows,
             depth,
@@ -311,7 +311,7 @@ impl Gemm {
                     let columns = start..columns.end.min(start + self.column_block);
                     self.multiply(call, operands, rows.clone(), columns.clone(), self.depth_block, |depth| {
                         let panel = depth.len() * width;
-                        weights.pack(self.level, source, depth, columns.clone(), target, panel);
+                        weights.pack(self.isa, source, depth, columns.clone(), target, panel);
                         (target.cast_const(), width as isize, panel)
                     })
                 })

@@ -7,7 +7,7 @@ use hilt_core::Result;
 
 use super::tile::Strip;
 use super::{Gemm, Operands, Rows, blocks};
-use crate::kernels::Call;
+use crate::call::Call;
 
 /// The most rows whose block of the depth stays in the second-level cache while the weights pass.
 const STREAMED_ROWS: usize = 256;

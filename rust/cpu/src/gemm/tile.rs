@@ -3,7 +3,7 @@
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps};
 
-use crate::simd::{Compiled, Level, SimdFn, prefetch_far};
+use crate::simd::{Compiled, InstructionSet, SimdFn, prefetch_far};
 
 /// `c = (a b (+ c) (+ bias)) (* scale)` for a few rows. `b` is read in panels that are two vectors wide, and
 /// whole.
@@ -231,26 +231,26 @@ pub(super) struct Tiles {
 }
 
 impl Tiles {
-    pub fn new(level: Level) -> Tiles {
-        let (lanes, registers) = level.registers();
-        fn all<const TRANSPOSED: bool>(level: Level) -> [unsafe fn(&Strip); 7] {
+    pub fn new(isa: InstructionSet) -> Tiles {
+        let (lanes, registers) = isa.registers();
+        fn all<const TRANSPOSED: bool>(isa: InstructionSet) -> [unsafe fn(&Strip); 7] {
             [
-                level.compile::<Tile<1, 4, TRANSPOSED>>(),
-                level.compile::<Tile<2, 2, TRANSPOSED>>(),
-                level.compile::<Tile<3, 1, TRANSPOSED>>(),
-                level.compile::<Tile<4, 1, TRANSPOSED>>(),
-                level.compile::<Tile<5, 1, TRANSPOSED>>(),
-                level.compile::<Tile<6, 1, TRANSPOSED>>(),
-                level.compile::<Tile<12, 1, TRANSPOSED>>(),
+                isa.compile::<Tile<1, 4, TRANSPOSED>>(),
+                isa.compile::<Tile<2, 2, TRANSPOSED>>(),
+                isa.compile::<Tile<3, 1, TRANSPOSED>>(),
+                isa.compile::<Tile<4, 1, TRANSPOSED>>(),
+                isa.compile::<Tile<5, 1, TRANSPOSED>>(),
+                isa.compile::<Tile<6, 1, TRANSPOSED>>(),
+                isa.compile::<Tile<12, 1, TRANSPOSED>>(),
             ]
         }
-        let by_rows = [all::<false>(level), all::<true>(level)];
+        let by_rows = [all::<false>(isa), all::<true>(isa)];
         Tiles {
             width: 2 * lanes,
             height: if registers >= 32 { 12 } else { 6 },
             by_rows,
-            row: if lanes == 16 { level.compile::<Tile<1, 1, false>>() } else { by_rows[0][0] },
-            dot: level.compile::<Dot>(),
+            row: if lanes == 16 { isa.compile::<Tile<1, 1, false>>() } else { by_rows[0][0] },
+            dot: isa.compile::<Dot>(),
         }
     }
 

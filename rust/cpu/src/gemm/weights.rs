@@ -11,7 +11,7 @@ use rten_simd::ops::BitOps;
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::{MAX_DEPTH, blocks};
-use crate::simd::{Level, SimdFn};
+use crate::simd::{InstructionSet, SimdFn};
 
 /// A view of `groups` matrices.
 #[derive(Clone)]
@@ -47,7 +47,7 @@ impl Weights {
     /// `source` must be the first element of this view, and `target` must have room.
     pub unsafe fn pack(
         &self,
-        level: Level,
+        isa: InstructionSet,
         source: *const f32,
         rows: Range<usize>,
         columns: Range<usize>,
@@ -61,14 +61,7 @@ impl Weights {
         let source = source.wrapping_offset(columns.start as isize * stride);
         // SAFETY: the caller's contract.
         unsafe {
-            level.compile::<Pack>()(&Pack {
-                source,
-                positions,
-                columns: columns.len(),
-                stride,
-                target,
-                panel,
-            })
+            isa.compile::<Pack>()(&Pack { source, positions, columns: columns.len(), stride, target, panel })
         }
     }
 }
@@ -119,7 +112,7 @@ impl SimdFn for Pack {
 }
 
 /// Packs constant weights for good, unless their panels would be mostly padding.
-pub(crate) fn prepack(level: Level, prim: &Prim, tensor: &Tensor) -> Result<Option<Tensor>> {
+pub(crate) fn prepack(isa: InstructionSet, prim: &Prim, tensor: &Tensor) -> Result<Option<Tensor>> {
     let rank = match prim {
         Prim::Conv(conv, _) => conv.strides.len() + 2,
         _ => 2,
@@ -149,7 +142,7 @@ pub(crate) fn prepack(level: Level, prim: &Prim, tensor: &Tensor) -> Result<Opti
         return Ok(Some(dense.view(dense.layout().select([rank - 1].into_iter().chain(0..rank - 1)))));
     }
     let weights = Weights::of(prim, tensor.layout());
-    let (width, depth) = (2 * level.registers().0, weights.rows.len());
+    let (width, depth) = (2 * isa.registers().0, weights.rows.len());
     if weights.columns < width / 4 {
         return Ok(None);
     }
@@ -161,7 +154,7 @@ pub(crate) fn prepack(level: Level, prim: &Prim, tensor: &Tensor) -> Result<Opti
             // SAFETY: together these blocks fill the buffer exactly.
             unsafe {
                 let target = buffer.as_ptr().cast::<f32>().add(group * group_len + rows.start * width);
-                weights.pack(level, tensor.as_ptr().cast(), rows, columns, target, depth * width);
+                weights.pack(isa, tensor.as_ptr().cast(), rows, columns, target, depth * width);
             }
         }
     }

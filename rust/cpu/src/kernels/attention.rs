@@ -12,10 +12,10 @@ use rten_simd::ops::{BitOps, NumOps};
 use smallvec::SmallVec;
 
 use super::rows::{Softmax, vectors};
-use super::{Batch, Call, Kernel, kernel};
+use crate::call::{Batch, Call, Kernel, kernel};
 use crate::gemm::{Gemm, Matrix, Operands, Weights};
 use crate::map::Mapper;
-use crate::simd::{Compiled, Level, SimdFn};
+use crate::simd::{Compiled, InstructionSet, SimdFn};
 
 /// The most scores of one task, unless they are few rows.
 const SCORES: usize = 64 << 10;
@@ -198,9 +198,9 @@ impl Attention {
         map(1)
     }
 
-    fn by_sweeps(self, level: Level, count: usize) -> Result<Kernel> {
+    fn by_sweeps(self, isa: InstructionSet, count: usize) -> Result<Kernel> {
         let ([_, steps, size, value_size], [_, keys, values, _]) = (self.sizes, &self.operands);
-        let (score, mix) = (level.compile::<Sweeper<false>>(), level.compile::<Sweeper<true>>());
+        let (score, mix) = (isa.compile::<Sweeper<false>>(), isa.compile::<Sweeper<true>>());
         let strides = [keys.column, values.row];
         kernel(move |call| {
             let threads = if count * steps * (size + value_size) < SHARED { 1 } else { call.threads() };
@@ -228,11 +228,11 @@ impl Attention {
         })
     }
 
-    fn by_products(self, level: Level, count: usize) -> Result<Kernel> {
+    fn by_products(self, isa: InstructionSet, count: usize) -> Result<Kernel> {
         let [queries, keys, size, value_size] = self.sizes;
         let gemm = |Batch { row, column, .. }: &Batch, depth: usize, columns: usize| {
             let rows = Layout { strides: [*row][..].into(), ..Layout::dense(&[depth]) }.merged();
-            Gemm::new(level, queries, Weights { rows, columns, column_stride: *column, groups: 1 })
+            Gemm::new(isa, queries, Weights { rows, columns, column_stride: *column, groups: 1 })
         };
         let (score, mut mix) =
             (gemm(&self.operands[1], size, keys), gemm(&self.operands[2], keys, value_size));
@@ -277,7 +277,11 @@ impl Attention {
     }
 }
 
-pub(super) fn prepare(level: Level, launch: &Launch, programs: &[Option<Arc<Program>>; 2]) -> Result<Kernel> {
+pub(super) fn prepare(
+    isa: InstructionSet,
+    launch: &Launch,
+    programs: &[Option<Arc<Program>>; 2],
+) -> Result<Kernel> {
     let (inputs, output) = (&launch.inputs, &launch.output.layout);
     let (batch, &[queries, value_size]) = output.shape.split_last_chunk().unwrap_or((&[], &[1; 2]));
     let from_end = |index: usize, back: usize| inputs[index].layout.shape[inputs[index].layout.rank() - back];
@@ -297,17 +301,13 @@ pub(super) fn prepare(level: Level, launch: &Launch, programs: &[Option<Arc<Prog
             let others = next..next + program.inputs - 1;
             next = others.end;
             let given = inputs[others.clone()].iter().map(|input| (input.dtype, &input.layout));
-            Mapper::new(level, program, [(DType::F32, &scores)].into_iter().chain(given), &scores)
+            Mapper::new(isa, program, [(DType::F32, &scores)].into_iter().chain(given), &scores)
                 .map(|own| (own, others))
         })
     });
     let is_dense = [operands[0].column, operands[1].row, operands[2].column] == [1; 3];
     let (sizes, maps) = ([queries, keys, size, value_size], [before.transpose()?, after.transpose()?]);
     let factor = (next < inputs.len()).then_some(next);
-    let attention = Attention { operands, sizes, maps, factor, softmax: level.compile::<Softmax>() };
-    if queries == 1 && is_dense {
-        attention.by_sweeps(level, count)
-    } else {
-        attention.by_products(level, count)
-    }
+    let attention = Attention { operands, sizes, maps, factor, softmax: isa.compile::<Softmax>() };
+    if queries == 1 && is_dense { attention.by_sweeps(isa, count) } else { attention.by_products(isa, count) }
 }

@@ -9,9 +9,9 @@ use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps};
 
 use super::rows::vectors;
-use super::{Kernel, kernel};
+use crate::call::{Kernel, kernel};
 use crate::gemm::Finish;
-use crate::simd::{Level, SimdFn};
+use crate::simd::{InstructionSet, SimdFn};
 
 /// The neighbouring outputs that share each load of a weight.
 const TOGETHER: usize = 8;
@@ -112,7 +112,12 @@ impl SimdFn for Line {
     }
 }
 
-pub(super) fn prepare(level: Level, launch: &Launch, conv: &Conv, product: &Product) -> Result<Kernel> {
+pub(super) fn prepare(
+    isa: InstructionSet,
+    launch: &Launch,
+    conv: &Conv,
+    product: &Product,
+) -> Result<Kernel> {
     let (order, filters, channels) = (conv.axes(), &launch.inputs[1].layout, conv.groups);
     let [x, out] = [&launch.inputs[0], &launch.output].map(|own| own.layout.select(order.iter().copied()));
     let mut axes =
@@ -128,8 +133,7 @@ pub(super) fn prepare(level: Level, launch: &Launch, conv: &Conv, product: &Prod
             strides: [x.strides[index + 1], filters.strides[index + 2]],
         };
     }
-    let (finish, compute) =
-        (Finish::new(level, product.epilogue.as_deref(), launch)?, level.compile::<Line>());
+    let (finish, compute) = (Finish::new(isa, product.epilogue.as_deref(), launch)?, isa.compile::<Line>());
     let ([height, width], own) = (axes.map(|axis| axis.outputs), launch.own_inputs().len());
     // A long row is cut, so that it is still in cache when it is finished.
     let (piece, batch_stride) = (width.min((32 << 10) / channels + TOGETHER), x.strides[0]);

@@ -3,7 +3,7 @@
 use hilt_core::Result;
 use hilt_core::schedule::Launch;
 
-use super::{Call, Kernel, kernel};
+use crate::call::{Call, Kernel, kernel};
 
 fn fill<T>(call: &Call, len: usize, cost: usize, value: impl Fn(usize) -> T + Sync) -> Result<()> {
     call.split(len, cost, |range| {

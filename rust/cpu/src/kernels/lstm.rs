@@ -7,18 +7,23 @@ use hilt_core::schedule::Launch;
 use hilt_core::{DType, Result, ensure};
 use smallvec::SmallVec;
 
-use super::{Kernel, kernel};
+use crate::call::{Kernel, kernel};
 use crate::gemm::{Gemm, Matrix, Operands};
 use crate::map::Code;
-use crate::simd::Level;
+use crate::simd::InstructionSet;
 
-pub(super) fn prepare(level: Level, launch: &Launch, lstm: &Lstm, product: &Product) -> Result<Kernel> {
+pub(super) fn prepare(
+    isa: InstructionSet,
+    launch: &Launch,
+    lstm: &Lstm,
+    product: &Product,
+) -> Result<Kernel> {
     let shape = &launch.output.layout.shape;
     let (steps, batch, units, reverse) = (shape[0] - 2, shape[1], shape[2], lstm.reverse);
-    let gemm = Gemm::of(level, batch, launch, product)?;
-    let next_cell = Code::new(level, &lstm.cell, &[DType::F32; 8])?;
-    let next_hidden = Code::new(level, &lstm.hidden, &[DType::F32; 8])?;
-    let reset = lstm.reset.as_ref().map(|reset| Code::new(level, reset, &[DType::F32; 8])).transpose()?;
+    let gemm = Gemm::of(isa, batch, launch, product)?;
+    let next_cell = Code::new(isa, &lstm.cell, &[DType::F32; 8])?;
+    let next_hidden = Code::new(isa, &lstm.hidden, &[DType::F32; 8])?;
+    let reset = lstm.reset.as_ref().map(|reset| Code::new(isa, reset, &[DType::F32; 8])).transpose()?;
     // SAFETY: the operands are dense with the shapes that `Lstm` lists, and the lengths are checked.
     kernel(move |call| unsafe {
         // A copy, as a borrowed operand could change after it is checked.
@@ -57,7 +62,7 @@ pub(super) fn prepare(level: Level, launch: &Launch, lstm: &Lstm, product: &Prod
         };
         for step in 0..steps {
             if step > 0 {
-                call.watch.check()?;
+                call.cancel.check()?;
             }
             let running = lengths.iter().enumerate().filter(|(_, length)| step < **length as usize);
             let running =

@@ -2,29 +2,14 @@
 
 use hilt_core::prim::Product;
 use hilt_core::schedule::Launch;
-use hilt_core::{DType, Layout, Result, ensure};
+use hilt_core::{DType, Result, ensure};
 
-use super::{Kernel, kernel};
+use crate::call::{Batch, Kernel, kernel};
 use crate::gemm::{Gemm, Matrix, Operands, multiply_bytes};
 use crate::number::{Number, with_number};
-use crate::simd::Level;
+use crate::simd::InstructionSet;
 
-/// One operand: where each matrix of the batch starts, and the strides within a matrix.
-pub(crate) struct Batch {
-    pub starts: Layout,
-    pub row: isize,
-    pub column: isize,
-}
-
-impl Batch {
-    pub fn new(layout: &Layout, batch: &[usize]) -> Batch {
-        let rank = layout.rank();
-        let starts = layout.select(0..rank - 2).broadcast(batch).merged();
-        Batch { starts, row: layout.strides[rank - 2], column: layout.strides[rank - 1] }
-    }
-}
-
-pub(super) fn prepare(level: Level, launch: &Launch, product: &Product) -> Result<Kernel> {
+pub(super) fn prepare(isa: InstructionSet, launch: &Launch, product: &Product) -> Result<Kernel> {
     let (shape, left, right) =
         (&launch.output.layout.shape, &launch.inputs[0].layout, &launch.inputs[1].layout);
     let (batch, matrix) = shape.split_at(shape.len() - 2);
@@ -37,9 +22,9 @@ pub(super) fn prepare(level: Level, launch: &Launch, product: &Product) -> Resul
     }
 
     if launch.inputs[0].dtype != launch.output.dtype {
-        return multiply_bytes(level, launch, product.packed, [count, m, k, n], a, b);
+        return multiply_bytes(isa, launch, product.packed, [count, m, k, n], a, b);
     } else if launch.output.dtype == DType::F32 {
-        let (gemm, own) = (Gemm::of(level, m, launch, product)?, launch.own_inputs().len());
+        let (gemm, own) = (Gemm::of(isa, m, launch, product)?, launch.own_inputs().len());
         // SAFETY: each product is one matrix of each operand, and its own part of the dense output.
         return kernel(move |call| unsafe {
             gemm.run(call, count, |index| Operands {

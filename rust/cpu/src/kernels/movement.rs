@@ -4,7 +4,7 @@ use hilt_core::prim::Reduction;
 use hilt_core::schedule::Launch;
 use hilt_core::{Layout, Result, ensure};
 
-use super::{Kernel, kernel};
+use crate::call::{Kernel, kernel};
 use crate::number::{Number, with_number, with_size};
 use crate::strided;
 

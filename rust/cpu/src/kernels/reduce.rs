@@ -9,9 +9,9 @@ use hilt_core::schedule::Launch;
 use hilt_core::{DType, Layout, Result};
 use rten_simd::Isa;
 
-use super::{Kernel, kernel};
+use crate::call::{Kernel, kernel};
 use crate::number::{AsPrimitive, Number, with_number};
-use crate::simd::{Level, SimdFn, one_turn_at_a_time, portable};
+use crate::simd::{InstructionSet, SimdFn, one_turn_at_a_time, portable};
 use crate::strided::runs;
 
 /// How elements of `T` are combined.
@@ -232,7 +232,12 @@ pub(super) fn kept(launch: &Launch, axes: &[usize]) -> Layout {
         .merged()
 }
 
-pub(super) fn reduce(level: Level, launch: &Launch, kind: Reduction, axes: &[usize]) -> Result<Kernel> {
+pub(super) fn reduce(
+    isa: InstructionSet,
+    launch: &Launch,
+    kind: Reduction,
+    axes: &[usize],
+) -> Result<Kernel> {
     let (x, dtype) = (&launch.inputs[0].layout, launch.output.dtype);
     let reduced = x.select(axes.iter().copied());
     let views = Views { kept: kept(launch, axes), reduced: reduced.select(reduced.memory_order()).merged() };
@@ -245,9 +250,9 @@ pub(super) fn reduce(level: Level, launch: &Launch, kind: Reduction, axes: &[usi
         });
     }
     match (kind, dtype) {
-        (Reduction::Sum, DType::F32) => prepare::<f32, Sum>(views, level.compile::<Reduce<f32, Sum>>()),
-        (Reduction::Max, DType::F32) => prepare::<f32, Max>(views, level.compile::<Reduce<f32, Max>>()),
-        (Reduction::Min, DType::F32) => prepare::<f32, Min>(views, level.compile::<Reduce<f32, Min>>()),
+        (Reduction::Sum, DType::F32) => prepare::<f32, Sum>(views, isa.compile::<Reduce<f32, Sum>>()),
+        (Reduction::Max, DType::F32) => prepare::<f32, Max>(views, isa.compile::<Reduce<f32, Max>>()),
+        (Reduction::Min, DType::F32) => prepare::<f32, Min>(views, isa.compile::<Reduce<f32, Min>>()),
         _ => with_number!(dtype, T => match kind {
             Reduction::Sum => prepare::<T, Sum>(views, portable::<Reduce<T, Sum>>),
             Reduction::Prod => prepare::<T, Prod>(views, portable::<Reduce<T, Prod>>),

@@ -5,8 +5,8 @@ use hilt_core::{Layout, Result};
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, Simd, SimdUnaryOp};
 
-use super::{Call, Kernel, kernel};
-use crate::simd::{Level, SimdFn};
+use crate::call::{Call, Kernel, kernel};
+use crate::simd::{InstructionSet, SimdFn};
 
 /// Runs `$body` for each vector of a row of `$len`, with `$load` and `$store` for the one at a pointer.
 /// `$keep` puts its second argument in the lanes that are past the end.
@@ -179,22 +179,22 @@ fn by_rows<const N: usize>(
     })
 }
 
-pub(super) fn softmax(level: Level, launch: &Launch) -> Result<Kernel> {
-    let compute = level.compile::<Softmax>();
+pub(super) fn softmax(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
+    let compute = isa.compile::<Softmax>();
     // SAFETY: they are whole rows.
     by_rows(launch, move |_, [x], y, len| unsafe { compute(&(x, y, len)) })
 }
 
-pub(super) fn normalize(level: Level, launch: &Launch, centred: bool, epsilon: f32) -> Result<Kernel> {
-    let compute = level.compile::<Normalize>();
+pub(super) fn normalize(isa: InstructionSet, launch: &Launch, centred: bool, epsilon: f32) -> Result<Kernel> {
+    let compute = isa.compile::<Normalize>();
     // SAFETY: they are whole rows, and the planner has seen that the vectors are as long.
     by_rows(launch, move |call, [x], y, len| unsafe {
         compute(&Normalize { inputs: [x, call.input(1), call.input(2)], y, len, centred, epsilon })
     })
 }
 
-pub(super) fn rotary(level: Level, launch: &Launch) -> Result<Kernel> {
-    let (compute, first) = (level.compile::<Turn>(), &launch.inputs[3].layout);
+pub(super) fn rotary(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
+    let (compute, first) = (isa.compile::<Turn>(), &launch.inputs[3].layout);
     let half = first.shape[first.rank() - 1];
     // SAFETY: the two parts make up a row, and the planner has seen that the others are whole rows.
     by_rows(launch, move |_, [x, cos, sin, a, b], y, len| unsafe {

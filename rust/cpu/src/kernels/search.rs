@@ -7,7 +7,7 @@ use hilt_core::Result;
 use hilt_core::schedule::Launch;
 
 use super::reduce::{SHORT, kept};
-use super::{Kernel, kernel};
+use crate::call::{Kernel, kernel};
 use crate::number::{Number, with_number};
 use crate::strided::{copy_run, runs};
 

@@ -7,7 +7,7 @@ use hilt_core::{DType, Result, ensure};
 use smallvec::SmallVec;
 
 use super::steps::{self, Block, StepFn};
-use crate::simd::Level;
+use crate::simd::InstructionSet;
 use crate::strided::copy_run;
 
 /// The most inputs and registers that a program may use. The planner fuses well below this.
@@ -70,7 +70,7 @@ fn widen_halves(program: &Program, dtypes: &[DType]) -> Program {
 
 impl Code {
     /// `program` has at least one step, and the last is no literal.
-    pub fn new(level: Level, program: &Program, inputs: &[DType]) -> Result<Code> {
+    pub fn new(isa: InstructionSet, program: &Program, inputs: &[DType]) -> Result<Code> {
         let program = widen_halves(program, &program.dtypes(inputs.iter().copied())?);
         let dtypes = program.dtypes(inputs.iter().copied())?;
         let mut last_use = vec![0; dtypes.len()];
@@ -97,8 +97,7 @@ impl Code {
             };
             slot_of.push(out);
             let dtype = dtypes[step.args[step.args.len() - 1]];
-            let (run, prefetches) =
-                (steps::select(level, step.op, dtype)?, steps::prefetches(step.op, dtype));
+            let (run, prefetches) = (steps::select(isa, step.op, dtype)?, steps::prefetches(step.op, dtype));
             let args = std::array::from_fn(|arg| step.args.get(arg).map_or(0, |&arg| slot_of[arg] as u8));
             instructions.push(Instruction { run, args, out: out as u8, prefetches });
             for &arg in step.args.iter().filter(|&&arg| arg >= inputs.len() && last_use[arg] == index) {

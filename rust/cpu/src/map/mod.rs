@@ -10,8 +10,8 @@ use hilt_core::schedule::Launch;
 use hilt_core::{DType, Layout, Result};
 use smallvec::SmallVec;
 
-use crate::kernels::{Call, Kernel, kernel};
-use crate::simd::Level;
+use crate::call::{Call, Kernel, kernel};
+use crate::simd::InstructionSet;
 use crate::strided;
 
 /// The shortest row at which blocks end, so that an input that is dense along it needs no gathering.
@@ -44,13 +44,13 @@ fn in_step(layout: &Layout, output: &Layout) -> Layout {
 
 impl Mapper {
     pub fn new<'a>(
-        level: Level,
+        isa: InstructionSet,
         program: &Program,
         operands: impl Iterator<Item = (DType, &'a Layout)> + Clone,
         output: &Layout,
     ) -> Result<Mapper> {
         let dtypes: SmallVec<[DType; 8]> = operands.clone().map(|(dtype, _)| dtype).collect();
-        let (code, mut row) = (Code::new(level, program, &dtypes)?, None::<usize>);
+        let (code, mut row) = (Code::new(isa, program, &dtypes)?, None::<usize>);
         let mut period = None;
         let access = |(dtype, layout): (DType, &Layout)| {
             let layout = in_step(layout, output);
@@ -140,7 +140,7 @@ impl Mapper {
     }
 }
 
-pub(crate) fn prepare(level: Level, program: &Program, launch: &Launch) -> Result<Kernel> {
+pub(crate) fn prepare(isa: InstructionSet, program: &Program, launch: &Launch) -> Result<Kernel> {
     let (output, size) = (&launch.output.layout, launch.output.dtype.size());
     let (len, cost) = (output.len(), program.steps.len() + 1);
     if program.steps.is_empty() {
@@ -157,7 +157,7 @@ pub(crate) fn prepare(level: Level, program: &Program, launch: &Launch) -> Resul
         });
     }
     let mapper =
-        Mapper::new(level, program, launch.inputs.iter().map(|input| (input.dtype, &input.layout)), output)?;
+        Mapper::new(isa, program, launch.inputs.iter().map(|input| (input.dtype, &input.layout)), output)?;
     kernel(move |call: &Call| {
         // SAFETY: the ranges partition the output.
         call.split(len, cost, |range| unsafe {

@@ -10,7 +10,7 @@ use rten_simd::{Isa, SimdUnaryOp};
 
 use super::math;
 use crate::number::{AsPrimitive, Number, with_number, with_size};
-use crate::simd::{Level, SimdFn, one_turn_at_a_time, portable};
+use crate::simd::{InstructionSet, SimdFn, one_turn_at_a_time, portable};
 
 /// `len` dense elements at each pointer that the step uses. `out` may equal an operand.
 pub(super) struct Block {
@@ -53,9 +53,9 @@ impl Block {
     }
 }
 
-/// A step from a scalar expression: compiled for `$level` if one is given, else only for the baseline.
+/// A step from a scalar expression: compiled for `$isa` if one is given, else only for the baseline.
 macro_rules! step {
-    ($($level:ident,)? |$($arg:ident: $type:ty),+| $body:expr) => {{
+    ($($isa:ident,)? |$($arg:ident: $type:ty),+| $body:expr) => {{
         struct Step;
         impl SimdFn for Step {
             type Args = Block;
@@ -73,31 +73,31 @@ macro_rules! step {
                 }
             }
         }
-        step!(@ $($level)?)
+        step!(@ $($isa)?)
     }};
     (@) => { portable::<Step> as StepFn };
-    (@ $level:ident) => { $level.compile::<Step>() };
+    (@ $isa:ident) => { $isa.compile::<Step>() };
 }
 
 /// The rows that every number has.
 macro_rules! arithmetic {
-    ($op:expr => $T:ty $(, $level:ident)?) => {
+    ($op:expr => $T:ty $(, $isa:ident)?) => {
         match $op {
-            Neg => step!($($level,)? |x: $T| Number::neg(x)),
-            Abs => step!($($level,)? |x: $T| Number::abs(x)),
-            Sign => step!($($level,)? |x: $T| x.sign()),
-            Add => step!($($level,)? |x: $T, y: $T| x.add(y)),
-            Sub => step!($($level,)? |x: $T, y: $T| x.sub(y)),
-            Mul => step!($($level,)? |x: $T, y: $T| x.mul(y)),
-            Div => step!($($level,)? |x: $T, y: $T| x.div(y)?),
-            FloorDiv => step!($($level,)? |x: $T, y: $T| x.floor_div(y)?),
+            Neg => step!($($isa,)? |x: $T| Number::neg(x)),
+            Abs => step!($($isa,)? |x: $T| Number::abs(x)),
+            Sign => step!($($isa,)? |x: $T| x.sign()),
+            Add => step!($($isa,)? |x: $T, y: $T| x.add(y)),
+            Sub => step!($($isa,)? |x: $T, y: $T| x.sub(y)),
+            Mul => step!($($isa,)? |x: $T, y: $T| x.mul(y)),
+            Div => step!($($isa,)? |x: $T, y: $T| x.div(y)?),
+            FloorDiv => step!($($isa,)? |x: $T, y: $T| x.floor_div(y)?),
             FloorMod => step!(|x: $T, y: $T| x.floor_mod(y)?),
             Pow => step!(|x: $T, y: $T| Number::pow(x, y)?),
-            Max => step!($($level,)? |x: $T, y: $T| x.larger(y)),
-            Min => step!($($level,)? |x: $T, y: $T| x.smaller(y)),
-            Equal => step!($($level,)? |x: $T, y: $T| x == y),
-            Less => step!($($level,)? |x: $T, y: $T| x < y),
-            LessEqual => step!($($level,)? |x: $T, y: $T| x <= y),
+            Max => step!($($isa,)? |x: $T, y: $T| x.larger(y)),
+            Min => step!($($isa,)? |x: $T, y: $T| x.smaller(y)),
+            Equal => step!($($isa,)? |x: $T, y: $T| x == y),
+            Less => step!($($isa,)? |x: $T, y: $T| x < y),
+            LessEqual => step!($($isa,)? |x: $T, y: $T| x <= y),
             other => return Err(error!(Internal, "there is no kernel for {other:?}")),
         }
     };
@@ -155,37 +155,37 @@ pub(super) fn prefetches(op: Elementwise, dtype: DType) -> bool {
 }
 
 /// The loop for `op` on operands of `dtype`. Halves have only casts to and from `float32`, and selection.
-pub(super) fn select(level: Level, op: Elementwise, dtype: DType) -> Result<StepFn> {
+pub(super) fn select(isa: InstructionSet, op: Elementwise, dtype: DType) -> Result<StepFn> {
     use Elementwise::*;
     Ok(match (op, dtype) {
-        (Cast(to), _) => cast(level, dtype, to)?,
+        (Cast(to), _) => cast(isa, dtype, to)?,
         (Select, _) => {
-            with_size!(dtype.size(), T => step!(level, |c: u8, x: T, y: T| y ^ ((x ^ y) & T::from(c != 0).wrapping_neg())))
+            with_size!(dtype.size(), T => step!(isa, |c: u8, x: T, y: T| y ^ ((x ^ y) & T::from(c != 0).wrapping_neg())))
         }
         (BitAnd, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x & y)),
         (BitOr, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x | y)),
         (BitXor, _) => with_size!(dtype.size(), T => step!(|x: T, y: T| x ^ y)),
-        (Not, _) => step!(level, |x: u8| x == 0),
+        (Not, _) => step!(isa, |x: u8| x == 0),
         (InRange, _) => step!(|index: i64, size: i64| {
             ensure!((0..size).contains(&index), "index {index} is out of range for an axis of size {size}");
             index
         }),
 
-        (Exp, DType::F32) => level.compile::<Vectorised<rten_vecmath::Exp>>(),
-        (Log, DType::F32) => level.compile::<Vectorised<rten_vecmath::Ln>>(),
-        (Log1p, DType::F32) => level.compile::<Vectorised<rten_vecmath::Ln1p>>(),
-        (Sin, DType::F32) => level.compile::<Vectorised<math::Wave<false>>>(),
-        (Cos, DType::F32) => level.compile::<Vectorised<math::Wave<true>>>(),
-        (Tanh, DType::F32) => level.compile::<Vectorised<math::Tanh>>(),
-        (Sigmoid, DType::F32) => level.compile::<Vectorised<math::Sigmoid>>(),
-        (Erf, DType::F32) => level.compile::<Vectorised<math::Erf>>(),
-        (Add, DType::I32) => step!(level, |x: i32, y: i32| x.wrapping_add(y)),
-        (Sub, DType::I32) => step!(level, |x: i32, y: i32| x.wrapping_sub(y)),
-        (Sqrt, DType::F32) => step!(level, |x: f32| x.sqrt()),
-        (Floor, DType::F32) => step!(level, |x: f32| x.floor()),
-        (Ceil, DType::F32) => step!(level, |x: f32| x.ceil()),
-        (Round, DType::F32) => step!(level, |x: f32| x.round_ties_even()),
-        (_, DType::F32) => arithmetic!(op => f32, level),
+        (Exp, DType::F32) => isa.compile::<Vectorised<rten_vecmath::Exp>>(),
+        (Log, DType::F32) => isa.compile::<Vectorised<rten_vecmath::Ln>>(),
+        (Log1p, DType::F32) => isa.compile::<Vectorised<rten_vecmath::Ln1p>>(),
+        (Sin, DType::F32) => isa.compile::<Vectorised<math::Wave<false>>>(),
+        (Cos, DType::F32) => isa.compile::<Vectorised<math::Wave<true>>>(),
+        (Tanh, DType::F32) => isa.compile::<Vectorised<math::Tanh>>(),
+        (Sigmoid, DType::F32) => isa.compile::<Vectorised<math::Sigmoid>>(),
+        (Erf, DType::F32) => isa.compile::<Vectorised<math::Erf>>(),
+        (Add, DType::I32) => step!(isa, |x: i32, y: i32| x.wrapping_add(y)),
+        (Sub, DType::I32) => step!(isa, |x: i32, y: i32| x.wrapping_sub(y)),
+        (Sqrt, DType::F32) => step!(isa, |x: f32| x.sqrt()),
+        (Floor, DType::F32) => step!(isa, |x: f32| x.floor()),
+        (Ceil, DType::F32) => step!(isa, |x: f32| x.ceil()),
+        (Round, DType::F32) => step!(isa, |x: f32| x.round_ties_even()),
+        (_, DType::F32) => arithmetic!(op => f32, isa),
 
         (Exp, DType::F64) => step!(|x: f64| x.exp()),
         (Log, DType::F64) => step!(|x: f64| x.ln()),
@@ -209,18 +209,18 @@ fn truncated(x: f32, low: f32, high: f32) -> u32 {
     (if x.is_nan() { 0.0 } else { x }.larger(low).smaller(high).trunc() + (3 << 22) as f32).to_bits()
 }
 
-fn cast(level: Level, from: DType, to: DType) -> Result<StepFn> {
+fn cast(isa: InstructionSet, from: DType, to: DType) -> Result<StepFn> {
     Ok(match (from, to) {
-        (DType::F16, _) => step!(level, |x: f16| x.to_f32()),
-        (DType::BF16, _) => step!(level, |x: bf16| x.to_f32()),
-        (_, DType::F16) => step!(level, |x: f32| f16::from_f32(x)),
-        (_, DType::BF16) => step!(level, |x: f32| bf16::from_f32(x)),
+        (DType::F16, _) => step!(isa, |x: f16| x.to_f32()),
+        (DType::BF16, _) => step!(isa, |x: bf16| x.to_f32()),
+        (_, DType::F16) => step!(isa, |x: f32| f16::from_f32(x)),
+        (_, DType::BF16) => step!(isa, |x: f32| bf16::from_f32(x)),
         // Quantised models make these for every element. Rust's own saturating casts do not vectorise.
-        (DType::I32, DType::F32) => step!(level, |x: i32| x as f32),
-        (DType::U8, DType::F32) => step!(level, |x: u8| f32::from(x)),
-        (DType::I8, DType::F32) => step!(level, |x: i8| f32::from(x)),
-        (DType::F32, DType::U8) => step!(level, |x: f32| truncated(x, 0.0, 255.0) as u8),
-        (DType::F32, DType::I8) => step!(level, |x: f32| truncated(x, -128.0, 127.0) as i8),
+        (DType::I32, DType::F32) => step!(isa, |x: i32| x as f32),
+        (DType::U8, DType::F32) => step!(isa, |x: u8| f32::from(x)),
+        (DType::I8, DType::F32) => step!(isa, |x: i8| f32::from(x)),
+        (DType::F32, DType::U8) => step!(isa, |x: f32| truncated(x, 0.0, 255.0) as u8),
+        (DType::F32, DType::I8) => step!(isa, |x: f32| truncated(x, -128.0, 127.0) as i8),
         (_, DType::Bool) => with_number!(from, T => step!(|x: T| x != T::ZERO)),
         _ => with_number!(from, T => with_number!(to, U => step!(|x: T| AsPrimitive::<U>::as_(x)))),
     })

@@ -12,7 +12,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use board::Board;
-use hilt_core::{Error, Result, Watch, error, process};
+use hilt_core::{Cancel, Error, Result, error, process};
 
 const SPIN: Duration = Duration::from_micros(60);
 
@@ -27,13 +27,13 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    fn work(&self, watch: &Watch) {
+    fn work(&self, cancel: &Cancel) {
         while self.failure.get().is_none() {
             let index = self.next.fetch_add(1, Relaxed);
             if index >= self.count {
                 return;
             }
-            let outcome = catch_unwind(AssertUnwindSafe(|| watch.check().and_then(|()| (self.task)(index))));
+            let outcome = catch_unwind(AssertUnwindSafe(|| cancel.check().and_then(|()| (self.task)(index))));
             if let Err(error) = outcome.unwrap_or_else(|_| Err(error!(Internal, "a kernel panicked"))) {
                 _ = self.failure.set(error);
             }
@@ -59,7 +59,7 @@ impl Shared {
             let is_unwanted = self.board.visit(|job| {
                 if let Some(job) = job.filter(|job| rank < job.helpers) {
                     let _working = process::Working::start();
-                    job.work(&Watch::default());
+                    job.work(&Cancel::default());
                 }
                 job.is_some_and(|job| rank >= job.helpers)
             });
@@ -105,8 +105,8 @@ impl Workers {
     }
 }
 
-/// Runs `task(0..count)` on up to `threads` threads, checking `watch` between tasks.
-pub(crate) fn run(threads: usize, count: usize, watch: &Watch, task: &Task) -> Result<()> {
+/// Runs `task(0..count)` on up to `threads` threads, checking `cancel` between tasks.
+pub(crate) fn run(threads: usize, count: usize, cancel: &Cancel, task: &Task) -> Result<()> {
     if count == 1 {
         return task(0);
     }
@@ -123,7 +123,7 @@ pub(crate) fn run(threads: usize, count: usize, watch: &Watch, task: &Task) -> R
         let work = || {
             shared.posted.fetch_add(1, SeqCst);
             threads.iter().take(job.helpers).for_each(Thread::unpark);
-            job.work(watch);
+            job.work(cancel);
         };
         let wait = || match waiting.get_or_insert_with(Instant::now).elapsed() < SPIN {
             true => std::hint::spin_loop(),
@@ -133,7 +133,7 @@ pub(crate) fn run(threads: usize, count: usize, watch: &Watch, task: &Task) -> R
         shared.board.lend(unsafe { std::mem::transmute::<&Job, &Job<'static>>(&job) }, work, wait)
     };
     if !is_lent {
-        job.work(watch);
+        job.work(cancel);
     }
     job.failure.into_inner().map_or(Ok(()), Err)
 }
@@ -149,7 +149,8 @@ mod tests {
         let caller = || {
             for count in 0..300 {
                 let runs: Vec<AtomicUsize> = (0..count).map(|_| 0.into()).collect();
-                run(4, count, &Watch::default(), &|index| Ok(_ = runs[index].fetch_add(1, Relaxed))).unwrap();
+                run(4, count, &Cancel::default(), &|index| Ok(_ = runs[index].fetch_add(1, Relaxed)))
+                    .unwrap();
                 assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
             }
         };
@@ -162,8 +163,8 @@ mod tests {
             ensure!(index != 7, "seven");
             Ok(())
         };
-        assert_eq!(run(4, 50, &Watch::default(), &failing).unwrap_err().to_string(), "seven");
+        assert_eq!(run(4, 50, &Cancel::default(), &failing).unwrap_err().to_string(), "seven");
         let panicking = |index| if index == 7 { panic!("seven") } else { Ok(()) };
-        assert_eq!(run(4, 50, &Watch::default(), &panicking).unwrap_err().kind(), ErrorKind::Internal);
+        assert_eq!(run(4, 50, &Cancel::default(), &panicking).unwrap_err().kind(), ErrorKind::Internal);
     }
 }

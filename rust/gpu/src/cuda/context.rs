@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{DriverError, result};
-use hilt_core::{Error, Result, Watch, error};
+use hilt_core::{Cancel, Error, Result, error};
 
 /// How long a wait polls before it sleeps between polls.
 const SPIN: Duration = Duration::from_millis(2);
@@ -74,7 +74,7 @@ impl Event {
     }
 
     /// It polls, so that it can be stopped.
-    pub fn wait(&self, watch: &Watch) -> Result<()> {
+    pub fn wait(&self, cancel: &Cancel) -> Result<()> {
         let start = Instant::now();
         // SAFETY: the event is alive.
         let is_done = || match unsafe { result::event::query(self.1) } {
@@ -83,7 +83,7 @@ impl Event {
         };
         while !self.0.with(is_done)? {
             if start.elapsed() > SPIN {
-                watch.check()?;
+                cancel.check()?;
                 std::thread::sleep(Duration::from_micros(100));
             }
         }

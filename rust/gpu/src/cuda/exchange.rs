@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::result;
-use hilt_core::{DType, Device, Layout, Result, Tensor, Watch};
+use hilt_core::{Cancel, DType, Device, Layout, Result, Tensor};
 
 use super::Cuda;
 use super::context::Event;
@@ -29,7 +29,7 @@ pub unsafe fn import(device: Device, address: u64, dtype: DType, layout: &Layout
     // SAFETY: the caller's contract, and the new block is as large.
     let copy = || unsafe { result::memcpy_dtod_async(memory.block.address, source, bytes, context.stream) };
     context.with(copy)?;
-    gpu.driver.finish(&Watch::default())?;
+    gpu.driver.finish(&Cancel::default())?;
     memory.into_tensor(dtype, layout.within_span(), None)?.into_owned()
 }
 

@@ -14,7 +14,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
 };
 use cudarc::driver::{result, sys};
-use hilt_core::{Result, Watch, ensure};
+use hilt_core::{Cancel, Result, ensure};
 use smallvec::SmallVec;
 
 use crate::driver::{Driver, Launch, Limits};
@@ -124,9 +124,9 @@ impl Driver for Cuda {
         unsafe { self.staging.upload(block.address, bytes) }
     }
 
-    fn read(&self, block: &Block, start: usize, target: &mut [u8], watch: &Watch) -> Result<()> {
+    fn read(&self, block: &Block, start: usize, target: &mut [u8], cancel: &Cancel) -> Result<()> {
         // SAFETY: the range is that of a view within the block.
-        unsafe { self.staging.download(block.address + start as u64, target, watch) }
+        unsafe { self.staging.download(block.address + start as u64, target, cancel) }
     }
 
     fn compile(&self, kernel: &Kernel) -> Result<Function> {
@@ -138,7 +138,7 @@ impl Driver for Cuda {
         })
     }
 
-    fn launch(&self, launch: Launch<Self>, _: &Watch) -> Result<()> {
+    fn launch(&self, launch: Launch<Self>, _: &Cancel) -> Result<()> {
         // The kernel's one argument: its addresses, and then its parameters.
         let addresses = launch.bindings.iter().map(|(block, bytes)| block.address + bytes.start as u64);
         let mut argument: SmallVec<[u64; 48]> = addresses.collect();
@@ -167,7 +167,7 @@ impl Driver for Cuda {
         }
     }
 
-    fn finish(&self, watch: &Watch) -> Result<()> {
-        Event::new(self.context)?.record()?.wait(watch)
+    fn finish(&self, cancel: &Cancel) -> Result<()> {
+        Event::new(self.context)?.record()?.wait(cancel)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use cudarc::driver::result;
 use cudarc::driver::sys::CUdeviceptr;
-use hilt_core::{Result, Watch};
+use hilt_core::{Cancel, Result};
 
 use super::context::{Context, Event};
 use crate::lock;
@@ -53,7 +53,7 @@ impl Staging {
         let (stages, taken) = &mut *lock(&self.uploads);
         for (chunk, target) in bytes.chunks(STAGE_BYTES).zip((target..).step_by(STAGE_BYTES)) {
             if *taken + chunk.len() > STAGE_BYTES {
-                stages[1].done.wait(&Watch::default())?;
+                stages[1].done.wait(&Cancel::default())?;
                 stages.rotate_left(1);
                 *taken = 0;
             }
@@ -72,7 +72,7 @@ impl Staging {
 
     /// # Safety
     /// `source` has as many bytes as `target`.
-    pub unsafe fn download(&self, source: CUdeviceptr, target: &mut [u8], watch: &Watch) -> Result<()> {
+    pub unsafe fn download(&self, source: CUdeviceptr, target: &mut [u8], cancel: &Cancel) -> Result<()> {
         let free = lock(&self.downloads).pop();
         let stage = free.map_or_else(|| Stage::new(self.context), Ok)?;
         let outcome = target.chunks_mut(STAGE_BYTES).zip((source..).step_by(STAGE_BYTES)).try_for_each(
@@ -82,7 +82,7 @@ impl Staging {
                 // after this one.
                 let copy = || unsafe { result::memcpy_dtoh_async(staged, source, self.context.stream) };
                 self.context.with(copy)?;
-                stage.done.record()?.wait(watch).map(|()| chunk.copy_from_slice(staged))
+                stage.done.record()?.wait(cancel).map(|()| chunk.copy_from_slice(staged))
             },
         );
         lock(&self.downloads).push(stage);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use hilt_core::schedule::Schedule;
 use hilt_core::{
-    Buffer, Counter, DType, DeviceMemory, Executable, LaunchError, Layout, Result, Shape, Tensor, Tensors,
-    Traffic, Watch, ensure, error,
+    Buffer, Cancel, Counter, DType, DeviceMemory, Executable, LaunchError, Layout, Result, Shape, Tensor,
+    Tensors, Traffic, ensure, error,
 };
 use hilt_cpu::Cpu;
 use smallvec::SmallVec;
@@ -39,8 +39,8 @@ pub(super) struct Prepared<D: Driver> {
 pub(super) struct Counted<D: Driver>(pub Prepared<D>, pub Arc<Traffic>);
 
 impl<D: Driver> Executable for Counted<D> {
-    fn run(&self, inputs: &[&Tensor], watch: &Watch) -> Result<Tensors, LaunchError> {
-        self.0.run(inputs, &self.1, watch)
+    fn run(&self, inputs: &[&Tensor], cancel: &Cancel) -> Result<Tensors, LaunchError> {
+        self.0.run(inputs, &self.1, cancel)
     }
 }
 
@@ -76,7 +76,12 @@ impl<D: Driver> Prepared<D> {
         Ok(Prepared { gpu, script, around })
     }
 
-    pub fn run(&self, inputs: &[&Tensor], traffic: &Traffic, watch: &Watch) -> Result<Tensors, LaunchError> {
+    pub fn run(
+        &self,
+        inputs: &[&Tensor],
+        traffic: &Traffic,
+        cancel: &Cancel,
+    ) -> Result<Tensors, LaunchError> {
         check_process()?;
         let Prepared { gpu, script, around } = self;
         let suits = |(input, (dtype, shape)): (&&Tensor, &(DType, Shape))| {
@@ -86,17 +91,17 @@ impl<D: Driver> Prepared<D> {
         let suit = inputs.len() == script.inputs.len() && inputs.iter().zip(&script.inputs).all(suits);
         ensure!(suit, Internal, "kernels for {:?} were given {inputs:?}", script.inputs);
 
-        let mut run = Run { gpu, script, inputs, traffic, watch, held: vec![None; script.slots.len()] };
+        let mut run = Run { gpu, script, inputs, traffic, cancel, held: vec![None; script.slots.len()] };
         for (index, ((step, tag), around)) in script.steps.iter().zip(around).enumerate() {
             if index % CHECK_EVERY == CHECK_EVERY - 1 {
-                watch.check()?;
+                cancel.check()?;
             }
             if let Step::Fallback(_) = step {
                 run.check_status()?;
             }
             run.step(step, around).map_err(|error| LaunchError { tag: Some(*tag), error })?;
-            if let Some(lap) = watch.lap() {
-                gpu.driver.finish(watch)?;
+            if let Some(lap) = cancel.lap() {
+                gpu.driver.finish(cancel)?;
                 let bytes =
                     |&slot: &usize| if let Slot::Temporary(bytes) = script.slots[slot] { bytes } else { 0 };
                 lap(*tag, around.takes.iter().map(bytes).sum());
@@ -112,7 +117,7 @@ struct Run<'a, D: Driver> {
     script: &'a Script,
     inputs: &'a [&'a Tensor],
     traffic: &'a Traffic,
-    watch: &'a Watch<'a>,
+    cancel: &'a Cancel<'a>,
     /// Each slot's buffer while it is needed, and the byte at which the slot starts.
     held: Vec<Option<(Arc<Buffer>, usize)>>,
 }
@@ -154,7 +159,7 @@ impl<D: Driver> Run<'_, D> {
         let pipeline = match pipeline.get() {
             Some(compiled) => compiled,
             None => {
-                self.watch.check()?;
+                self.cancel.check()?;
                 let compiled = self.gpu.driver.compile(&dispatch.kernel)?;
                 pipeline.get_or_init(|| compiled)
             }
@@ -171,9 +176,10 @@ impl<D: Driver> Run<'_, D> {
             bindings.push((&*memory.block, start - early..end.next_multiple_of(8)));
         }
         let Dispatch { grid, work, .. } = *dispatch;
-        self.gpu
-            .driver
-            .launch(Launch { pipeline, bindings: &bindings, parameters: &parameters, grid, work }, self.watch)
+        self.gpu.driver.launch(
+            Launch { pipeline, bindings: &bindings, parameters: &parameters, grid, work },
+            self.cancel,
+        )
     }
 
     fn gemm(&self, Gemm { dtype, sizes, matrices }: &Gemm<usize>) -> Result<()> {
@@ -194,8 +200,8 @@ impl<D: Driver> Run<'_, D> {
     fn fall_back(&self, Fallback { prim, operands, output, order, cause }: &Fallback) -> Result<()> {
         self.traffic.fall_back(&format!("{} {cause}", self.gpu.device.short_name()));
         let moved = &self.traffic.between;
-        let operands = operands.iter().map(|operand| self.tensor(operand)?.readable(moved, self.watch));
-        let result = Cpu::plain().evaluate(prim, &operands.collect::<Result<Tensors>>()?, self.watch)?;
+        let operands = operands.iter().map(|operand| self.tensor(operand)?.readable(moved, self.cancel));
+        let result = Cpu::plain().evaluate(prim, &operands.collect::<Result<Tensors>>()?, self.cancel)?;
         let result = Cpu::plain().dense(result.view(result.layout().select(order.iter().copied())))?;
         self.memory(*output)?.0.write(memory::bytes_of(&result)?, moved)
     }
@@ -221,7 +227,7 @@ impl<D: Driver> Run<'_, D> {
             0,
             bytemuck::cast_slice_mut(&mut status),
             &Counter::default(),
-            self.watch,
+            self.cancel,
         )?;
         match self.script.sites.get(status[1] as usize).filter(|_| status[0] != 0) {
             Some((fault, tag)) => Err(LaunchError { tag: Some(*tag), error: fault.explain(status) }),

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use hilt_core::prim::Program;
 use hilt_core::schedule::{Operand, Scheduler};
 use hilt_core::{
-    Buffer, Counter, DType, Device, DeviceMemory, ErrorKind, Layout, Prim, Result, Tensor, Traffic, Watch,
+    Buffer, Cancel, Counter, DType, Device, DeviceMemory, ErrorKind, Layout, Prim, Result, Tensor, Traffic,
     ensure, error,
 };
 
@@ -73,7 +73,7 @@ impl<D: Driver> Shared<D> {
         let block = self.pool.take(bytes, |size| match allocate(size) {
             Err(error) if error.kind() == ErrorKind::ResourceExhausted => {
                 self.pool.trim();
-                self.driver.finish(&Watch::default())?;
+                self.driver.finish(&Cancel::default())?;
                 allocate(size)
                     .map_err(|error| error.about(format_args!("cannot allocate {bytes} bytes on {}", name())))
             }
@@ -98,9 +98,9 @@ impl<D: Driver> DeviceMemory for Memory<D> {
         self.gpu.device
     }
 
-    fn read(&self, offset: usize, target: &mut [u8], moved: &Counter, watch: &Watch) -> Result<()> {
+    fn read(&self, offset: usize, target: &mut [u8], moved: &Counter, cancel: &Cancel) -> Result<()> {
         check_process()?;
-        self.gpu.driver.read(&self.block, offset, target, watch).map(|()| moved.add(target.len()))
+        self.gpu.driver.read(&self.block, offset, target, cancel).map(|()| moved.add(target.len()))
     }
 
     fn join(&self, parts: &[Tensor], shape: &[usize]) -> Result<Tensor> {
@@ -119,7 +119,7 @@ impl<D: Driver> DeviceMemory for Memory<D> {
         }
         let traffic = Traffic::default();
         let prepared = Prepared::new(self.gpu, &scheduler.finish([(&joined, 0)]), &traffic.to_device)?;
-        let results = prepared.run(&[], &traffic, &Watch::default()).map_err(|failure| failure.error)?;
+        let results = prepared.run(&[], &traffic, &Cancel::default()).map_err(|failure| failure.error)?;
         Ok(results[0].view(Layout::dense(shape)))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use hilt_core::prim::{Elementwise, Program};
 use hilt_core::schedule::Schedule;
 use hilt_core::{
-    Backend, Counter, DType, Device, Executable, Layout, Recycler, Result, Shape, Tensor, Traffic, Watch,
+    Backend, Cancel, Counter, DType, Device, Executable, Layout, Recycler, Result, Shape, Tensor, Traffic,
     WeakTensor,
 };
 use rustc_hash::FxHashMap;
@@ -126,7 +126,7 @@ impl<D: Driver> Backend for Gpu<D> {
         if check_process().is_ok() {
             self.0.pool.trim();
             // A driver frees a block only once it has seen the work on it end. A lost one has none.
-            _ = self.0.driver.finish(&Watch::default());
+            _ = self.0.driver.finish(&Cancel::default());
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program, Reduction};
 use hilt_core::schedule::{Operand, Scheduler};
-use hilt_core::{DType, Layout, Prim, Result, Tensor, Tensors, Traffic, Watch, ensure};
+use hilt_core::{Cancel, DType, Layout, Prim, Result, Tensor, Tensors, Traffic, ensure};
 use rustc_hash::FxHashMap;
 
 use super::{Prepared, Shared};
@@ -18,7 +18,7 @@ const UPDATES: usize = 1 << 10;
 impl<D: Driver> Prepared<D> {
     /// A run that cannot be interrupted, so that no variable is left half-changed.
     fn run_whole(&self, inputs: &[&Tensor], traffic: &Traffic) -> Result<Tensors> {
-        self.run(inputs, traffic, &Watch::default()).map_err(|failure| failure.error)
+        self.run(inputs, traffic, &Cancel::default()).map_err(|failure| failure.error)
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use hilt_core::{Result, Watch, error};
+use hilt_core::{Cancel, Result, error};
 use wgpu::{Buffer, BufferUsages, ErrorFilter};
 
 use crate::driver::{Driver, Launch, Limits};
@@ -159,9 +159,9 @@ impl Wgpu {
         self.check()
     }
 
-    fn wait_until(&self, done: impl Fn() -> bool, watch: &Watch) -> Result<()> {
+    fn wait_until(&self, done: impl Fn() -> bool, cancel: &Cancel) -> Result<()> {
         while !done() {
-            watch.check()?;
+            cancel.check()?;
             let wait = wgpu::wgt::PollType::Wait {
                 submission_index: None,
                 timeout: Some(Duration::from_millis(10)),
@@ -177,8 +177,8 @@ impl Wgpu {
         self.check()
     }
 
-    fn keep_up(&self, watch: &Watch) -> Result<()> {
-        self.wait_until(|| self.in_flight.load(SeqCst) <= IN_FLIGHT, watch)
+    fn keep_up(&self, cancel: &Cancel) -> Result<()> {
+        self.wait_until(|| self.in_flight.load(SeqCst) <= IN_FLIGHT, cancel)
     }
 }
 
@@ -225,13 +225,13 @@ impl Driver for Wgpu {
                 self.queue.write_buffer(block, start, chunk);
                 drop(batch);
                 start += chunk.len() as u64;
-                self.keep_up(&Watch::default())?;
+                self.keep_up(&Cancel::default())?;
             }
         }
-        self.keep_up(&Watch::default())
+        self.keep_up(&Cancel::default())
     }
 
-    fn read(&self, block: &Buffer, start: usize, target: &mut [u8], watch: &Watch) -> Result<()> {
+    fn read(&self, block: &Buffer, start: usize, target: &mut [u8], cancel: &Cancel) -> Result<()> {
         let staging = descriptor(target.len().min(STAGED).next_multiple_of(4) + 4, BufferUsages::MAP_READ);
         let staging = self.attempt(|| self.device.create_buffer(&staging))?;
         for (chunk, start) in target.chunks_mut(STAGED).zip((start..).step_by(STAGED)) {
@@ -247,7 +247,7 @@ impl Driver for Wgpu {
             drop(batch);
             let outcome = mapped.clone();
             staging.map_async(wgpu::MapMode::Read, .., move |result| _ = outcome.set(result));
-            self.wait_until(|| mapped.get().is_some(), watch)?;
+            self.wait_until(|| mapped.get().is_some(), cancel)?;
             let view = staging
                 .get_mapped_range(..)
                 .map_err(|cause| error!(Unavailable, "cannot read the GPU's memory: {cause}"))?;
@@ -289,7 +289,7 @@ impl Driver for Wgpu {
         compiled.map_err(|error| messages.iter().fold(error, |error, message| error.note(&message.message)))
     }
 
-    fn launch(&self, launch: Launch<Self>, watch: &Watch) -> Result<()> {
+    fn launch(&self, launch: Launch<Self>, cancel: &Cancel) -> Result<()> {
         let (Pipeline(pipeline, layout), parameters) =
             (launch.pipeline, bytemuck::cast_slice(launch.parameters));
         let mut batch = lock(&self.batch);
@@ -316,17 +316,17 @@ impl Driver for Wgpu {
         if batch.work >= BATCH_WORK {
             self.submit(&mut batch)?;
             // A driver may have made that wait for the batch before.
-            watch.check()?;
+            cancel.check()?;
         }
         drop(batch);
-        self.keep_up(watch)
+        self.keep_up(cancel)
     }
 
-    fn finish(&self, watch: &Watch) -> Result<()> {
+    fn finish(&self, cancel: &Cancel) -> Result<()> {
         self.submit(&mut lock(&self.batch))?;
         let done = Arc::new(OnceLock::new());
         let signal = done.clone();
         self.queue.on_submitted_work_done(move || _ = signal.set(()));
-        self.wait_until(|| done.get().is_some(), watch)
+        self.wait_until(|| done.get().is_some(), cancel)
     }
 }

@@ -69,7 +69,7 @@ pub(super) fn primitive<'a>(
         Prim::Lstm(..) => return Err(error!(Unimplemented, "an LSTM has no gradient")),
         // A convolution is differentiated as a product of windows, and the rest take or give no floats.
         Prim::Conv(..)
-        | Prim::Fused(_)
+        | Prim::Composite(_)
         | Prim::Shape
         | Prim::Iota
         | Prim::TopK

@@ -1,6 +1,6 @@
 //! Weighted sums of entries that indices name, of which resizing, sampling and overlapping are made.
 
-use hilt_core::prim::{Fused, Reduction};
+use hilt_core::prim::{Composite, Reduction};
 use hilt_core::{DType, Prim, Result};
 
 use crate::Val;
@@ -34,7 +34,7 @@ impl<'a> Taps<'a> {
 }
 
 impl<'a> Val<'a> {
-    /// [`Fused::Blend`], for every dtype and device.
+    /// [`Composite::Blend`], for every dtype and device.
     pub fn blend(self, axis: usize, factors: &[Taps<'a>], kind: Reduction) -> Result<Self> {
         let pair = |taps: &Taps<'a>| {
             let offsets = taps.offsets.then(Prim::Broadcast { exact: false }, &[taps.weights.shape()]);
@@ -46,7 +46,7 @@ impl<'a> Val<'a> {
         }
         let spelled_out = || self.trace.or_fail(self.gathered(axis, &pairs, kind));
         Ok(self
-            .then(Prim::Fused(Fused::Blend { axis, kind }), pairs.as_flattened())
+            .then(Prim::Composite(Composite::Blend { axis, kind }), pairs.as_flattened())
             .differentiated_as(spelled_out))
     }
 

@@ -33,8 +33,8 @@ impl Trace {
         if self.state.borrow().failure.is_some() {
             return wide;
         }
-        let (prim, (_, device, lane)) = (cast(half), self.state.borrow().origin);
-        let id = self.once(Identity::Rounded(wide.id(), half, device, lane), || {
+        let (prim, (_, device, wait_set)) = (cast(half), self.state.borrow().origin);
+        let id = self.once(Identity::Rounded(wide.id(), half, device, wait_set), || {
             let folded = wide.constant().and_then(|_| self.apply_as_is(prim.clone(), &[wide]).constant());
             let id = match folded {
                 Some(value) => self.push(Def::Constant, &[], Fact::constant(value)),

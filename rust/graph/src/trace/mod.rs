@@ -11,7 +11,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program};
-use hilt_core::{DType, Device, Error, Fact, Prim, Result, Shape, Tensor, Tensors, Traffic, Watch, error};
+use hilt_core::{Cancel, DType, Device, Error, Fact, Prim, Result, Shape, Tensor, Tensors, Traffic, error};
 use hilt_cpu::Cpu;
 pub use outline::{Outline, is_small};
 use rustc_hash::FxHashMap;
@@ -83,7 +83,7 @@ pub struct Entry {
     /// Where it is computed.
     pub device: Device,
     /// The planner's number for the set of blocking ops that it must wait for; 0 for none.
-    pub lane: usize,
+    pub wait_set: usize,
 }
 
 /// What makes two values the same.
@@ -105,7 +105,7 @@ struct State {
     /// The bytes that folds may still produce. Each constant adds to it, so that weights can be rearranged
     /// while a long chain of large results is left for the run.
     fold_budget: usize,
-    guesses: outline::Guesses,
+    guards: outline::Guards,
 }
 
 /// Records primitives.
@@ -128,7 +128,7 @@ impl Trace {
             known: FxHashMap::default(),
             unrounded: FxHashMap::default(),
             fold_budget: 64 << 20,
-            guesses: Default::default(),
+            guards: Default::default(),
         };
         let trace = Trace { cpu, inferring: false, state: RefCell::new(state), tape: RefCell::default() };
         trace.push(Def::Constant, &[], Fact::new(DType::F32, None));
@@ -145,9 +145,9 @@ impl Trace {
         self.inferring
     }
 
-    /// Attributes the entries that follow to `node`, on `device`, in `lane`.
-    pub fn enter(&self, node: NodeId, device: Device, lane: usize) {
-        self.state.borrow_mut().origin = (node, device, lane);
+    /// Attributes the entries that follow to `node`, on `device`, in `wait_set`.
+    pub fn enter(&self, node: NodeId, device: Device, wait_set: usize) {
+        self.state.borrow_mut().origin = (node, device, wait_set);
     }
 
     /// Where the entries that follow are computed.
@@ -157,14 +157,14 @@ impl Trace {
 
     /// Appends an entry as it is.
     pub fn push(&self, def: Def, operands: &[ValueId], fact: Fact) -> ValueId {
-        let State { entries, origin: (node, device, lane), .. } = &mut *self.state.borrow_mut();
+        let State { entries, origin: (node, device, wait_set), .. } = &mut *self.state.borrow_mut();
         entries.push(Entry {
             def,
             operands: operands.into(),
             fact,
             node: *node,
             device: *device,
-            lane: *lane,
+            wait_set: *wait_set,
         });
         entries.len() - 1
     }
@@ -238,8 +238,8 @@ impl Trace {
             return self.value(FAILED);
         }
         let ids: SmallVec<[ValueId; 3]> = operands.iter().map(|operand| operand.id()).collect();
-        let (_, device, lane) = self.state.borrow().origin;
-        let identity = Identity::Computed(prim.clone(), ids.clone(), device, lane);
+        let (_, device, wait_set) = self.state.borrow().origin;
+        let identity = Identity::Computed(prim.clone(), ids.clone(), device, wait_set);
         let id = self.once(identity, || self.record(prim.clone(), &ids));
         self.or_fail(id.map(|id| self.track(Some(prim), operands, id)))
     }
@@ -276,7 +276,7 @@ impl Trace {
         // A fold that fails is left in place, to fail the runs that need it.
         let values: Option<Vec<Tensor>> = facts.iter().map(|fact| fact.value.clone()).collect();
         let values = values.filter(|_| affordable && !matches!(prim, Prim::Shape));
-        fact.value = values.and_then(|values| self.cpu.evaluate(&prim, &values, &Watch::default()).ok());
+        fact.value = values.and_then(|values| self.cpu.evaluate(&prim, &values, &Cancel::default()).ok());
         match &fact.value {
             Some(value) if !prim.is_view() => *fold_budget = fold_budget.saturating_sub(value.nbytes()),
             Some(_) => {}
@@ -293,24 +293,24 @@ impl Trace {
     /// Lets [`Val::demand`] take values from a run with these `feeds`. Reading one from a GPU counts in
     /// `traffic`.
     pub fn guess_from(&self, feeds: &[Tensor], traffic: &Arc<Traffic>) {
-        self.state.borrow_mut().guesses.feeds = Some((feeds.to_vec(), traffic.clone()));
+        self.state.borrow_mut().guards.feeds = Some((feeds.to_vec(), traffic.clone()));
     }
 
     fn demand(&self, id: ValueId) -> Result<Tensor> {
-        let State { entries, guesses, failure, .. } = &mut *self.state.borrow_mut();
+        let State { entries, guards, failure, .. } = &mut *self.state.borrow_mut();
         failure.clone().map_or(Ok(()), Err)?;
         let value = entries[id]
             .fact
             .value
             .clone()
-            .map_or_else(|| guesses.guess(entries, id), |value| Ok(Some(value)))?;
+            .map_or_else(|| guards.guess(entries, id), |value| Ok(Some(value)))?;
         value.ok_or_else(|| error!(NotStatic, "a rank, size or axis depends on data"))
     }
 
-    /// The entries, and their outline with the guesses that they rest on.
+    /// The entries, and their outline with the guards that they rest on.
     pub fn finish(self) -> (Vec<Entry>, Outline) {
-        let State { entries, guesses, .. } = self.state.into_inner();
-        let outline = Outline::new(&entries, guesses);
+        let State { entries, guards, .. } = self.state.into_inner();
+        let outline = Outline::new(&entries, guards);
         (entries, outline)
     }
 

@@ -1,12 +1,12 @@
 //! Replaying a trace on shapes and small values alone, without running it.
 //!
 //! A rule may need a value that is no constant, such as the condition of an `If` on a size. If it follows
-//! from the feeds' shapes and small integers, the trace guesses the value that it has in this run. Replaying
-//! checks those guesses before a later run, and finds the shapes to report when one fails.
+//! from the feeds' shapes and small integers, the trace takes the value that it has in this run, as a guard. Replaying
+//! checks those guards before a later run, and finds the shapes to report when one fails.
 
 use std::sync::Arc;
 
-use hilt_core::{Error, Fact, Prim, Result, Tensor, Traffic, Watch};
+use hilt_core::{Cancel, Error, Fact, Prim, Result, Tensor, Traffic};
 use hilt_cpu::Cpu;
 use smallvec::SmallVec;
 
@@ -36,7 +36,7 @@ fn replay(entry: &Entry, earlier: &[Fact], feeds: &[Tensor]) -> Result<Fact> {
             match values {
                 _ if matches!(prim, Prim::Shape) => partial::propagate(prim, &operands, &mut fact),
                 Some(values) if is_small(&fact) => {
-                    fact.value = Some(Cpu::plain().evaluate(prim, &values, &Watch::default())?)
+                    fact.value = Some(Cpu::plain().evaluate(prim, &values, &Cancel::default())?)
                 }
                 _ => {}
             }
@@ -53,21 +53,21 @@ fn lighten(fact: &Fact) -> Fact {
 }
 
 #[derive(Default)]
-pub(super) struct Guesses {
+pub(super) struct Guards {
     /// With the counters for those that must be read from a GPU.
     pub feeds: Option<(Vec<Tensor>, Arc<Traffic>)>,
     replayed: Vec<Fact>,
     made: Vec<(ValueId, Vec<i64>)>,
 }
 
-impl Guesses {
+impl Guards {
     pub fn guess(&mut self, entries: &[Entry], id: ValueId) -> Result<Option<Tensor>> {
         let Some((feeds, traffic)) = &mut self.feeds else { return Ok(None) };
         let is_hidden = |feed: &Tensor| feed.may_decide() && !feed.is_readable();
         if feeds.iter().any(is_hidden) {
             for index in deciding(entries, &needs(&entries[..=id], [id])) {
                 if is_hidden(&feeds[index]) {
-                    feeds[index] = feeds[index].readable(&traffic.to_host, &Watch::default())?;
+                    feeds[index] = feeds[index].readable(&traffic.to_host, &Cancel::default())?;
                     self.replayed.clear();
                 }
             }
@@ -90,7 +90,7 @@ impl Guesses {
     }
 }
 
-/// How much of a value the guesses depend on.
+/// How much of a value the guards depend on.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Need {
     Nothing,
@@ -131,25 +131,25 @@ fn deciding(entries: &[Entry], needs: &[Need]) -> Vec<usize> {
 /// A finished trace, less its weights.
 pub struct Outline {
     entries: Vec<Entry>,
-    guesses: Vec<(ValueId, Vec<i64>)>,
+    guards: Vec<(ValueId, Vec<i64>)>,
     needs: Vec<Need>,
 }
 
 impl Outline {
-    pub(super) fn new(entries: &[Entry], guesses: Guesses) -> Outline {
-        let end = guesses.made.iter().map(|(id, _)| id + 1).max().unwrap_or(0);
-        let needs = needs(&entries[..end], guesses.made.iter().map(|(id, _)| *id));
+    pub(super) fn new(entries: &[Entry], guards: Guards) -> Outline {
+        let end = guards.made.iter().map(|(id, _)| id + 1).max().unwrap_or(0);
+        let needs = needs(&entries[..end], guards.made.iter().map(|(id, _)| *id));
         let entries =
             entries.iter().map(|entry| Entry { fact: lighten(&entry.fact), ..entry.clone() }).collect();
-        Outline { entries, guesses: guesses.made, needs }
+        Outline { entries, guards: guards.made, needs }
     }
 
     /// Whether anything was guessed.
-    pub fn has_guesses(&self) -> bool {
-        !self.guesses.is_empty()
+    pub fn has_guards(&self) -> bool {
+        !self.guards.is_empty()
     }
 
-    /// The feeds on whose values, and not only shapes, the guesses depend.
+    /// The feeds on whose values, and not only shapes, the guards depend.
     pub fn deciding_feeds(&self) -> Vec<usize> {
         deciding(&self.entries, &self.needs)
     }
@@ -162,7 +162,7 @@ impl Outline {
             facts.push(replayed.unwrap_or_else(|| entry.fact.without_value()));
         }
         let ints = |id: ValueId| facts[id].value.as_ref().and_then(|value| value.to_ints().ok());
-        self.guesses.iter().all(|(id, guess)| ints(*id).as_ref() == Some(guess))
+        self.guards.iter().all(|(id, guess)| ints(*id).as_ref() == Some(guess))
     }
 
     /// What can be known of each value from `feeds` and the values that are `computed`, with the errors of

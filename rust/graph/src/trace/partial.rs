@@ -1,7 +1,7 @@
 //! Following lists of sizes of which only some are known, so that `reshape(x, [shape(x)[0], 5])` keeps its 5.
 
 use hilt_core::prim::Elementwise;
-use hilt_core::{DType, Fact, Prim, Tensor, UNKNOWN, Watch};
+use hilt_core::{Cancel, DType, Fact, Prim, Tensor, UNKNOWN};
 use hilt_cpu::Cpu;
 
 use super::is_small;
@@ -41,7 +41,7 @@ fn evaluate(prim: &Prim, operands: &[&Fact]) -> Option<Tensor> {
         return None;
     }
     let values = moved.iter().map(|fact| with_holes(fact)).chain(rest.iter().map(|fact| fact.value.clone()));
-    Cpu::plain().evaluate(prim, &values.collect::<Option<Vec<_>>>()?, &Watch::default()).ok()
+    Cpu::plain().evaluate(prim, &values.collect::<Option<Vec<_>>>()?, &Cancel::default()).ok()
 }
 
 /// Fills in the value of `result`, or the part of it that is known.

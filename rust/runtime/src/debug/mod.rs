@@ -12,7 +12,7 @@ mod whole;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hilt_core::{Fact, Result, Tensor, Tensors, Watch, ensure, error};
+use hilt_core::{Cancel, Fact, Result, Tensor, Tensors, ensure, error};
 use hilt_graph::effect::{Action, VariableOp};
 use hilt_graph::{Effect, Graph, Node, NodeId, Op, Target, TensorId};
 use history::{History, Step};
@@ -21,7 +21,7 @@ use route::Route;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::execute::{Executor, Observer, Sandbox, Shared};
-use crate::plan::{Input, Region, Request, Signature};
+use crate::plan::{Input, PlanCache, Region, Request};
 use crate::{Callable, Feed, Fetch, Fetched, Session, TensorHandle};
 
 /// Where a step found a tensor that it did not compute.
@@ -97,7 +97,7 @@ impl Stepper {
         private: bool,
     ) -> Result<Stepper> {
         let feeder = session.feeder(&feeds.iter().map(|(id, _)| *id).collect::<Vec<_>>())?;
-        let held = feeds.into_iter().zip(&feeder.signature.request.feeds);
+        let held = feeds.into_iter().zip(&feeder.plans.request.feeds);
         let feeds: BTreeMap<TensorId, Held> = held
             .map(|((id, feed), input)| Ok((id, session.hold_feed(input, feed)?.into())))
             .collect::<Result<_>>()?;
@@ -160,28 +160,28 @@ impl Stepper {
     }
 
     /// Runs the next node that the fetches need. `None` once there is none.
-    pub fn step(&mut self, watch: &Watch) -> Result<Option<NodeId>> {
+    pub fn step(&mut self, cancel: &Cancel) -> Result<Option<NodeId>> {
         self.begin()?;
         let mut pending = std::mem::take(&mut self.pending);
-        let stepped = self.run_next(&mut pending, watch);
+        let stepped = self.run_next(&mut pending, cancel);
         self.pending = pending;
         stepped
     }
 
     /// Runs what `target` still needs, and returns its handle if it is a tensor.
-    pub fn advance(&mut self, target: Target, watch: &Watch) -> Result<Option<TensorHandle>> {
-        let handle = self.reach(target, watch)?;
+    pub fn advance(&mut self, target: Target, cancel: &Cancel) -> Result<Option<TensorHandle>> {
+        let handle = self.reach(target, cancel)?;
         self.lent.extend(handle.clone().map(|handle| (handle.about().id, handle)));
         Ok(handle)
     }
 
     /// The same, but returns what fetching `target` would.
-    pub fn fetch(&mut self, target: Target, watch: &Watch) -> Result<Fetched> {
-        let Some(handle) = self.reach(target, watch)? else { return Ok(Fetched::Nothing) };
-        self.session.context.hand_over(handle.tensor()?, watch)
+    pub fn fetch(&mut self, target: Target, cancel: &Cancel) -> Result<Fetched> {
+        let Some(handle) = self.reach(target, cancel)? else { return Ok(Fetched::Nothing) };
+        self.session.context.hand_over(handle.tensor()?, cancel)
     }
 
-    fn reach(&mut self, target: Target, watch: &Watch) -> Result<Option<TensorHandle>> {
+    fn reach(&mut self, target: Target, cancel: &Cancel) -> Result<Option<TensorHandle>> {
         self.check_on_route(target)?;
         self.begin()?;
         // A variable that is only looked at is read anew each time.
@@ -189,7 +189,7 @@ impl Stepper {
             self.ran.remove(&target.node());
         }
         let mut pending = vec![target];
-        while self.run_next(&mut pending, watch)?.is_some() {}
+        while self.run_next(&mut pending, cancel)?.is_some() {}
         let Target::Tensor(id) = target else { return Ok(None) };
         self.note_found(id);
         Ok(self.peek(id, false))
@@ -237,16 +237,16 @@ impl Stepper {
     }
 
     /// Runs one node on the way to the last of `pending`, and leaves there what is still to be reached.
-    fn run_next(&mut self, pending: &mut Vec<Target>, watch: &Watch) -> Result<Option<NodeId>> {
+    fn run_next(&mut self, pending: &mut Vec<Target>, cancel: &Cancel) -> Result<Option<NodeId>> {
         while let Some(&target) = pending.last() {
             if self.is_done(target) {
                 pending.pop();
                 continue;
             }
-            let needs = self.needs(target, watch)?;
+            let needs = self.needs(target, cancel)?;
             if needs.is_empty() {
-                watch.check()?;
-                self.run(target.node(), watch)?;
+                cancel.check()?;
+                self.run(target.node(), cancel)?;
                 return Ok(Some(target.node()));
             }
             pending.extend(needs.into_iter().rev());
@@ -255,48 +255,48 @@ impl Stepper {
     }
 
     /// The value of a predicate, if it has one yet.
-    fn decision(&self, predicate: TensorId, watch: &Watch) -> Result<Option<bool>> {
+    fn decision(&self, predicate: TensorId, cancel: &Cancel) -> Result<Option<bool>> {
         let Some(held) = self.held(predicate) else { return Ok(None) };
-        let value = self.session.context.devices().inspect(&held.handle.tensor()?, watch)?;
+        let value = self.session.context.devices().to_host(&held.handle.tensor()?, cancel)?;
         Graph::check_predicate(&Fact::shaped(value.dtype(), value.shape()))?;
         Ok(Some(value.as_bytes() != Some(&[0])))
     }
 
     /// What must be reached before `target`, as far as that is known yet.
-    fn needs(&self, target: Target, watch: &Watch) -> Result<Vec<Target>> {
+    fn needs(&self, target: Target, cancel: &Cancel) -> Result<Vec<Target>> {
         let (graph, node) = (self.graph(), self.graph().node(target.node()));
         for branch in graph.enclosing(node.branch) {
             let predicate = graph.cond(branch.cond).predicate;
-            let Some(taken) = self.decision(predicate, watch)? else {
+            let Some(taken) = self.decision(predicate, cancel)? else {
                 return Ok(vec![Target::Tensor(predicate)]);
             };
             ensure!(taken == branch.when, "{:?} is in a branch that was not taken", graph.name_of(target));
         }
         let controls = node.controls.iter().copied().map(Target::Node);
-        let inputs = self.operands(target.node(), watch)?.into_iter().map(Target::Tensor);
+        let inputs = self.operands(target.node(), cancel)?.into_iter().map(Target::Tensor);
         Ok(controls.chain(inputs).filter(|&need| !self.is_done(need)).collect())
     }
 
     /// What node `id` reads. An `If` reads its predicate, and then the results of the branch that is taken.
-    pub fn operands(&self, id: NodeId, watch: &Watch) -> Result<Vec<TensorId>> {
+    pub fn operands(&self, id: NodeId, cancel: &Cancel) -> Result<Vec<TensorId>> {
         let node = self.graph().node(id);
         let mut operands: Vec<TensorId> = node.inputs.iter().flatten().copied().collect();
         if let Op::If(_, results) = &node.op
-            && let Some(taken) = self.decision(operands[0], watch)?
+            && let Some(taken) = self.decision(operands[0], cancel)?
         {
             operands.extend(&results[usize::from(taken)]);
         }
         Ok(operands)
     }
 
-    fn held_operands(&self, id: NodeId, watch: &Watch) -> Result<Vec<(TensorId, Held)>> {
+    fn held_operands(&self, id: NodeId, cancel: &Cancel) -> Result<Vec<(TensorId, Held)>> {
         let absent = |id| error!(FailedPrecondition, "{:?} has not been reached", self.graph().name(id));
         let held = |id| Ok((id, self.held(id).ok_or_else(|| absent(id))?.clone()));
-        self.operands(id, watch)?.into_iter().map(held).collect()
+        self.operands(id, cancel)?.into_iter().map(held).collect()
     }
 
-    fn run(&mut self, id: NodeId, watch: &Watch) -> Result<()> {
-        let (node, operands) = (self.graph().node(id), self.held_operands(id, watch)?);
+    fn run(&mut self, id: NodeId, cancel: &Cancel) -> Result<()> {
+        let (node, operands) = (self.graph().node(id), self.held_operands(id, cancel)?);
         operands.iter().for_each(|(operand, _)| self.note_found(*operand));
         let is_overridden = |&id: &TensorId| self.graph().node(id.node).op.is(VariableOp::Value);
         let predicates = self.graph().enclosing(node.branch).into_iter();
@@ -312,10 +312,10 @@ impl Stepper {
             Op::Missing(_) => return Err(self.graph().missing_error(self.route.order.iter().copied())),
             _ => {
                 if node.op.blocks() {
-                    self.serve(id, &node, &operands, tainted, watch)?;
+                    self.serve(id, &node, &operands, tainted, cancel)?;
                 }
                 let observer = self.history.observer(id, self.sandbox.as_ref(), tainted);
-                let outputs = self.execute(id, &node, &operands, tainted, &observer, watch);
+                let outputs = self.execute(id, &node, &operands, tainted, &observer, cancel);
                 let observed = observer.observed.into_inner();
                 self.history.record(Some(id), observed, tainted, outputs.is_ok());
                 outputs?
@@ -333,7 +333,7 @@ impl Stepper {
         operands: &[(TensorId, Held)],
         tainted: bool,
         observer: &Observer,
-        watch: &Watch,
+        cancel: &Cancel,
     ) -> Result<Vec<Held>> {
         let (graph, context) = (self.graph(), &self.session.context);
         let device = context.device_or_own(node.device)?;
@@ -374,8 +374,8 @@ impl Stepper {
             feeds.push(held.get(true).tensor()?);
         }
         let is_folded = feeds.is_empty() && matches!(node.op, Op::Rule(_));
-        let executor = Executor::observed(context, watch, observer);
-        let mut results = executor.run(&Signature::new(request), &feeds)?;
+        let executor = Executor::observed(context, cancel, observer);
+        let mut results = executor.run(&PlanCache::new(request), &feeds)?;
         executor.commit()?;
         let dequeued = &observer.shared.dequeued;
         let store = |result: Tensor| {
@@ -398,7 +398,7 @@ impl Stepper {
 
     fn hold(&self, id: TensorId, value: Feed) -> Result<Held> {
         let checked = self.session.feeder(&[id])?;
-        Ok(self.session.hold_feed(&checked.signature.request.feeds[0], value)?.into())
+        Ok(self.session.hold_feed(&checked.plans.request.feeds[0], value)?.into())
     }
 
     /// What node `id`, which has run and is not stateful, would give with some operands `changed`, as
@@ -408,17 +408,17 @@ impl Stepper {
         id: NodeId,
         changed: Vec<(TensorId, Feed)>,
         unrounded: bool,
-        watch: &Watch,
+        cancel: &Cancel,
     ) -> Result<Vec<TensorHandle>> {
-        let (node, mut operands) = (self.graph().node(id), self.held_operands(id, watch)?);
+        let (node, mut operands) = (self.graph().node(id), self.held_operands(id, cancel)?);
         ensure!(!node.op.is_stateful() && !matches!(node.op, Op::If(..)), "{:?} cannot run again", node.name);
         for (id, value) in changed {
             let checked = self.session.unrounded_feeder(&[id])?;
-            operands.push((id, self.session.hold_feed(&checked.signature.request.feeds[0], value)?.into()));
+            operands.push((id, self.session.hold_feed(&checked.plans.request.feeds[0], value)?.into()));
         }
         let shared = Shared::default();
         let observer = Observer::new(std::iter::empty(), &shared, None, false);
-        let outputs = self.execute(id, &node, &operands, false, &observer, watch)?;
+        let outputs = self.execute(id, &node, &operands, false, &observer, cancel)?;
         Ok(outputs.iter().map(|held| held.get(unrounded).clone()).collect())
     }
 

@@ -1,6 +1,6 @@
 //! The stepper's runs of many nodes at once, planned and fused as a plain run is.
 
-use hilt_core::{Result, Tensor, Tensors, Watch};
+use hilt_core::{Cancel, Result, Tensor, Tensors};
 use hilt_graph::{Node, NodeId, Op, Target, TensorId};
 
 use super::{Held, Profile, Stepper};
@@ -36,24 +36,24 @@ impl Stepper {
         &self,
         (callable, feeds): &Prepared,
         observer: &Observer,
-        watch: &Watch,
+        cancel: &Cancel,
     ) -> Result<Tensors> {
         let lap = |value, bytes| observer.laps.iter().for_each(|laps| laps.end_kernel(value, bytes));
-        let timing = watch.timing(&lap);
+        let timing = cancel.timing(&lap);
         let executor = Executor::observed(
             &self.session.context,
-            if observer.laps.is_some() { &timing } else { watch },
+            if observer.laps.is_some() { &timing } else { cancel },
             observer,
         );
-        let results = executor.run(&callable.signature, feeds)?;
+        let results = executor.run(&callable.plans, feeds)?;
         executor.commit().and(Ok(results))
     }
 
     /// What cannot be taken back gives what it gave.
-    fn run_whole(&mut self, run: &Prepared, timed: bool, watch: &Watch) -> Result<(Tensors, Option<Laps>)> {
+    fn run_whole(&mut self, run: &Prepared, timed: bool, cancel: &Cancel) -> Result<(Tensors, Option<Laps>)> {
         let mut observer = self.history.observer_of(|id| !run.0.has_run(id), self.sandbox.as_ref(), false);
         observer.laps = timed.then(Laps::start);
-        let results = self.run_observed(run, &observer, watch);
+        let results = self.run_observed(run, &observer, cancel);
         let Observer { laps, observed, .. } = observer;
         self.history.record(None, observed.into_inner(), false, results.is_ok());
         let results = results?;
@@ -62,7 +62,7 @@ impl Stepper {
     }
 
     /// Drops the overrides, and returns what a plain run would have. The stepper then starts afresh.
-    pub fn finalize(&mut self, watch: &Watch) -> Result<Results> {
+    pub fn finalize(&mut self, cancel: &Cancel) -> Result<Results> {
         self.history.check_untainted()?;
         // Steps that another run has built on stand, and the run goes on from them.
         let resumes = self.history.check_undo(|_| true).is_err();
@@ -71,21 +71,21 @@ impl Stepper {
             false => self.restore_variables()?,
         }
         let run = self.prepare(&self.fetches, resumes)?;
-        let (results, _) = self.run_whole(&run, false, watch)?;
+        let (results, _) = self.run_whole(&run, false, cancel)?;
         (self.overrides, self.computed, self.ran, self.found, self.history) = Default::default();
         self.pending = self.route.wanted.clone();
-        run.0.deliver(results, watch)
+        run.0.deliver(results, cancel)
     }
 
     /// What a plain run gives for `tensors`, if it fetches those too. Its writes are then taken back, and steps
     /// find its other effects done.
-    pub fn run_plainly(&mut self, tensors: &[TensorId], watch: &Watch) -> Result<Vec<TensorHandle>> {
+    pub fn run_plainly(&mut self, tensors: &[TensorId], cancel: &Cancel) -> Result<Vec<TensorHandle>> {
         let before = self.sandbox.as_ref().map(Sandbox::pristine);
         let fetches: Vec<Fetch> =
             self.fetches.iter().copied().chain(tensors.iter().copied().map(Fetch::Hold)).collect();
         let run = self.prepare(&fetches, false)?;
         let observer = self.history.observer_of(|_| true, before.as_ref(), false);
-        let results = self.run_observed(&run, &observer, watch);
+        let results = self.run_observed(&run, &observer, cancel);
         let spent = observer.observed.into_inner().spent;
         self.history.record_ahead(spent);
         let mut results = results?;
@@ -98,10 +98,10 @@ impl Stepper {
     }
 
     /// Times one plain run, kernel by kernel. The next call takes it back first.
-    pub fn profile(&mut self, watch: &Watch) -> Result<Profile> {
+    pub fn profile(&mut self, cancel: &Cancel) -> Result<Profile> {
         self.restore_variables()?;
         let run = self.profiled.take().map_or_else(|| self.prepare(&self.fetches, false), Ok)?;
-        let laps = self.run_whole(&run, true, watch)?.1;
+        let laps = self.run_whole(&run, true, cancel)?.1;
         self.profiled = Some(run);
         Ok(Profile::new(&laps.map(|laps| laps.all.into_inner()).unwrap_or_default()))
     }
@@ -114,7 +114,7 @@ impl Stepper {
         node: &Node,
         operands: &[(TensorId, Held)],
         tainted: bool,
-        watch: &Watch,
+        cancel: &Cancel,
     ) -> Result<()> {
         if self.route.queue_users.iter().all(|own| *own == id || self.ran.contains_key(own)) {
             return Ok(());
@@ -123,7 +123,7 @@ impl Stepper {
         let (alone, together) = (nested(), nested());
         let observer = self.history.observer(id, Some(&alone), tainted);
         observer.patience.set(Patience::None);
-        let tried = self.execute(id, node, operands, tainted, &observer, watch);
+        let tried = self.execute(id, node, operands, tainted, &observer, cancel);
         let observed = observer.observed.into_inner();
         self.history.record_ahead(observed.spent);
         if !observed.gave_up {
@@ -138,7 +138,7 @@ impl Stepper {
             let mut is_due = may_serve && !later.contains(&other) && !self.is_done(Target::Node(other));
             for branch in graph.enclosing(node.branch) {
                 is_due =
-                    is_due && self.decision(graph.cond(branch.cond).predicate, watch)? == Some(branch.when);
+                    is_due && self.decision(graph.cond(branch.cond).predicate, cancel)? == Some(branch.when);
             }
             fetches.extend(is_due.then_some(Fetch::Run(other)));
         }
@@ -146,7 +146,7 @@ impl Stepper {
         let tainted = !self.overrides.is_empty();
         let observer = self.history.observer_of(|id| !run.0.has_run(id), Some(&together), tainted);
         observer.patience.set(Patience::Until(Place::new(&graph, id)));
-        let results = self.run_observed(&run, &observer, watch);
+        let results = self.run_observed(&run, &observer, cancel);
         let observed = observer.observed.into_inner();
         self.history.record_ahead(observed.spent);
         if observed.gave_up { Ok(()) } else { results.map(drop) }

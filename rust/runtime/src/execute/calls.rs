@@ -13,7 +13,7 @@ use hilt_graph::trace::ValueId;
 use super::dequeued::Origin;
 use super::frame::{Frame, Outcome};
 use super::{Executor, Journal, Journaling};
-use crate::plan::{Call, Callee, Signature};
+use crate::plan::{Call, Callee, PlanCache};
 
 /// What each iteration of a loop was given, and what its stateful nodes gave. Tensors are shared, not copied.
 struct History(Vec<(Tensors, Journal)>);
@@ -37,7 +37,7 @@ impl History {
 }
 
 /// Gives the next values of what a loop carries to the first of its `feeds`.
-fn carry(body: &Signature, feeds: &mut Tensors, next: Tensors) -> Result<()> {
+fn carry(body: &PlanCache, feeds: &mut Tensors, next: Tensors) -> Result<()> {
     for (index, (next, input)) in next.into_iter().zip(&body.request.feeds).enumerate() {
         input.fact.check(&next).map_err(|error| error.about(format_args!("loop variable {index}")))?;
         feeds[index] = next;
@@ -52,17 +52,17 @@ impl<'a> Executor<'a> {
             *cause = Origin::join(self.dequeued.origin(predicate).into_iter().chain(cause.take()));
         }
         Graph::check_predicate(&Fact::shaped(predicate.dtype(), predicate.shape()))?;
-        Ok(self.context.devices().inspect(predicate, self.watch)?.as_bytes().is_some_and(|byte| byte != [0]))
+        Ok(self.context.devices().to_host(predicate, self.cancel)?.as_bytes().is_some_and(|byte| byte != [0]))
     }
 
     async fn nested(
         &self,
-        signature: &Signature,
+        plans: &PlanCache,
         feeds: &[Tensor],
         journal: Journaling<'_>,
         cause: &Option<Arc<Origin>>,
     ) -> Result<Tensors> {
-        let mut frame = Frame::new(self, signature, feeds, None, journal, cause.clone())?;
+        let mut frame = Frame::new(self, plans, feeds, None, journal, cause.clone())?;
         poll_fn(|context| frame.poll(context)).await
     }
 
@@ -97,7 +97,7 @@ impl<'a> Executor<'a> {
                         )
                         .map_err(blame)?
                     {
-                        self.watch.check()?;
+                        self.cancel.check()?;
                         let written = RefCell::default();
                         let next = match records {
                             true => {
@@ -112,7 +112,7 @@ impl<'a> Executor<'a> {
                     let forward = History::of(inputs.pop()).map_err(blame)?;
                     let operands = inputs.len();
                     for (given, written) in forward.0.iter().rev() {
-                        self.watch.check()?;
+                        self.cancel.check()?;
                         inputs.truncate(operands);
                         inputs.extend(given.iter().cloned());
                         let next = self.nested(body, &inputs, Journaling::Read(written), &cause).await?;

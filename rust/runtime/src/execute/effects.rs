@@ -96,11 +96,11 @@ impl<'a> Executor<'a> {
                         .traffic
                         .fall_back(&format!("{} has no kernel for a sequential op", gpu.short_name()));
                 }
-                tensor.readable(&devices.traffic.between, self.watch)
+                tensor.readable(&devices.traffic.between, self.cancel)
             }
-            _ => devices.inspect(tensor, self.watch),
+            _ => devices.to_host(tensor, self.cancel),
         };
-        let results = function.0(&Hosted { operands, read: &read, watch: self.watch })?;
+        let results = function.0(&Hosted { operands, read: &read, cancel: self.cancel })?;
         results.iter().zip(effect.results.iter()).try_for_each(|(result, fact)| fact.check(result))?;
         Ok(results)
     }
@@ -145,11 +145,11 @@ impl<'a> Executor<'a> {
             }
             (VariableOp::Scatter(op), _, Some(rows)) => {
                 self.spend(2 * operands[0].layout().len());
-                let rows = devices.inspect(&rows, self.watch)?.to_vec()?;
+                let rows = devices.to_host(&rows, self.cancel)?.to_vec()?;
                 self.write(variable, Write::Scatter(op, &rows, operands.swap_remove(0)), is_read)?
             }
             (VariableOp::Override, ..) => {
-                variable.settle(devices, true)?;
+                variable.to_device(devices, true)?;
                 let mut overrides = self.overrides.borrow_mut();
                 overrides.retain(|(own, _)| !own.is(&variable));
                 overrides.push((variable, operands.swap_remove(0)));
@@ -164,7 +164,7 @@ impl<'a> Executor<'a> {
         let fed =
             self.overrides.borrow().iter().find(|(own, _)| own.is(&variable)).map(|(_, value)| value.clone());
         let (devices, variable) = (self.context.devices(), self.own(variable, false));
-        variable.settle(devices, false)?;
+        variable.to_device(devices, false)?;
         self.observer.inspect(|observer| drop(observer.access(&variable)));
         match op {
             VariableOp::Shape => {
@@ -221,7 +221,7 @@ impl<'a> Executor<'a> {
                     "the number of elements must be a scalar, not {:?}",
                     inputs[1]
                 );
-                queue.dequeue(op, devices.inspect(&inputs[1], self.watch)?.to_ints()?[0])?
+                queue.dequeue(op, devices.to_host(&inputs[1], self.cancel)?.to_ints()?[0])?
             }
         };
         let finish = move |effect: &Effect, moved: Result<(Tensors, Option<Taken>)>| {

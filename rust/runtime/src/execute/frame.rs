@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
-use hilt_core::{Error, ErrorKind, LaunchError, Prim, Result, Tensor, Tensors, Watch};
+use hilt_core::{Cancel, Error, ErrorKind, LaunchError, Prim, Result, Tensor, Tensors};
 use hilt_graph::effect::{Action, QueueOp, VariableOp};
 use hilt_graph::trace::ValueId;
 use rustc_hash::FxHashMap;
@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::dequeued::Origin;
 use super::{Executor, Journaling};
-use crate::plan::{Binding, Lane, Plan, Signature, Source, Stage, Work};
+use crate::plan::{Binding, Plan, PlanCache, Source, Stage, WaitSet, Work};
 
 /// The cost of a run of a few microseconds.
 const QUICK: usize = 1 << 15;
@@ -49,8 +49,8 @@ pub(crate) struct Warm {
 
 impl Warm {
     #[inline]
-    pub fn find(signature: &Signature, feeds: &[Tensor]) -> Option<Warm> {
-        let plan = signature.cached(feeds)?;
+    pub fn find(plans: &PlanCache, feeds: &[Tensor]) -> Option<Warm> {
+        let plan = plans.cached(feeds)?;
         let binding = match plan.stages.first() {
             Some(Stage { work: Work::Kernels(segment), inputs, .. }) => {
                 segment.cached(&inputs.iter().map(|input| read(input, feeds, &[])).collect::<Operands>())
@@ -111,7 +111,7 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn new(
         executor: &'a Executor<'a>,
-        signature: &Signature,
+        plans: &PlanCache,
         feeds: &'a [Tensor],
         warm: Option<Warm>,
         journal: Journaling<'a>,
@@ -119,7 +119,7 @@ impl<'a> Frame<'a> {
     ) -> Result<Self> {
         let Warm { plan, binding } = match warm {
             Some(warm) => warm,
-            None => Warm { plan: signature.plan(executor.context, feeds, executor.watch)?, binding: None },
+            None => Warm { plan: plans.plan(executor.context, feeds, executor.cancel)?, binding: None },
         };
         let registers = smallvec![None; plan.registers.len()];
         if !executor.dequeued.is_empty() {
@@ -143,9 +143,9 @@ impl<'a> Frame<'a> {
     /// Runs every stage that can be run now.
     pub fn poll(&mut self, context: &mut task::Context) -> Poll<Result<Tensors>> {
         let Frame { executor, journal, plan, binding, feeds, registers, cause, next, ahead } = self;
-        let mut blocked = SmallVec::<[&Lane; 2]>::new();
+        let mut blocked = SmallVec::<[&WaitSet; 2]>::new();
         for (index, stage) in plan.stages.iter().enumerate().skip(*next) {
-            if blocked.iter().any(|lane| lane.is_subset(&stage.lane)) {
+            if blocked.iter().any(|wait_set| wait_set.is_subset(&stage.wait_set)) {
                 continue;
             }
             let started = match if ahead.is_empty() { None } else { ahead.remove(&index) } {
@@ -162,7 +162,7 @@ impl<'a> Frame<'a> {
                     Poll::Ready(outcome) => outcome.map(Some),
                     Poll::Pending => {
                         ahead.insert(index, Some(waiting));
-                        blocked.push(&stage.lane);
+                        blocked.push(&stage.wait_set);
                         continue;
                     }
                 },
@@ -221,7 +221,7 @@ impl<'a> Executor<'a> {
         journal: Journaling<'a>,
         cause: &Option<Arc<Origin>>,
     ) -> Result<Started<'a>, LaunchError> {
-        let (devices, watch): (_, &Watch) = (self.context.devices(), self.watch);
+        let (devices, cancel): (_, &Cancel) = (self.context.devices(), self.cancel);
         let cpu = &devices.cpu;
         let blame = |error| LaunchError { tag: Some(stage.value), error };
         // A constant may be a strided view.
@@ -235,7 +235,7 @@ impl<'a> Executor<'a> {
                 let is_elsewhere = |input: &Tensor| input.gpu().is_some_and(|own| own != segment.device);
                 if inputs.iter().copied().any(is_elsewhere) {
                     let bring = |&input: &&Tensor| match is_elsewhere(input) {
-                        true => devices.settle(input.clone(), segment.device),
+                        true => devices.to_device(input.clone(), segment.device),
                         false => Ok(input.clone()),
                     };
                     let moved = inputs.iter().map(bring).collect::<Result<Tensors>>()?;
@@ -250,9 +250,9 @@ impl<'a> Executor<'a> {
                 }
                 let binding = binding
                     .or_else(|| segment.cached(inputs))
-                    .map_or_else(|| segment.bind(devices, inputs, watch), Ok)?;
+                    .map_or_else(|| segment.bind(devices, inputs, cancel), Ok)?;
                 self.spend(binding.cost);
-                return binding.executable.run(inputs, watch).map(Started::Done);
+                return binding.executable.run(inputs, cancel).map(Started::Done);
             }
             Work::Effect(effect) => {
                 let inputs = dense()?;
@@ -278,9 +278,9 @@ impl<'a> Executor<'a> {
                     let name = gpu.short_name();
                     devices.traffic.fall_back(&format!("{name} cannot list the true elements of a mask"));
                 }
-                let operands = inputs.iter().map(|input| input.readable(&devices.traffic.between, watch));
+                let operands = inputs.iter().map(|input| input.readable(&devices.traffic.between, cancel));
                 let operands: Tensors = operands.collect::<Result<_>>()?;
-                cpu.evaluate(prim, &operands, watch).and_then(|result| cpu.dense(result)).map_err(blame)?
+                cpu.evaluate(prim, &operands, cancel).and_then(|result| cpu.dense(result)).map_err(blame)?
             }
             Work::Transfer { from } => devices
                 .transfer(inputs[0].clone(), *from, plan.outline.entry(stage.value).device)

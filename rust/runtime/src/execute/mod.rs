@@ -23,7 +23,7 @@ use std::thread::{self, Thread};
 pub(crate) use dequeued::Dequeued;
 use frame::Frame;
 pub(crate) use frame::Warm;
-use hilt_core::{Result, Tensor, Tensors, Watch, ensure};
+use hilt_core::{Cancel, Result, Tensor, Tensors, ensure};
 use hilt_graph::NodeId;
 pub(crate) use laps::{Lap, Laps};
 pub(crate) use observer::{Access, Observed, Observer, Patience, Place, Shared, Spent};
@@ -31,7 +31,7 @@ use rustc_hash::FxHashMap;
 pub(crate) use sandbox::Sandbox;
 
 use crate::Context;
-use crate::plan::Signature;
+use crate::plan::PlanCache;
 use crate::resource::{Ref, Variable};
 use crate::state::RunStore;
 
@@ -62,7 +62,7 @@ impl Wake for Unpark {
 /// One run, with any plans that it calls.
 pub(crate) struct Executor<'a> {
     context: &'a Context,
-    watch: &'a Watch<'a>,
+    cancel: &'a Cancel<'a>,
     store: RunStore<'a>,
     /// The values that were fed for variables.
     overrides: RefCell<Vec<(Ref<Variable>, Tensor)>>,
@@ -78,11 +78,11 @@ pub(crate) struct Executor<'a> {
 
 impl<'a> Executor<'a> {
     #[inline]
-    fn new(context: &'a Context, watch: &'a Watch<'a>, dequeued: &'a Dequeued) -> Self {
+    fn new(context: &'a Context, cancel: &'a Cancel<'a>, dequeued: &'a Dequeued) -> Self {
         let (store, overrides) = (RunStore::new(&context.state), RefCell::default());
         Executor {
             context,
-            watch,
+            cancel,
             store,
             overrides,
             dequeued,
@@ -95,14 +95,18 @@ impl<'a> Executor<'a> {
 
     /// Does `work` as one run. If that fails, what it has dequeued and not used is put back.
     #[inline]
-    pub fn with<T>(context: &Context, watch: &Watch, work: impl FnOnce(&Executor) -> Result<T>) -> Result<T> {
+    pub fn with<T>(
+        context: &Context,
+        cancel: &Cancel,
+        work: impl FnOnce(&Executor) -> Result<T>,
+    ) -> Result<T> {
         let dequeued = Dequeued::default();
-        work(&Executor::new(context, watch, &dequeued)).map_err(|error| dequeued.put_back_after(error))
+        work(&Executor::new(context, cancel, &dequeued)).map_err(|error| dequeued.put_back_after(error))
     }
 
     /// What it dequeues is the observer's to put back.
-    pub fn observed(context: &'a Context, watch: &'a Watch<'a>, observer: &'a Observer<'a>) -> Self {
-        Executor { observer: Some(observer), ..Executor::new(context, watch, &observer.shared.dequeued) }
+    pub fn observed(context: &'a Context, cancel: &'a Cancel<'a>, observer: &'a Observer<'a>) -> Self {
+        Executor { observer: Some(observer), ..Executor::new(context, cancel, &observer.shared.dequeued) }
     }
 
     fn sandbox(&self) -> Option<&Sandbox> {
@@ -110,20 +114,20 @@ impl<'a> Executor<'a> {
     }
 
     /// The feeds are dense and satisfy the request. So are the results.
-    pub fn run(&self, signature: &Signature, feeds: &[Tensor]) -> Result<Tensors> {
-        self.complete(&mut Frame::new(self, signature, feeds, None, Journaling::Off, None)?)
+    pub fn run(&self, plans: &PlanCache, feeds: &[Tensor]) -> Result<Tensors> {
+        self.complete(&mut Frame::new(self, plans, feeds, None, Journaling::Off, None)?)
     }
 
     /// The same for its only plan, which it then [commits](Executor::commit).
     #[inline]
     pub fn run_once(
         &self,
-        signature: &Signature,
+        plans: &PlanCache,
         feeds: &[Tensor],
         warm: Option<Warm>,
         journal: Journaling,
     ) -> Result<Tensors> {
-        let mut frame = Frame::new(self, signature, feeds, warm, journal, None)?;
+        let mut frame = Frame::new(self, plans, feeds, warm, journal, None)?;
         self.final_stage.set(frame.plan.stages.last().map_or(0, |stage| std::ptr::from_ref(stage).addr()));
         let results = self.complete(&mut frame)?;
         drop(frame);
@@ -149,7 +153,7 @@ impl<'a> Executor<'a> {
                 return results;
             }
             ensure!(!self.observer.is_some_and(Observer::gives_up), Cancelled, "the run would have to wait");
-            self.watch.wait()?;
+            self.cancel.wait()?;
         }
     }
 
@@ -166,10 +170,10 @@ impl<'a> Executor<'a> {
 
     #[inline]
     fn check_if_due(&self) -> Result<()> {
-        if self.unchecked.get() < Watch::CHECK_EVERY {
+        if self.unchecked.get() < Cancel::CHECK_EVERY {
             return Ok(());
         }
         self.unchecked.set(0);
-        self.watch.check()
+        self.cancel.check()
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use hilt_core::{Result, Tensor, Watch, error};
+use hilt_core::{Cancel, Result, Tensor, error};
 use hilt_graph::Graph;
 use hilt_graph::trace::{Def, Entry, ValueId};
 use rustc_hash::FxHashMap;
@@ -45,9 +45,9 @@ pub(super) fn assemble(
     graph: &Arc<Graph>,
     lowered: Lowered,
     feeds: &[Tensor],
-    watch: &Watch,
+    cancel: &Cancel,
 ) -> Result<Plan> {
-    let Lowered { trace, results, forced, calls, node_inputs, lanes, saved } = lowered;
+    let Lowered { trace, results, forced, calls, node_inputs, wait_sets, saved } = lowered;
     let (mut entries, outline) = trace.finish();
     let mut roots = vec![false; entries.len()];
     results.iter().chain(&forced).for_each(|&id| roots[id] = true);
@@ -55,7 +55,7 @@ pub(super) fn assemble(
     recognise(&mut entries, &live, &roots);
     let (mut kept, mut placements) = (stages::liveness(&entries, &roots), stages::place(&entries, &forced));
     Fuser { entries: &mut entries, live: &mut kept, placements: &mut placements, roots: &roots }
-        .run(&context.devices().cpu, watch)?;
+        .run(&context.devices().cpu, cancel)?;
 
     let computed = |&id: &ValueId| {
         kept[id] && !matches!(entries[id].def, Def::Feed(_) | Def::Constant | Def::Returned(_))
@@ -63,8 +63,11 @@ pub(super) fn assemble(
     let mut order: Vec<ValueId> = (0..entries.len()).filter(computed).collect();
     order.sort_by_key(|&id| {
         let placement = placements[id];
-        // A lane comes after those that it includes.
-        (placement.level, placement.is_kernel().then(|| (lanes[placement.lane].count_ones(..), placement)))
+        // A wait set comes after those that it includes.
+        (
+            placement.level,
+            placement.is_kernel().then(|| (wait_sets[placement.wait_set].count_ones(..), placement)),
+        )
     });
     let mut escapes = roots;
     escapes.resize(entries.len(), false);
@@ -83,7 +86,7 @@ pub(super) fn assemble(
             _ if placements[value].is_kernel() => {
                 outputs = ids.iter().copied().filter(|&id| escapes[id]).collect();
                 let segment;
-                (segment, inputs) = Segment::new(context.devices(), &entries, ids, &outputs, watch)?;
+                (segment, inputs) = Segment::new(context.devices(), &entries, ids, &outputs, cancel)?;
                 Work::Kernels(segment)
             }
             Def::Prim(prim) => Work::Host(prim.clone()),
@@ -105,7 +108,7 @@ pub(super) fn assemble(
             value,
             inputs,
             outputs: registers.assign(outputs),
-            lane: lanes[entry.lane].clone(),
+            wait_set: wait_sets[entry.wait_set].clone(),
             frees: Vec::new(),
         });
     }
@@ -113,7 +116,7 @@ pub(super) fn assemble(
     let results = registers.sources(&entries, &results);
     free_after_last_use(&mut stages, &results, registers.values.len());
     let ranks = feeds.iter().map(|feed| feed.shape().len()).collect();
-    let guesses_hold = Memo::new(outline.deciding_feeds());
+    let guards_hold = Memo::new(outline.deciding_feeds());
     Ok(Plan {
         graph: graph.clone(),
         stages,
@@ -124,7 +127,7 @@ pub(super) fn assemble(
         node_inputs,
         folded: saved.folded,
         ranks,
-        guesses_hold,
+        guards_hold,
     })
 }
 

@@ -9,8 +9,8 @@ use hilt_graph::{Branch, CondId, Function, Graph, Loop, Node, NodeId, Op, Target
 use rustc_hash::FxHashSet;
 
 use super::lower::{Decision, Lowerer};
-use super::survey::Edge;
-use super::{Call, Callee, Input, Region, Request, Signature};
+use super::reachable::Edge;
+use super::{Call, Callee, Input, PlanCache, Region, Request};
 
 impl Lowerer<'_> {
     /// What the graph says of tensor `id`, as far as this run's feeds leave that true.
@@ -62,7 +62,7 @@ impl Lowerer<'_> {
         let (part, operands) = self.part(Region::Node(id), node.inputs.iter().flatten().copied());
         let fetches = (0..node.outputs.len()).map(|index| id.output(index)).collect();
         let body =
-            Signature::new(Request { fetches, unrounded: 0..node.outputs.len(), targets: vec![id], ..part });
+            PlanCache::new(Request { fetches, unrounded: 0..node.outputs.len(), targets: vec![id], ..part });
         self.call_part(Callee::Node(body), &operands, self.assumed(id))
     }
 
@@ -81,7 +81,7 @@ impl Lowerer<'_> {
         let constant = |index: usize| {
             fixed.contains(&index).then(|| self.out.trace.value(operands[index]).constant()).flatten()
         };
-        let signature = |function: &Function, folds: bool| {
+        let plans = |function: &Function, folds: bool| {
             let (reshaped, folds_saved) = (self.request.reshaped, folds && self.request.folds_saved);
             let mut request = Request { reshaped, folds_saved, ..Request::of(function, device) };
             for (index, mut input) in std::mem::take(&mut request.feeds).into_iter().enumerate() {
@@ -94,12 +94,12 @@ impl Lowerer<'_> {
                     None => request.feeds.push(input),
                 }
             }
-            Signature::new(request)
+            PlanCache::new(request)
         };
         let callee = Callee::Loop {
-            condition: repeated.condition.as_ref().map(|condition| signature(condition, true)),
-            body: signature(&repeated.body, true),
-            recorded: signature(&repeated.body, false),
+            condition: repeated.condition.as_ref().map(|condition| plans(condition, true)),
+            body: plans(&repeated.body, true),
+            recorded: plans(&repeated.body, false),
             is_stateful: repeated.functions().any(|function| function.is_stateful),
         };
         let fed: Vec<ValueId> = (0..operands.len())
@@ -117,7 +117,7 @@ impl Lowerer<'_> {
         let Some(&value) = self.values.get(&predicate) else {
             return Ok(Decision::Needs(vec![Target::Tensor(predicate)]));
         };
-        let edge = self.survey.edges.get(&id).cloned().unwrap_or_default();
+        let edge = self.reachable.edges.get(&id).cloned().unwrap_or_default();
         let owner = edge.nodes.first().copied().unwrap_or(predicate.node);
         let condition = self.out.trace.value(value);
         let decision = match Graph::check_predicate(&condition.fact()).and_then(|()| condition.demand_one()) {
@@ -134,7 +134,7 @@ impl Lowerer<'_> {
     /// `owner` is the node that errors name.
     fn call_choice(&mut self, id: CondId, edge: &Edge, owner: NodeId) -> Result<Decision> {
         let choosers: Vec<Arc<Node>> = edge.nodes.iter().map(|&id| self.graph().node(id)).collect();
-        let controls: Vec<Target> = choosers.iter().flat_map(|node| self.survey.controls(node)).collect();
+        let controls: Vec<Target> = choosers.iter().flat_map(|node| self.reachable.controls(node)).collect();
         let (mut needs, mut failures) = (self.undone(controls.iter().copied()), Vec::new());
         for import in self.undone(edge.imports.targets()) {
             match self.certain_failure(import) {
@@ -149,12 +149,12 @@ impl Lowerer<'_> {
         self.out.saved.has_ended |= edge.blocks || edge.writes;
         let predicate = self.graph().cond(id).predicate;
         let earlier = edge.imports.targets().chain(controls).map(Target::node).chain([predicate.node]);
-        let (_, lane) = self.enter_after(owner, &self.graph().node(owner), earlier, edge.blocks)?;
+        let (_, wait_set) = self.enter_after(owner, &self.graph().node(owner), earlier, edge.blocks)?;
         edge.exports
             .targets()
             .map(Target::node)
             .chain(edge.nodes.iter().copied())
-            .for_each(|node| self.lanes.assign(node, lane));
+            .for_each(|node| self.wait_sets.assign(node, wait_set));
 
         let imports = edge.imports.tensors.iter().copied().filter(|id| self.values.contains_key(id));
         let (part, mut operands) = self.part(Region::Whole, imports);
@@ -165,7 +165,7 @@ impl Lowerer<'_> {
                 _ => &[],
             });
             let fetches: Vec<TensorId> = chosen.chain(&edge.exports.tensors).copied().collect();
-            Signature::new(Request {
+            PlanCache::new(Request {
                 region: Region::Branch(Branch { cond: id, when }),
                 failures: failures.clone(),
                 unrounded: 0..fetches.len(),
@@ -198,7 +198,7 @@ impl Lowerer<'_> {
             if let Some(error) = self.failure_of(target, &node) {
                 return Some(error);
             }
-            stack.extend(self.survey.needs(&node));
+            stack.extend(self.reachable.needs(&node));
         }
         self.sound.extend(seen);
         None

@@ -6,7 +6,7 @@ use std::collections::hash_map;
 use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program};
-use hilt_core::{DType, Fact, Prim, Result, Watch};
+use hilt_core::{Cancel, DType, Fact, Prim, Result};
 use hilt_cpu::Cpu;
 use hilt_graph::trace::{Def, Entry, ValueId};
 use rustc_hash::FxHashMap;
@@ -24,11 +24,11 @@ pub(super) struct Fuser<'a> {
 }
 
 impl Fuser<'_> {
-    pub fn run(mut self, cpu: &Cpu, watch: &Watch) -> Result<()> {
+    pub fn run(mut self, cpu: &Cpu, cancel: &Cancel) -> Result<()> {
         self.biases();
         self.programs();
         self.epilogues();
-        self.pack(cpu, watch)
+        self.pack(cpu, cancel)
     }
 
     fn ids(&self) -> Vec<ValueId> {
@@ -187,7 +187,7 @@ impl Fuser<'_> {
 
     /// Each original is dropped as soon as nothing reads it, so that a model's weights are never all held
     /// twice.
-    fn pack(&mut self, cpu: &Cpu, watch: &Watch) -> Result<()> {
+    fn pack(&mut self, cpu: &Cpu, cancel: &Cancel) -> Result<()> {
         let mut readers = self.readers();
         for (entry, _) in self.entries.iter_mut().zip(&readers).filter(|(_, readers)| **readers == 0) {
             entry.fact = entry.fact.without_value();
@@ -204,7 +204,7 @@ impl Fuser<'_> {
             let weights = self.entries[id].operands[1];
             let key = (weights, if let Prim::Conv(conv, _) = &prim { Some(conv.groups) } else { None });
             if let hash_map::Entry::Vacant(unpacked) = packed.entry(key) {
-                watch.check()?;
+                cancel.check()?;
                 let value = self.entries[weights]
                     .fact
                     .value

@@ -3,16 +3,16 @@
 
 use std::sync::Arc;
 
-use hilt_core::{Device, Error, ErrorKind, Fact, Prim, Result, Tensor, UNKNOWN, Watch, ensure, error};
+use hilt_core::{Cancel, Device, Error, ErrorKind, Fact, Prim, Result, Tensor, UNKNOWN, ensure, error};
 use hilt_graph::effect::{Action, VariableOp};
 use hilt_graph::trace::{Def, Entry, ValueId};
 use hilt_graph::{CondId, Effect, Graph, Node, NodeId, Op, Output, Target, TensorId, Trace, Val};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::lanes::Lanes;
+use super::reachable::Reachable;
 use super::saved::Folding;
-use super::survey::Survey;
-use super::{Call, Input, Lane, Region, Request};
+use super::wait_sets::WaitSets;
+use super::{Call, Input, Region, Request, WaitSet};
 use crate::Context;
 
 /// The nodes between two looks at whether the run must stop. A small plan is built even under the shortest
@@ -25,7 +25,7 @@ pub(super) struct Lowered {
     /// Values that must be computed even if nothing reads them.
     pub forced: Vec<ValueId>,
     pub calls: Vec<Arc<Call>>,
-    pub lanes: Vec<Arc<Lane>>,
+    pub wait_sets: Vec<Arc<WaitSet>>,
     pub node_inputs: FxHashMap<NodeId, Vec<ValueId>>,
     pub saved: Folding,
 }
@@ -42,7 +42,7 @@ pub(super) enum Decision {
 pub(super) struct Lowerer<'a> {
     context: &'a Context,
     pub request: &'a Request,
-    pub survey: Survey<'a>,
+    pub reachable: Reachable<'a>,
     pub out: Lowered,
     pub values: FxHashMap<TensorId, ValueId>,
     outputs: FxHashMap<NodeId, Vec<ValueId>>,
@@ -50,7 +50,7 @@ pub(super) struct Lowerer<'a> {
     /// Known to depend on no missing feed or op.
     pub sound: FxHashSet<Target>,
     pub decisions: FxHashMap<CondId, Decision>,
-    pub lanes: Lanes,
+    pub wait_sets: WaitSets,
     transfers: FxHashMap<(ValueId, Device, usize), ValueId>,
 }
 
@@ -60,9 +60,9 @@ pub(super) fn lower(
     request: &Request,
     feeds: &[Tensor],
     guess: bool,
-    watch: &Watch,
+    cancel: &Cancel,
 ) -> Result<Lowered> {
-    let survey = Survey::new(request);
+    let reachable = Reachable::new(request);
     let trace = Trace::new(context.devices().cpu.unpooled());
     if guess {
         trace.guess_from(feeds, &context.devices().traffic);
@@ -89,15 +89,15 @@ pub(super) fn lower(
     let mut lowerer = Lowerer {
         context,
         request,
-        decisions: survey.taken.iter().map(|branch| (branch.cond, Decision::Taken(branch.when))).collect(),
-        lanes: Lanes::new(survey.blockers()),
-        survey,
+        decisions: reachable.taken.iter().map(|branch| (branch.cond, Decision::Taken(branch.when))).collect(),
+        wait_sets: WaitSets::new(reachable.blockers()),
+        reachable,
         out: Lowered {
             trace,
             results: Vec::new(),
             forced: Vec::new(),
             calls: Vec::new(),
-            lanes: Vec::new(),
+            wait_sets: Vec::new(),
             node_inputs: Default::default(),
             saved: Folding::new(request.folds_saved),
         },
@@ -121,7 +121,7 @@ pub(super) fn lower(
     while let Some(&target) = stack.last() {
         steps += 1;
         if steps % CHECK_EVERY == 0 {
-            watch.check()?;
+            cancel.check()?;
         }
         let needs = lowerer.advance(target)?;
         if needs.is_empty() {
@@ -141,13 +141,13 @@ pub(super) fn lower(
     for result in &mut results[request.unrounded.clone()] {
         *result = beside(trace, *result).widen().id();
     }
-    Ok(Lowered { results, lanes: lowerer.lanes.all, ..lowerer.out })
+    Ok(Lowered { results, wait_sets: lowerer.wait_sets.all, ..lowerer.out })
 }
 
-/// Value `id`, to whose node, device and lane what follows is attributed.
+/// Value `id`, to whose node, device and wait set what follows is attributed.
 fn beside(trace: &Trace, id: ValueId) -> Val<'_> {
-    let (node, device, lane) = trace.with(id, |entry| (entry.node, entry.device, entry.lane));
-    trace.enter(node, device, lane);
+    let (node, device, wait_set) = trace.with(id, |entry| (entry.node, entry.device, entry.wait_set));
+    trace.enter(node, device, wait_set);
     trace.value(id)
 }
 
@@ -164,7 +164,7 @@ impl Lowerer<'_> {
     pub fn is_done(&self, target: Target) -> bool {
         match target {
             Target::Tensor(id) => self.values.contains_key(&id),
-            Target::Node(id) => self.ran.contains(&id) || self.survey.is_given(target),
+            Target::Node(id) => self.ran.contains(&id) || self.reachable.is_given(target),
         }
     }
 
@@ -195,7 +195,7 @@ impl Lowerer<'_> {
             }
         }
         self.failure_of(target, &node).map_or(Ok(()), Err)?;
-        let needs = self.undone(self.survey.needs(&node));
+        let needs = self.undone(self.reachable.needs(&node));
         if !needs.is_empty() {
             return Ok(needs);
         }
@@ -233,7 +233,7 @@ impl Lowerer<'_> {
         let inherited = self.request.failures.iter().find(|(failed, _)| *failed == target);
         match node.op {
             _ if inherited.is_some() => inherited.map(|(_, error)| error.clone()),
-            Op::Missing(_) => Some(self.graph().missing_error(self.survey.nodes.keys().copied())),
+            Op::Missing(_) => Some(self.graph().missing_error(self.reachable.nodes.keys().copied())),
             Op::Placeholder => {
                 let Output { name, fact } = &node.outputs[0];
                 Some(self.blame(
@@ -251,7 +251,7 @@ impl Lowerer<'_> {
     }
 
     /// Attributes what follows to `node`, whose work comes after that of `earlier`. Returns its device and
-    /// lane.
+    /// wait set.
     pub fn enter_after(
         &mut self,
         id: NodeId,
@@ -261,9 +261,9 @@ impl Lowerer<'_> {
     ) -> Result<(Device, usize)> {
         let device = self.context.device_or_own(node.device.or(Some(self.request.device)));
         let device = device.map_err(|error| self.blame(node, error, &[]))?;
-        let lane = self.lanes.after(earlier, blocks);
-        self.out.trace.enter(id, device, lane);
-        Ok((device, lane))
+        let wait_set = self.wait_sets.after(earlier, blocks);
+        self.out.trace.enter(id, device, wait_set);
+        Ok((device, wait_set))
     }
 
     /// The same for a node's own work, which also needs `results`.
@@ -278,8 +278,9 @@ impl Lowerer<'_> {
         let others = results.iter().copied().chain(predicate).map(Target::Tensor);
         let request = self.request;
         let whole_run = self.is_read_last(id).then(|| request.wanted()).into_iter().flatten();
-        let earlier = self.survey.needs(node).into_iter().chain(others).chain(whole_run).map(Target::node);
-        self.enter_after(id, node, earlier, blocks).inspect(|&(_, lane)| self.lanes.assign(id, lane))
+        let earlier = self.reachable.needs(node).into_iter().chain(others).chain(whole_run).map(Target::node);
+        self.enter_after(id, node, earlier, blocks)
+            .inspect(|&(_, wait_set)| self.wait_sets.assign(id, wait_set))
     }
 
     /// Whether the half `value` of tensor `id` adds to a stored one, and is fetched. Later ops read such a cache as
@@ -308,14 +309,14 @@ impl Lowerer<'_> {
     }
 
     /// Constants are wherever they are needed, and strings and handles stay on the host.
-    fn value_on(&mut self, id: TensorId, (device, lane): (Device, usize)) -> ValueId {
+    fn value_on(&mut self, id: TensorId, (device, wait_set): (Device, usize)) -> ValueId {
         let (trace, value) = (&self.out.trace, self.values[&id]);
         if trace.with(value, |entry| {
             entry.device == device || entry.fact.value.is_some() || entry.fact.dtype.is_object()
         }) {
             return value;
         }
-        *self.transfers.entry((value, device, lane)).or_insert_with(|| trace.transfer(value))
+        *self.transfers.entry((value, device, wait_set)).or_insert_with(|| trace.transfer(value))
     }
 
     /// Makes the value that is fed for `id` override the variable that it reads.
@@ -340,7 +341,7 @@ impl Lowerer<'_> {
     }
 
     fn lower_node(&mut self, id: NodeId, node: &Arc<Node>) -> Result<()> {
-        let replayed = self.survey.is_replayed(node);
+        let replayed = self.reachable.is_replayed(node);
         let place = self.enter(id, node, &[], node.op.blocks() && !replayed)?;
         if replayed {
             let outputs = self.effect(Effect::new(Action::Replay, self.assumed(id)), &[]);

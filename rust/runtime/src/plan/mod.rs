@@ -1,34 +1,34 @@
 //! From a graph and a set of feeds and fetches to an immutable plan.
 //!
-//! `survey` finds the nodes that may be needed, `lower` traces them into primitives, `calls` leaves branches
-//! and loops to plans of their own, `lanes` keeps apart what a queue could hold up, `saved` makes constants
+//! `reachable` finds the nodes that may be needed, `lower` traces them into primitives, `calls` leaves branches
+//! and loops to plans of their own, `wait_sets` keeps apart what a queue could hold up, `saved` makes constants
 //! of unchanged weights, `recognise` finds the layers that have kernels, `stages` decides what must happen on
 //! the host in between, `fuse` merges and packs the rest, and `assemble` lays the result out. A plan depends
-//! on dtypes, ranks and its guesses; `segment` binds it to sizes.
+//! on dtypes, ranks and its guards; `segment` binds it to sizes.
 
 mod assemble;
+mod cache;
 mod calls;
 mod fuse;
-mod lanes;
 mod lower;
 mod memo;
+mod reachable;
 mod recognise;
 mod saved;
 mod segment;
-mod signature;
 mod stages;
-mod survey;
+mod wait_sets;
 
 use std::sync::Arc;
 
+pub(crate) use cache::PlanCache;
 use hilt_core::{Device, Error, Fact, Prim, Shape, Tensor};
 use hilt_graph::trace::{Outline, ValueId};
 use hilt_graph::{Branch, Effect, Function, Graph, NodeId, Target, TensorId};
-pub(crate) use lanes::Lane;
 pub(crate) use memo::Memo;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use segment::{Binding, Segment};
-pub(crate) use signature::Signature;
+pub(crate) use wait_sets::WaitSet;
 
 use crate::resource::Unchanged;
 
@@ -131,15 +131,15 @@ pub(crate) struct Call {
 
 #[allow(clippy::large_enum_variant, reason = "each is behind the pointer of its call")]
 pub(crate) enum Callee {
-    Node(Signature),
+    Node(PlanCache),
     /// Indexed by a predicate, which is the first operand.
-    Choice([Signature; 2]),
+    Choice([PlanCache; 2]),
     /// See [`hilt_graph::Loop`]. Constant operands are left out.
     Loop {
-        condition: Option<Signature>,
-        body: Signature,
+        condition: Option<PlanCache>,
+        body: PlanCache,
         /// The body of a loop whose history is kept.
-        recorded: Signature,
+        recorded: PlanCache,
         is_stateful: bool,
     },
 }
@@ -183,7 +183,7 @@ pub(crate) struct Stage {
     pub inputs: Vec<Source>,
     /// Its results go to these.
     pub outputs: std::ops::Range<usize>,
-    pub lane: Arc<Lane>,
+    pub wait_set: Arc<WaitSet>,
     /// The registers that nothing reads afterwards.
     pub frees: Vec<usize>,
 }
@@ -208,13 +208,13 @@ pub(crate) struct Plan {
     /// The variables that it has as constants.
     folded: Vec<Unchanged>,
     ranks: Shape,
-    guesses_hold: Memo<bool>,
+    guards_hold: Memo<bool>,
 }
 
 impl Plan {
-    /// The feeds on whose values its guesses rest.
+    /// The feeds on whose values its guards rest.
     pub fn deciding_feeds(&self) -> &[usize] {
-        &self.guesses_hold.by_value
+        &self.guards_hold.by_value
     }
 
     #[inline]
@@ -228,12 +228,10 @@ impl Plan {
         if !feeds.iter().map(|feed| feed.shape().len()).eq(self.ranks.iter().copied()) || !self.is_current() {
             return false;
         }
-        if !self.outline.has_guesses() {
+        if !self.outline.has_guards() {
             return true;
         }
-        let Some(key) = self.guesses_hold.key(feeds.iter()) else { return false };
-        self.guesses_hold
-            .get(&key)
-            .unwrap_or_else(|| self.guesses_hold.insert(key, self.outline.holds(feeds)))
+        let Some(key) = self.guards_hold.key(feeds.iter()) else { return false };
+        self.guards_hold.get(&key).unwrap_or_else(|| self.guards_hold.insert(key, self.outline.holds(feeds)))
     }
 }

@@ -5,14 +5,14 @@
 
 use std::sync::Arc;
 
-use hilt_core::prim::{Elementwise, Fused, Program, Reduction};
+use hilt_core::prim::{Composite, Elementwise, Program, Reduction};
 use hilt_core::{DType, Prim};
 use hilt_graph::trace::{Def, Entry, ValueId};
 
 /// The most elementwise steps before or after the softmax of an attention.
 const MAX_STEPS: usize = 12;
 
-type Found = Option<(Fused, Vec<ValueId>)>;
+type Found = Option<(Composite, Vec<ValueId>)>;
 
 struct Patterns<'a> {
     entries: &'a [Entry],
@@ -39,8 +39,8 @@ pub(super) fn recognise(entries: &mut [Entry], live: &[bool], roots: &[bool]) {
             [Patterns::softmax, Patterns::normalize, Patterns::affine, Patterns::rotary, Patterns::attention];
         if let Some((fused, operands)) = all.iter().find_map(|pattern| pattern(&patterns, id)) {
             // The maximum and the difference were two reads of what the softmax now reads once.
-            readers[operands[0]] -= usize::from(fused == Fused::Softmax);
-            (entries[id].def, entries[id].operands) = (Def::Prim(Prim::Fused(fused)), operands.into());
+            readers[operands[0]] -= usize::from(fused == Composite::Softmax);
+            (entries[id].def, entries[id].operands) = (Def::Prim(Prim::Composite(fused)), operands.into());
         }
     }
 }
@@ -106,7 +106,8 @@ impl Patterns<'_> {
         let [x, largest] = self.of(Elementwise::Sub, shifted)?;
         let fits = self.reduced(Reduction::Sum, self.kept(total)?)? == powers
             && self.reduced(Reduction::Max, self.kept(largest)?)? == x;
-        (fits && [self.readers[powers], self.readers[shifted]] == [2, 1]).then(|| (Fused::Softmax, vec![x]))
+        (fits && [self.readers[powers], self.readers[shifted]] == [2, 1])
+            .then(|| (Composite::Softmax, vec![x]))
     }
 
     fn normalize(&self, id: ValueId) -> Found {
@@ -125,7 +126,7 @@ impl Patterns<'_> {
         let uncentred = self
             .of(Elementwise::Sub, x)
             .filter(|&[own, mean]| self.mean(mean) == Some(own) && self.readers[x] == 3);
-        let fused = Fused::Normalize { centred: uncentred.is_some(), epsilon: epsilon.to_bits() };
+        let fused = Composite::Normalize { centred: uncentred.is_some(), epsilon: epsilon.to_bits() };
         Some((fused, vec![uncentred.map_or(x, |[own, _]| own)]))
     }
 
@@ -133,7 +134,7 @@ impl Patterns<'_> {
     fn affine(&self, id: ValueId) -> Found {
         let with = |op, count: usize| {
             self.either(op, id).find_map(|[x, vector]| {
-                let (Prim::Fused(fused @ Fused::Normalize { .. }), operands) = self.prim(x)? else {
+                let (Prim::Composite(fused @ Composite::Normalize { .. }), operands) = self.prim(x)? else {
                     return None;
                 };
                 let fits = self.entries[vector].fact.dims.as_deref()? == [self.width(x)?];
@@ -154,7 +155,7 @@ impl Patterns<'_> {
                 let width = Some(self.width(turned)?);
                 let fits = [x, cos, sin].iter().all(|&own| self.width(own) == width);
                 let private = [straight, crossed, turned].iter().all(|&own| self.readers[own] == 1);
-                (fits && private).then(|| (Fused::Rotary, vec![x, cos, sin, a, b]))
+                (fits && private).then(|| (Composite::Rotary, vec![x, cos, sin, a, b]))
             })
         })
     }
@@ -203,7 +204,7 @@ impl Patterns<'_> {
 
     fn attention(&self, id: ValueId) -> Found {
         let (Prim::MatMul(_), &[weights, values]) = self.prim(id)? else { return None };
-        let after = self.chain(weights, |prim| *prim == Prim::Fused(Fused::Softmax))?;
+        let after = self.chain(weights, |prim| *prim == Prim::Composite(Composite::Softmax))?;
         let before = self.chain(self.prim(after.source)?.1[0], |prim| matches!(prim, Prim::MatMul(_)))?;
         let &[queries, keys] = self.prim(before.source)?.1 else { return None };
         // Constant weights are better packed, and a row must not be stretched once it sums to 1.
@@ -225,7 +226,7 @@ impl Patterns<'_> {
         let programs = [self.program(&before), self.program(&after)];
         let (keys, factor) = scaled.map_or((keys, None), |[keys, factor]| (keys, Some(factor)));
         Some((
-            Fused::Attention(programs),
+            Composite::Attention(programs),
             [queries, keys, values]
                 .into_iter()
                 .chain(before.others)

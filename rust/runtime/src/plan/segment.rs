@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use fixedbitset::FixedBitSet;
 use hilt_core::schedule::{Operand, Scheduler};
-use hilt_core::{Device, Executable, LaunchError, Prim, Result, Tensor, Tensors, Watch, error};
+use hilt_core::{Cancel, Device, Executable, LaunchError, Prim, Result, Tensor, Tensors, error};
 use hilt_graph::NodeId;
 use hilt_graph::trace::{Def, Entry, ValueId, is_small};
 use rustc_hash::FxHashMap;
@@ -46,7 +46,7 @@ impl Segment {
         entries: &[Entry],
         ids: &[ValueId],
         outputs: &[ValueId],
-        watch: &Watch,
+        cancel: &Cancel,
     ) -> Result<(Segment, Vec<ValueId>)> {
         let (mut slots, mut inputs, mut slot_of) = (Vec::new(), Vec::new(), FxHashMap::default());
         for &id in ids {
@@ -91,7 +91,7 @@ impl Segment {
                 && device.is_gpu()
                 && value.layout().span().len() > Tensor::SMALL
             {
-                watch.check()?;
+                cancel.check()?;
                 *value = devices.backend(device)?.constant(value, &devices.traffic.to_device)?;
             }
         }
@@ -131,11 +131,11 @@ impl Segment {
         &self,
         devices: &Devices,
         inputs: &[&Tensor],
-        watch: &Watch,
+        cancel: &Cancel,
     ) -> Result<Arc<Binding>, LaunchError> {
         // A borrowed input may change meanwhile, so the binding and its key are both made from one copy.
         let fix = |(index, &input): (usize, &&Tensor)| match self.bindings.by_value.contains(&index) {
-            true if input.gpu().is_some() => devices.inspect(input, watch),
+            true if input.gpu().is_some() => devices.to_host(input, cancel),
             true => input.copy(),
             false => Ok(input.clone()),
         };
@@ -171,7 +171,7 @@ impl Segment {
                         Ok(values[number].clone())
                     } else if is_known {
                         let known: Tensors = operands.iter().filter_map(|operand| operand.value()).collect();
-                        devices.cpu.evaluate(prim, &known, watch).map(Operand::constant)
+                        devices.cpu.evaluate(prim, &known, cancel).map(Operand::constant)
                     } else {
                         scheduler.enter(node.0 as usize);
                         scheduler.apply(prim, &operands, *id)

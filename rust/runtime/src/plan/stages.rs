@@ -11,7 +11,7 @@ use hilt_graph::trace::{Def, Entry, ValueId, is_small};
 pub(super) struct Placement {
     pub level: usize,
     pub device: Device,
-    pub lane: usize,
+    pub wait_set: usize,
 }
 
 impl Placement {
@@ -49,7 +49,7 @@ pub(super) fn place(entries: &[Entry], forced: &[ValueId]) -> Vec<Placement> {
     for (id, entry) in entries.iter().enumerate() {
         let ready = entry.operands.iter().map(|&operand| placements[operand].level).max().unwrap_or(0);
         let objects = entry.operands.iter().chain([&id]).any(|&id| entries[id].fact.dtype.is_object());
-        let at = |level| Placement { level, device: entry.device, lane: entry.lane };
+        let at = |level| Placement { level, device: entry.device, wait_set: entry.wait_set };
         let level = match &entry.def {
             Def::Prim(prim) if !objects && !matches!(prim, Prim::NonZero) => {
                 let mut level = ready | 1;

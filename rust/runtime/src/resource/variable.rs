@@ -148,12 +148,12 @@ impl Ref<Variable> {
         saved
             .resident
             .clone()
-            .map_or_else(|| devices.settle((saved.fetch)()?.into_owned()?, self.device()), Ok)
+            .map_or_else(|| devices.to_device((saved.fetch)()?.into_owned()?, self.device()), Ok)
     }
 
     /// Brings a saved value to its device. If it is `overridden`, plans no longer take it as a constant.
     #[inline]
-    pub fn settle(&self, devices: &Devices, overridden: bool) -> Result<()> {
+    pub fn to_device(&self, devices: &Devices, overridden: bool) -> Result<()> {
         let contents = &mut lock(&self.slot).contents;
         if let Contents::Saved(saved) = contents {
             let value = self.resident(devices, saved)?;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use hilt_core::{DType, Device, Element, Object, Result, Shape, Tensor, Watch, ensure, error};
+use hilt_core::{Cancel, DType, Device, Element, Object, Result, Shape, Tensor, ensure, error};
 use hilt_handle::{DTypeAndShape, HandleName, ResourceHandle};
 
 use super::State;
@@ -97,8 +97,8 @@ impl TensorHandle {
     }
 
     /// The tensor, on the host.
-    pub fn download(&self, watch: &Watch) -> Result<Tensor> {
-        self.0.state.devices.download(self.tensor()?, watch)
+    pub fn download(&self, cancel: &Cancel) -> Result<Tensor> {
+        self.0.state.devices.download(self.tensor()?, cancel)
     }
 
     /// A new handle to the same value on `device`.
@@ -180,7 +180,7 @@ impl State {
         op: Arc<str>,
         device: Device,
     ) -> Result<TensorHandle> {
-        let tensor = self.devices.settle(tensor, device)?.into_owned()?;
+        let tensor = self.devices.to_device(tensor, device)?.into_owned()?;
         let handle = self.issue(&tensor, op, device, false)?;
         self.commit(&handle, tensor).and(Ok(handle))
     }

@@ -30,7 +30,7 @@ impl<'a> RunStore<'a> {
     }
 
     pub fn store(&self, tensor: Tensor, op: Arc<str>, device: Device) -> Result<TensorHandle> {
-        let tensor = self.state.devices.settle(tensor, device)?.into_owned()?;
+        let tensor = self.state.devices.to_device(tensor, device)?.into_owned()?;
         Ok(self.add((self.state.issue(&tensor, op, device, false)?, tensor)))
     }
 

@@ -5,7 +5,7 @@ mod growth;
 use std::sync::Arc;
 
 use growth::{growing_axis, moved};
-use hilt_core::{Result, Shape, Tensor, Tensors, Watch, ensure, error};
+use hilt_core::{Cancel, Result, Shape, Tensor, Tensors, ensure, error};
 use hilt_graph::TensorId;
 use smallvec::SmallVec;
 
@@ -67,7 +67,7 @@ impl Stream {
             );
         }
         let given: Vec<TensorId> = initial.iter().map(|(id, _)| *id).collect();
-        let inputs = session.feeder(&given)?.signature.request.feeds.clone();
+        let inputs = session.feeder(&given)?.plans.request.feeds.clone();
         let hold = |((_, feed), input): ((TensorId, Feed), &Input)| session.hold_feed(input, feed);
         let mut initial = initial.into_iter().zip(&inputs).map(hold).collect::<Result<Vec<_>>>()?;
         let (mut fetches, mut axes) = (fetches.to_vec(), Vec::new());
@@ -126,11 +126,11 @@ impl Stream {
         &mut self,
         callable: &Callable,
         feeds: impl Iterator<Item = Feed>,
-        watch: &Watch,
+        cancel: &Cancel,
     ) -> Result<Results> {
         let context = &self.session().context;
         let results =
-            Executor::with(context, watch, |executor| self.run_steps(executor, callable, feeds, watch))?;
+            Executor::with(context, cancel, |executor| self.run_steps(executor, callable, feeds, cancel))?;
         self.advance(results)
     }
 
@@ -139,9 +139,9 @@ impl Stream {
         executor: &Executor,
         callable: &Callable,
         feeds: impl Iterator<Item = Feed>,
-        watch: &Watch,
+        cancel: &Cancel,
     ) -> Result<Results> {
-        let (shared, request) = (&*self.shared, &callable.signature.request);
+        let (shared, request) = (&*self.shared, &callable.plans.request);
         let (context, graph) = (&*shared.session.context, shared.session.graph());
         let mut sequences = Tensors::new();
         for (feed, input) in feeds.zip(&request.feeds) {
@@ -173,9 +173,9 @@ impl Stream {
         self.held().try_for_each(|handle| handle.tensor().map(|tensor| current.push(tensor)))?;
         let mut columns = vec![Vec::new(); request.fetches.len() - shared.states];
         for step in 0..steps {
-            watch.check()?;
+            cancel.check()?;
             current.iter_mut().zip(&sequences).for_each(|(feed, sequence)| *feed = sequence.row(step));
-            let mut results = executor.run(&callable.signature, &current)?;
+            let mut results = executor.run(&callable.plans, &current)?;
             for (index, next) in results.drain(columns.len()..).enumerate() {
                 shared.check_state(index, &moved(next.clone(), 0, shared.axes[index]))?;
                 current[sequences.len() + index] = next;
@@ -185,8 +185,10 @@ impl Stream {
         // One step's result may be a constant on the host, and another's computed on a GPU.
         for column in &mut columns {
             if let Some(gpu) = column.iter().find_map(Tensor::gpu) {
-                *column =
-                    column.drain(..).map(|row| context.devices().settle(row, gpu)).collect::<Result<_>>()?;
+                *column = column
+                    .drain(..)
+                    .map(|row| context.devices().to_device(row, gpu))
+                    .collect::<Result<_>>()?;
             }
         }
 
@@ -203,7 +205,7 @@ impl Stream {
         let mut tensors: Tensors = columns.iter().zip(&request.fetches).map(stack).collect::<Result<_>>()?;
         tensors.extend(current.drain(sequences.len()..).take(shared.states));
         executor.commit()?;
-        callable.deliver(tensors, watch)
+        callable.deliver(tensors, cancel)
     }
 
     /// Takes the next state off the end of `results`.
@@ -317,7 +319,7 @@ impl Step<'_> {
     }
 
     /// Does the work, and returns the answers to the stream's fetches.
-    pub fn finish(self, watch: &Watch) -> Result<Results> {
-        self.stream.advance(self.run.finish(watch)?)
+    pub fn finish(self, cancel: &Cancel) -> Result<Results> {
+        self.stream.advance(self.run.finish(cancel)?)
     }
 }

@@ -12,8 +12,8 @@ use hilt_core::schedule::Launch;
 use hilt_core::{Buffer, Result};
 
 use super::Finish;
-use crate::kernels::{Batch, Kernel, kernel};
-use crate::simd::Level;
+use crate::call::{Batch, Kernel, kernel};
+use crate::simd::InstructionSet;
 
 const WIDTH: usize = 32;
 const HEIGHT: usize = 12;
@@ -43,8 +43,8 @@ unsafe fn portable(a: *const u8, b: *const i8, quads: usize, sums: &mut [[i32; W
 }
 
 /// The tile for any panel, and the one for a [small](is_small) one.
-fn tiles(level: Level) -> [Tile; 2] {
-    match level.registers().0 {
+fn tiles(isa: InstructionSet) -> [Tile; 2] {
+    match isa.registers().0 {
         #[cfg(target_arch = "x86_64")]
         16 if is_x86_feature_detected!("avx512vnni") => [x86::vnni; 2],
         #[cfg(target_arch = "x86_64")]
@@ -98,14 +98,14 @@ pub(super) unsafe fn pack(
 
 /// `count` products of `m` by `k` and `k` by `n`.
 pub(crate) fn multiply_bytes(
-    level: Level,
+    isa: InstructionSet,
     launch: &Launch,
     packed: bool,
     [count, m, k, n]: [usize; 4],
     a: Batch,
     b: Batch,
 ) -> Result<Kernel> {
-    let (tiles, finish, depth) = (tiles(level), Finish::new(level, None, launch)?, k.next_multiple_of(4));
+    let (tiles, finish, depth) = (tiles(isa), Finish::new(isa, None, launch)?, k.next_multiple_of(4));
     let width = (BLOCK / depth.max(1)).clamp(WIDTH, 512) / WIDTH * WIDTH;
     let width = n.div_ceil(n.div_ceil(width)).next_multiple_of(WIDTH);
     // Weights that are packed here are worth more rows.

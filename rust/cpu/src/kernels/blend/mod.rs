@@ -11,9 +11,9 @@ use hilt_core::{Layout, Result, Shape};
 use rten_simd::Isa;
 use taps::{Factor, Listing, Source, Tap};
 
-use super::{Kernel, kernel};
+use crate::call::{Kernel, kernel};
 use crate::number::Number;
-use crate::simd::{Level, SimdFn, one_turn_at_a_time};
+use crate::simd::{InstructionSet, SimdFn, one_turn_at_a_time};
 
 /// The taps that a block lists, and the results that it has in one plane, unless a single point has more.
 const BLOCK_TAPS: usize = 4 << 10;
@@ -106,7 +106,7 @@ impl<const MAX: bool> SimdFn for Blend<MAX> {
     }
 }
 
-pub(super) fn prepare(level: Level, launch: &Launch, axis: usize, kind: Reduction) -> Result<Kernel> {
+pub(super) fn prepare(isa: InstructionSet, launch: &Launch, axis: usize, kind: Reduction) -> Result<Kernel> {
     let (x, output) = (&launch.inputs[0].layout, &launch.output.layout);
     let point_axes = axis..axis + launch.inputs[1].layout.rank() - 1;
     let points = output.select(point_axes.clone());
@@ -140,7 +140,7 @@ pub(super) fn prepare(level: Level, launch: &Launch, axis: usize, kind: Reductio
     let (blocks, group) = (len.div_ceil(block), (PLANES / width).clamp(1, from.len()));
     let cost = (block * (group * width / 4 + 8)).saturating_mul(taps);
     let run =
-        if kind == Reduction::Sum { level.compile::<Blend<false>>() } else { level.compile::<Blend<true>>() };
+        if kind == Reduction::Sum { isa.compile::<Blend<false>>() } else { isa.compile::<Blend<true>>() };
     kernel(move |call| {
         call.split(from.len().div_ceil(group) * blocks, cost, |range| {
             let (mut listing, mut listed, mut planes) = (Listing::default(), None, Vec::new());

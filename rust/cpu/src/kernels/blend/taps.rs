@@ -5,7 +5,7 @@ use std::ops::Range;
 use hilt_core::prim::Reduction;
 use hilt_core::{Layout, Result, ensure};
 
-use crate::kernels::Call;
+use crate::call::Call;
 use crate::strided;
 
 /// Up to this many taps of a point are all worked out, without branches, before those that count are picked.

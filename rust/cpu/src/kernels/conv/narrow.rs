@@ -9,9 +9,9 @@ use rten_simd::ops::{BitOps, NumOps};
 use smallvec::SmallVec;
 
 use super::Geometry;
+use crate::call::{Kernel, kernel};
 use crate::gemm::{Finish, Weights};
-use crate::kernels::{Kernel, kernel};
-use crate::simd::{Compiled, Level, SimdFn};
+use crate::simd::{Compiled, InstructionSet, SimdFn};
 
 /// The steps that it takes to add up the lanes of one sum.
 const TOTAL_COST: usize = 8;
@@ -89,8 +89,8 @@ impl<const ROWS: usize, const FILTERS: usize> SimdFn for Dots<ROWS, FILTERS> {
 }
 
 /// Whether this takes fewer steps than a tile, which takes one for each weight of a filter.
-pub(super) fn suits(level: Level, geometry: &Geometry, weights: &Weights, rows: usize) -> bool {
-    let (lanes, depth) = (level.registers().0, weights.rows.len());
+pub(super) fn suits(isa: InstructionSet, geometry: &Geometry, weights: &Weights, rows: usize) -> bool {
+    let (lanes, depth) = (isa.registers().0, weights.rows.len());
     let line = geometry.axes[0].taps * geometry.channels;
     let steps = depth / line.max(1) * line.div_ceil(lanes) + TOTAL_COST;
     let is_narrow = weights.groups == 1 && weights.columns <= lanes / 2 && geometry.run_stride == Some(1);
@@ -98,7 +98,7 @@ pub(super) fn suits(level: Level, geometry: &Geometry, weights: &Weights, rows: 
 }
 
 pub(super) fn prepare(
-    level: Level,
+    isa: InstructionSet,
     launch: &Launch,
     product: &Product,
     geometry: Geometry,
@@ -106,20 +106,20 @@ pub(super) fn prepare(
     rows: usize,
 ) -> Result<Kernel> {
     fn tiles<const ROWS: usize, const FILTERS: usize>(
-        level: Level,
+        isa: InstructionSet,
     ) -> (usize, usize, [Compiled<Dots<1, 1>>; 2]) {
-        (ROWS, FILTERS, [level.compile::<Dots<1, FILTERS>>(), level.compile::<Dots<ROWS, FILTERS>>()])
+        (ROWS, FILTERS, [isa.compile::<Dots<1, FILTERS>>(), isa.compile::<Dots<ROWS, FILTERS>>()])
     }
     let (height, padded, [single, several]) = match weights.columns {
-        1 => tiles::<6, 1>(level),
-        2 => tiles::<4, 2>(level),
-        3 | 4 => tiles::<3, 4>(level),
-        _ => tiles::<3, 8>(level),
+        1 => tiles::<6, 1>(isa),
+        2 => tiles::<4, 2>(isa),
+        3 | 4 => tiles::<3, 4>(isa),
+        _ => tiles::<3, 8>(isa),
     };
     let (filters, depth, own) = (weights.columns, weights.rows.len(), launch.own_inputs().len());
-    let (finish, is_packed) = (Finish::new(level, product.epilogue.as_deref(), launch)?, product.packed);
+    let (finish, is_packed) = (Finish::new(isa, product.epilogue.as_deref(), launch)?, product.packed);
     let (width, line) = (geometry.axes[0].outputs, geometry.axes[0].taps * geometry.channels);
-    let (pieces, panel) = (width.div_ceil(PIECE), 2 * level.registers().0);
+    let (pieces, panel) = (width.div_ceil(PIECE), 2 * isa.registers().0);
     kernel(move |call| {
         let dense = call.scratch(padded * depth * size_of::<f32>())?;
         // SAFETY: packed weights are one panel, and the scratch has room for each filter.

@@ -1,6 +1,6 @@
 //! Sequences and optionals. Both are [`List`]s; an optional has one item or none.
 
-use hilt_core::{DType, Fact, List, Prim, Result, Tensor, UNKNOWN, Watch, ensure, error};
+use hilt_core::{Cancel, DType, Fact, List, Prim, Result, Tensor, UNKNOWN, ensure, error};
 use hilt_graph::effect::Hosted;
 use hilt_graph::library::axis;
 use hilt_graph::{Rule, Val};
@@ -129,15 +129,15 @@ fn split(call: &Hosted, along: i64, keeps_axis: bool) -> Result<List> {
 }
 
 fn join(call: &Hosted, along: i64, new_axis: bool) -> Result<Tensor> {
-    let (cpu, watch) = (hilt_cpu::Cpu::plain(), Watch::default());
+    let (cpu, cancel) = (hilt_cpu::Cpu::plain(), Cancel::default());
     let mut items =
         List::of(&call.operands[0])?.to_vec().iter().map(call.read).collect::<Result<Vec<_>>>()?;
     let first = items.first().ok_or_else(|| error!(InvalidArgument, "the sequence is empty"))?;
     let axis = axis(along, first.shape().len() + usize::from(new_axis))?;
     for item in items.iter_mut().filter(|_| new_axis) {
-        *item = cpu.evaluate(&Prim::Unsqueeze([axis][..].into()), std::slice::from_ref(item), &watch)?;
+        *item = cpu.evaluate(&Prim::Unsqueeze([axis][..].into()), std::slice::from_ref(item), &cancel)?;
     }
-    cpu.evaluate(&Prim::Concat { axis }, &items, call.watch)
+    cpu.evaluate(&Prim::Concat { axis }, &items, call.cancel)
 }
 
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {

@@ -18,7 +18,7 @@ fn suppress(call: &Hosted) -> Result<Tensors> {
         order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         let mut kept: Vec<usize> = Vec::new();
         for index in order {
-            call.watch.check()?;
+            call.cancel.check()?;
             if kept.len() as f32 >= limits[0] {
                 break;
             } else if kept.iter().all(|&other| overlap(corners(index), corners(other)) <= limits[1]) {
@@ -53,7 +53,7 @@ fn determinants(call: &Hosted) -> Result<Tensors> {
     let mut results = vec![1.0; count];
     for (matrix, result) in all.chunks_mut((n * n).max(1)).zip(&mut results) {
         for step in 0..n {
-            call.watch.check()?;
+            call.cancel.check()?;
             let size = |row: &usize| matrix[row * n + step].abs();
             let best = (step..n).max_by(|a, b| size(a).total_cmp(&size(b))).unwrap_or(step);
             (step..n).for_each(|column| matrix.swap(step * n + column, best * n + column));

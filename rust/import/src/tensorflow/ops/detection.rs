@@ -28,7 +28,7 @@ fn suppress(call: &Hosted) -> Result<Tensors> {
     let mut queue: BinaryHeap<_> = candidates.map(|index| (rank(scores[index]), Reverse(index), 0)).collect();
     let mut chosen: Vec<usize> = Vec::new();
     while let Some((_, Reverse(index), seen)) = queue.pop().filter(|_| (chosen.len() as f32) < most) {
-        call.watch.check()?;
+        call.cancel.check()?;
         let (before, corners) = (scores[index], |index: usize| &boxes[4 * index..][..4]);
         let mut overlaps = chosen[seen..].iter().rev().map(|&other| overlap(corners(index), corners(other)));
         if sigma > 0.0 {

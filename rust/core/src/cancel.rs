@@ -9,10 +9,10 @@ use crate::{Result, ensure};
 /// How often the caller's own check runs. Python's takes the GIL, so it must be rare.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The reasons for which one run may have to stop. Long work calls [`Watch::check`] between its pieces, on
+/// The reasons for which one run may have to stop. Long work calls [`Cancel::check`] between its pieces, on
 /// the thread that started the run.
 #[derive(Default)]
-pub struct Watch<'a> {
+pub struct Cancel<'a> {
     closed: Option<&'a AtomicBool>,
     deadline: Option<Instant>,
     poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
@@ -21,7 +21,7 @@ pub struct Watch<'a> {
     lap: Option<&'a dyn Fn(usize, usize)>,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> Cancel<'a> {
     /// The cost after which a run looks whether it must stop: about a millisecond.
     pub const CHECK_EVERY: usize = 1 << 22;
 
@@ -32,17 +32,17 @@ impl<'a> Watch<'a> {
         poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
     ) -> Self {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Watch { closed: Some(closed), deadline, poll, ..Watch::default() }
+        Cancel { closed: Some(closed), deadline, poll, ..Cancel::default() }
     }
 
-    /// Makes [`Watch::wait`] park the thread through `park`, for a caller that must give up a lock meanwhile.
+    /// Makes [`Cancel::wait`] park the thread through `park`, for a caller that must give up a lock meanwhile.
     pub fn parking(self, park: &'a dyn Fn(Duration)) -> Self {
-        Watch { park: Some(park), ..self }
+        Cancel { park: Some(park), ..self }
     }
 
-    /// This watch, with a [`Watch::lap`].
-    pub fn timing<'b>(&'b self, lap: &'b dyn Fn(usize, usize)) -> Watch<'b> {
-        Watch { lap: Some(lap), next_poll: self.next_poll.clone(), ..*self }
+    /// The same, with a [`Cancel::lap`].
+    pub fn timing<'b>(&'b self, lap: &'b dyn Fn(usize, usize)) -> Cancel<'b> {
+        Cancel { lap: Some(lap), next_poll: self.next_poll.clone(), ..*self }
     }
 
     /// What a back end must call as each kernel ends, with its tag and the bytes that it has written.

@@ -1,4 +1,4 @@
-//! The plans of one request: one for each set of ranks and guesses that it has met.
+//! The plans of one request: one for each set of ranks and guards that it has met.
 
 use std::borrow::Cow;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -6,20 +6,20 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hilt_core::{Result, Tensor, Watch, process};
+use hilt_core::{Cancel, Result, Tensor, process};
 
 use super::{Plan, Region, Request, assemble, lower};
 use crate::{Context, lock};
 
 const CAPACITY: usize = 16;
-/// After this many plans that rest on guesses, the values evidently vary, and the next decides at run time.
-const MAX_GUESSING_PLANS: usize = 8;
+/// After this many plans that rest on guards, the values evidently vary, and the next decides at run time.
+const MAX_GUARDED_PLANS: usize = 8;
 
-pub(crate) struct Signature {
+pub(crate) struct PlanCache {
     pub request: Request,
     /// The most recently used first.
     plans: Mutex<Vec<Arc<Plan>>>,
-    guessing_plans: AtomicUsize,
+    guarded_plans: AtomicUsize,
     /// Held while planning, so that threads that start together do not each pack the weights.
     /// It holds the process's generation plus one, so a forked child does not wait for its parent's thread.
     planning: AtomicU64,
@@ -33,9 +33,9 @@ impl Drop for Planning<'_> {
     }
 }
 
-impl Signature {
-    pub fn new(request: Request) -> Signature {
-        Signature { request, plans: Mutex::default(), guessing_plans: 0.into(), planning: 0.into() }
+impl PlanCache {
+    pub fn new(request: Request) -> PlanCache {
+        PlanCache { request, plans: Mutex::default(), guarded_plans: 0.into(), planning: 0.into() }
     }
 
     #[inline]
@@ -48,41 +48,46 @@ impl Signature {
         Some(plans[0].clone())
     }
 
-    /// As [`Signature::cached`], once the feeds that plans rest on have been read from their GPUs.
-    fn find(&self, context: &Context, feeds: &mut Cow<[Tensor]>, watch: &Watch) -> Result<Option<Arc<Plan>>> {
+    /// As [`PlanCache::cached`], once the feeds that plans rest on have been read from their GPUs.
+    fn find(
+        &self,
+        context: &Context,
+        feeds: &mut Cow<[Tensor]>,
+        cancel: &Cancel,
+    ) -> Result<Option<Arc<Plan>>> {
         if context.has_gpu() {
             let deciding: Vec<usize> =
-                lock(&self.plans).iter().flat_map(|plan| plan.guesses_hold.by_value.clone()).collect();
+                lock(&self.plans).iter().flat_map(|plan| plan.guards_hold.by_value.clone()).collect();
             for index in deciding {
                 if feeds[index].may_decide() && !feeds[index].is_readable() {
-                    feeds.to_mut()[index] = context.devices().inspect(&feeds[index], watch)?;
+                    feeds.to_mut()[index] = context.devices().to_host(&feeds[index], cancel)?;
                 }
             }
         }
         Ok(self.cached(feeds))
     }
 
-    pub fn plan(&self, context: &Context, feeds: &[Tensor], watch: &Watch) -> Result<Arc<Plan>> {
+    pub fn plan(&self, context: &Context, feeds: &[Tensor], cancel: &Cancel) -> Result<Arc<Plan>> {
         let mut feeds = Cow::Borrowed(feeds);
         let _planning = loop {
-            if let Some(plan) = self.find(context, &mut feeds, watch)? {
+            if let Some(plan) = self.find(context, &mut feeds, cancel)? {
                 return Ok(plan);
             }
             let ours = process::generation() + 1;
             if self.planning.swap(ours, Acquire) != ours {
                 break Planning(&self.planning);
             }
-            watch.check()?;
+            cancel.check()?;
             std::thread::sleep(Duration::from_micros(200));
         };
-        if let Some(plan) = self.find(context, &mut feeds, watch)? {
+        if let Some(plan) = self.find(context, &mut feeds, cancel)? {
             return Ok(plan);
         }
         let guess = matches!(self.request.region, Region::Node(_))
-            || self.guessing_plans.load(Relaxed) < MAX_GUESSING_PLANS;
-        let lowered = lower::lower(context, &self.request, &feeds, guess, watch)?;
-        let plan = Arc::new(assemble::assemble(context, &self.request.graph, lowered, &feeds, watch)?);
-        self.guessing_plans.fetch_add(usize::from(plan.outline.has_guesses()), Relaxed);
+            || self.guarded_plans.load(Relaxed) < MAX_GUARDED_PLANS;
+        let lowered = lower::lower(context, &self.request, &feeds, guess, cancel)?;
+        let plan = Arc::new(assemble::assemble(context, &self.request.graph, lowered, &feeds, cancel)?);
+        self.guarded_plans.fetch_add(usize::from(plan.outline.has_guards()), Relaxed);
         context.state.plans_built.fetch_add(1, Relaxed);
         let mut plans = lock(&self.plans);
         plans.retain(|plan| plan.is_current());

@@ -7,7 +7,7 @@ use super::{Program, Reduction};
 
 /// A composition, with its operands in brackets.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Fused {
+pub enum Composite {
     /// `(x)`: along the last axis.
     Softmax,
     /// `(x, scale?, bias?)`: over the root mean square of the last axis, times and plus a vector.

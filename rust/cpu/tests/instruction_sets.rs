@@ -1,11 +1,11 @@
-//! Each SIMD level against the portable one, and that against plain loops. The values are small integers, so
+//! Each instruction set against the portable one, and that against plain loops. The values are small integers, so
 //! every order of summation gives the same result and the comparisons are exact.
 
 use std::sync::Arc;
 
-use hilt_core::prim::{Conv, Elementwise, Fused, Padding, Product, Program, Reduction};
-use hilt_core::{DType, Prim, Tensor, Watch};
-use hilt_cpu::{Cpu, Level};
+use hilt_core::prim::{Composite, Conv, Elementwise, Padding, Product, Program, Reduction};
+use hilt_core::{Cancel, DType, Prim, Tensor};
+use hilt_cpu::{Cpu, InstructionSet};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -24,16 +24,19 @@ fn laid_out(shape: &[usize], seed: usize, transposed: bool) -> Tensor {
     stored.view(stored.layout().select((0..shape.len()).rev()))
 }
 
-/// The result at the portable level, once all the others agree with it, with weights packed and not.
-fn at_every_level(prim: &Prim, operands: &[Tensor]) -> Vec<f32> {
+/// The result of the portable kernels, once all the others agree with it, with weights packed and not.
+fn on_every_isa(prim: &Prim, operands: &[Tensor]) -> Vec<f32> {
     let mut results = Vec::new();
-    for level in Level::available() {
-        let cpu = Cpu::new(level, None);
+    for isa in InstructionSet::available() {
+        let cpu = Cpu::new(isa, None);
         let run = |prim: &Prim, operands: &[Tensor]| {
-            let result = cpu.evaluate(prim, operands, &Watch::default()).unwrap();
-            let floats =
-                cpu.evaluate(&Prim::elementwise(Elementwise::Cast(DType::F32)), &[result], &Watch::default());
-            (level, floats.unwrap().to_vec::<f32>().unwrap())
+            let result = cpu.evaluate(prim, operands, &Cancel::default()).unwrap();
+            let floats = cpu.evaluate(
+                &Prim::elementwise(Elementwise::Cast(DType::F32)),
+                &[result],
+                &Cancel::default(),
+            );
+            (isa, floats.unwrap().to_vec::<f32>().unwrap())
         };
         results.push(run(prim, operands));
         if let Some(weights) = prim.product().and_then(|_| cpu.pack(prim, &operands[1]).unwrap()) {
@@ -43,8 +46,8 @@ fn at_every_level(prim: &Prim, operands: &[Tensor]) -> Vec<f32> {
         }
     }
     let bits = |values: &[f32]| values.iter().map(|x| (!x.is_nan()).then(|| x.to_bits())).collect::<Vec<_>>();
-    for (level, result) in &results {
-        assert!(bits(result) == bits(&results[0].1), "{level:?} differs from the portable level in {prim:?}");
+    for (isa, result) in &results {
+        assert!(bits(result) == bits(&results[0].1), "{isa:?} differs from the portable one in {prim:?}");
     }
     results.swap_remove(0).1
 }
@@ -66,7 +69,7 @@ proptest! {
         let operands = [laid_out(&[m, k], 1, transposed[0]), laid_out(&[k, n], 2, transposed[1]), data(&[n], 3)];
         let [a, b, bias] = operands.each_ref().map(|operand| operand.to_vec::<f32>().unwrap());
         let entry = |at: usize| ((0..k).map(|inner| a[at / n * k + inner] * b[inner * n + at % n]).sum::<f32>() + bias[at % n]).abs();
-        prop_assert!(at_every_level(&Prim::MatMul(with_abs()), &operands) == (0..m * n).map(entry).collect::<Vec<_>>());
+        prop_assert!(on_every_isa(&Prim::MatMul(with_abs()), &operands) == (0..m * n).map(entry).collect::<Vec<_>>());
     }
 
     #[test]
@@ -79,7 +82,7 @@ proptest! {
         let prim = Prim::MatMul(Product { packed: false, epilogue: Some(Arc::new(tripled)) });
         let sum = |at: usize| (0..k).map(|inner| a[at / n * k + inner] * b[inner * n + at % n]).sum::<f32>();
         let expected: Vec<f32> = (0..m * n).map(|at| (sum(at) + bias[at % n]) * 3.0).collect();
-        prop_assert!(at_every_level(&prim, &operands) == expected);
+        prop_assert!(on_every_isa(&prim, &operands) == expected);
     }
 
     #[test]
@@ -102,7 +105,7 @@ proptest! {
             };
             ((0..inputs * taps).filter_map(term).sum::<f32>() + bias[channel]).abs()
         };
-        let result = at_every_level(&Prim::Conv(Arc::new(conv), with_abs()), &operands);
+        let result = on_every_isa(&Prim::Conv(Arc::new(conv), with_abs()), &operands);
         prop_assert!(result == (0..channels * width).map(entry).collect::<Vec<_>>());
     }
 
@@ -127,7 +130,7 @@ proptest! {
             };
             ((0..channels * high * wide).filter_map(term).sum::<f32>() + bias[filter]).abs()
         };
-        let result = at_every_level(&Prim::Conv(Arc::new(conv), with_abs()), &operands);
+        let result = on_every_isa(&Prim::Conv(Arc::new(conv), with_abs()), &operands);
         prop_assert!(result == (0..2 * rows * columns * filters).map(entry).collect::<Vec<_>>());
     }
 
@@ -136,7 +139,7 @@ proptest! {
         let parts = [data(&[rows, 1], 1), data(&[rows, wide], 2), laid_out(&[rows, 1], 3, transposed)];
         let values = parts.each_ref().map(|part| part.to_vec::<f32>().unwrap());
         let row = |row: usize| [&values[0][row..=row], &values[1][row * wide..][..wide], &values[2][row..=row]].concat();
-        let joined = at_every_level(&Prim::Concat { axis: 1 }, &parts);
+        let joined = on_every_isa(&Prim::Concat { axis: 1 }, &parts);
         prop_assert!(joined == (0..rows).flat_map(row).collect::<Vec<_>>());
     }
 
@@ -148,7 +151,7 @@ proptest! {
         for (kind, fold) in folds {
             let expected: Vec<f32> = values.chunks(columns).filter_map(|row| row.iter().copied().reduce(fold)).collect();
             let prim = Prim::Reduce { kind, axes: [1][..].into() };
-            prop_assert!(at_every_level(&prim, std::slice::from_ref(&x)) == expected);
+            prop_assert!(on_every_isa(&prim, std::slice::from_ref(&x)) == expected);
         }
     }
 }
@@ -162,7 +165,7 @@ fn exact_elementwise_steps() {
         Tensor::from_slice(&[55], &values.repeat(5)).unwrap(),
     );
     for op in [Neg, Abs, Sign, Sqrt, Floor, Ceil, Round, Cast(DType::F16), Cast(DType::BF16)] {
-        assert_eq!(at_every_level(&Prim::elementwise(op), std::slice::from_ref(&row)).len(), 55);
+        assert_eq!(on_every_isa(&Prim::elementwise(op), std::slice::from_ref(&row)).len(), 55);
     }
     for op in [Add, Sub, Mul, Div, FloorDiv, Max, Min, Equal, Less, LessEqual] {
         let mut program = Program::single(op);
@@ -170,14 +173,14 @@ fn exact_elementwise_steps() {
             program.push(Select, &[2, 0, 1]);
         }
         assert_eq!(
-            at_every_level(&Prim::Map(Arc::new(program)), &[column.clone(), row.clone()]).len(),
+            on_every_isa(&Prim::Map(Arc::new(program)), &[column.clone(), row.clone()]).len(),
             11 * 55
         );
     }
 }
 
 fn cast(x: Tensor, dtype: DType) -> Tensor {
-    Cpu::plain().evaluate(&Prim::elementwise(Elementwise::Cast(dtype)), &[x], &Watch::default()).unwrap()
+    Cpu::plain().evaluate(&Prim::elementwise(Elementwise::Cast(dtype)), &[x], &Cancel::default()).unwrap()
 }
 
 #[test]
@@ -194,7 +197,7 @@ fn products_of_bytes_do_not_saturate() {
             let [a, b] = [Tensor::from_slice(&[m, k], &a).unwrap(), Tensor::from_slice(&[k, n], &b).unwrap()];
             let (prim, wide) =
                 (Prim::MatMul(Product::default()), [&a, &b].map(|x| cast(x.clone(), DType::I32)));
-            assert_eq!(at_every_level(&prim, &[a, b]), at_every_level(&prim, &wide));
+            assert_eq!(on_every_isa(&prim, &[a, b]), on_every_isa(&prim, &wide));
         }
     }
 }
@@ -202,7 +205,7 @@ fn products_of_bytes_do_not_saturate() {
 #[test]
 fn large_packed_weights_are_streamed() {
     for (rows, depth) in [(1, 1100), (31, 1100), (31, 1024)] {
-        at_every_level(
+        on_every_isa(
             &Prim::MatMul(Product::default()),
             &[data(&[rows, depth], 1), data(&[depth, 300], 2), data(&[300], 3)],
         );
@@ -216,35 +219,35 @@ fn depthwise_convolutions_agree() {
         let conv =
             Conv { strides, dilations, padding: Padding::SameUpper, groups: channels, channels_last: false };
         let operands = [data(&[2, channels, 5, 31], 1), data(&[channels, 1, 3, 3], 2), data(&[channels], 3)];
-        at_every_level(&Prim::Conv(Arc::new(conv), Product::default()), &operands);
+        on_every_isa(&Prim::Conv(Arc::new(conv), Product::default()), &operands);
     }
 }
 
 #[test]
 fn fused_kernels_agree_to_rounding() {
-    let (attention, row) = (Fused::Attention([None, None]), |seed| data(&[3, 37], seed));
+    let (attention, row) = (Composite::Attention([None, None]), |seed| data(&[3, 37], seed));
     let blend = |x| vec![x, Tensor::from_slice(&[2, 3], &[0i64, 2, -1, 1, 2, 1]).unwrap(), data(&[2, 3], 2)];
     for (fused, operands) in [
-        (Fused::Blend { axis: 0, kind: Reduction::Sum }, blend(data(&[3, 47], 1))),
-        (Fused::Blend { axis: 1, kind: Reduction::Max }, blend(data(&[11, 3], 1))),
-        (Fused::Softmax, vec![data(&[2, 1500], 1)]),
+        (Composite::Blend { axis: 0, kind: Reduction::Sum }, blend(data(&[3, 47], 1))),
+        (Composite::Blend { axis: 1, kind: Reduction::Max }, blend(data(&[11, 3], 1))),
+        (Composite::Softmax, vec![data(&[2, 1500], 1)]),
         (
-            Fused::Normalize { centred: true, epsilon: 1e-5f32.to_bits() },
+            Composite::Normalize { centred: true, epsilon: 1e-5f32.to_bits() },
             vec![row(1), data(&[37], 2), data(&[37], 3)],
         ),
-        (Fused::Rotary, vec![row(1), row(2), row(3), data(&[3, 18], 4), data(&[3, 19], 5)]),
+        (Composite::Rotary, vec![row(1), row(2), row(3), data(&[3, 18], 4), data(&[3, 19], 5)]),
         (attention.clone(), vec![data(&[1, 19], 1), laid_out(&[19, 50], 2, true), data(&[50, 21], 3)]),
         (attention, vec![data(&[2, 13, 3], 1), data(&[3, 50], 2), data(&[50, 21], 3)]),
     ] {
-        let prim = Prim::Fused(fused);
-        let run = |level| {
-            Cpu::new(level, None)
-                .evaluate(&prim, &operands, &Watch::default())
+        let prim = Prim::Composite(fused);
+        let run = |isa| {
+            Cpu::new(isa, None)
+                .evaluate(&prim, &operands, &Cancel::default())
                 .unwrap()
                 .to_vec::<f32>()
                 .unwrap()
         };
-        let results: Vec<Vec<f32>> = Level::available().into_iter().map(run).collect();
+        let results: Vec<Vec<f32>> = InstructionSet::available().into_iter().map(run).collect();
         for result in &results {
             assert!(result.iter().zip(&results[0]).all(|(a, b)| (a - b).abs() < 1e-5), "{prim:?}");
         }

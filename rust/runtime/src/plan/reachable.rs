@@ -43,7 +43,7 @@ pub(super) struct Edge {
     pub writes: bool,
 }
 
-pub(super) struct Survey<'a> {
+pub(super) struct Reachable<'a> {
     graph: &'a Graph,
     request: &'a Request,
     /// The branches that the whole request is within.
@@ -54,7 +54,7 @@ pub(super) struct Survey<'a> {
     pub edges: FxHashMap<CondId, Edge>,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> Reachable<'a> {
     pub fn new(request: &'a Request) -> Self {
         let graph = &*request.graph;
         let taken = graph.enclosing(match request.region {
@@ -68,7 +68,7 @@ impl<'a> Survey<'a> {
             .map(|feed| feed.id)
             .chain(request.known.iter().map(|known| known.0))
             .collect();
-        let mut survey = Survey {
+        let mut reachable = Reachable {
             graph,
             request,
             taken,
@@ -79,9 +79,9 @@ impl<'a> Survey<'a> {
         };
         let mut uses: Vec<(Target, Option<Branch>)> = request.wanted().map(|target| (target, None)).collect();
         while let Some((target, user)) = uses.pop() {
-            survey.visit(target, user, &mut uses);
+            reachable.visit(target, user, &mut uses);
         }
-        survey
+        reachable
     }
 
     /// The control inputs of `node` that this plan must run. An enclosing plan has run the others.
