@@ -40,7 +40,7 @@ pub fn accepted<T>(outcome: Result<T>) -> Option<T> {
 
 /// Small values like `fact`, in which an unknown size is 2.
 fn example(fact: &Fact) -> Result<Tensor> {
-    let size = |&dim: &i64| usize::try_from(dim).unwrap_or(2);
+    let size = |dim: &hilt_core::Dim| dim.size().unwrap_or(2);
     let shape: Vec<usize> = fact.dims.as_ref().map_or(vec![2, 2], |dims| dims.iter().map(size).collect());
     if fact.dtype.is_object() {
         let blank: Element = Arc::new(Vec::<u8>::new());

@@ -18,11 +18,14 @@ use crate::function::PyFunction;
 pub(crate) type Declared = (i32, Option<Vec<i64>>);
 
 pub(crate) fn declared(fact: &Fact) -> Declared {
-    (fact.dtype.code(), fact.dims.as_ref().map(|dims| dims.to_vec()))
+    (fact.dtype.code(), fact.declared_dims())
 }
 
 pub(crate) fn facts(declared: Vec<Declared>) -> Outcome<Vec<Fact>> {
-    let fact = |(code, dims): Declared| Ok(Fact::declared(arrays::dtype_of(code)?, dims.map(Into::into))?);
+    let size = |size: i64| if size == -1 { hilt_core::UNKNOWN } else { size.into() };
+    let fact = |(code, dims): Declared| {
+        Ok(Fact::declared(arrays::dtype_of(code)?, dims.map(|dims| dims.into_iter().map(size).collect()))?)
+    };
     declared.into_iter().map(fact).collect()
 }
 

@@ -1,16 +1,9 @@
 //! What is known about a tensor before it is computed.
 
 use std::fmt;
+use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use crate::{DType, Result, Shape, Tensor, checked_len, ensure};
-
-/// A size that is known only at run time.
-pub const UNKNOWN: i64 = -1;
-
-/// The size of each axis, or [`UNKNOWN`].
-pub type Dims = SmallVec<[i64; 4]>;
+use crate::{DType, Dim, Dims, Result, Shape, Tensor, UNKNOWN, checked_len, ensure};
 
 /// A tensor's dtype, and as much of its shape and value as is known.
 #[derive(Clone, Debug)]
@@ -21,31 +14,32 @@ pub struct Fact {
     pub dims: Option<Dims>,
     /// The value, if it is a constant.
     pub value: Option<Tensor>,
-    /// For a list of sizes of which only some are known: the list, with [`Fact::HOLE`] for the others.
-    pub partial: Option<Tensor>,
+    /// For a few integers that are not all numbers, such as a shape: each, in row-major order.
+    pub elements: Option<Arc<[Dim]>>,
 }
 
 impl Fact {
-    /// Marks an unknown entry of [`Fact::partial`]. It survives casts between `int32` and `int64`.
-    pub const HOLE: i64 = i32::MIN as i64;
-
     /// A tensor whose value is unknown.
     pub fn new(dtype: DType, dims: Option<Dims>) -> Fact {
-        Fact { dtype, dims, value: None, partial: None }
+        Fact { dtype, dims, value: None, elements: None }
     }
 
     /// A type that a user or a file declares, or an error if no tensor can have it.
     pub fn declared(dtype: DType, dims: Option<Dims>) -> Result<Fact> {
         if let Some(dims) = &dims {
-            ensure!(dims.iter().all(|&dim| dim >= UNKNOWN), "{dims:?} is not a shape");
-            checked_len(&dims.iter().map(|&dim| dim.max(1) as usize).collect::<Shape>())?;
+            ensure!(
+                dims.iter().all(|dim| dim.get().is_none_or(|size| size >= 0)),
+                "{} is not a shape",
+                show(dims)
+            );
+            checked_len(&dims.iter().map(|dim| dim.size().unwrap_or(1).max(1)).collect::<Shape>())?;
         }
         Ok(Fact::new(dtype, dims))
     }
 
     /// A tensor whose value is unknown, of a fully known shape.
     pub fn shaped(dtype: DType, shape: &[usize]) -> Fact {
-        Fact::new(dtype, Some(shape.iter().map(|&size| size as i64).collect()))
+        Fact::new(dtype, Some(shape.iter().map(|&size| Dim::from(size as i64)).collect()))
     }
 
     /// A constant.
@@ -59,6 +53,26 @@ impl Fact {
         Fact::new(self.dtype, self.dims.clone())
     }
 
+    /// This fact for another plan, in which its symbols would mean something else.
+    pub fn without_symbols(&self) -> Fact {
+        let dims = self.dims.as_ref().map(|dims| dims.iter().map(|dim| dim.without_symbols()).collect());
+        Fact { value: self.value.clone(), ..Fact::new(self.dtype, dims) }
+    }
+
+    /// The sizes as users declare them, with -1 for one that is no number.
+    pub fn declared_dims(&self) -> Option<Vec<i64>> {
+        Some(self.dims.as_ref()?.iter().map(|dim| dim.to_declared()).collect())
+    }
+
+    /// What is known of each element of a few integers, if their number is known.
+    pub fn each(&self) -> Option<Vec<Dim>> {
+        Some(match (&self.value, &self.elements) {
+            (Some(value), _) => value.to_ints().ok()?.into_iter().map(Dim::from).collect(),
+            (_, Some(elements)) => elements.to_vec(),
+            _ => vec![UNKNOWN; self.count()?],
+        })
+    }
+
     /// The number of axes.
     pub fn rank(&self) -> Option<usize> {
         self.dims.as_ref().map(|dims| dims.len())
@@ -66,7 +80,7 @@ impl Fact {
 
     /// The shape, if every size is known.
     pub fn shape(&self) -> Option<Shape> {
-        self.dims.as_ref()?.iter().map(|&dim| usize::try_from(dim).ok()).collect()
+        self.dims.as_ref()?.iter().map(Dim::size).collect()
     }
 
     /// The number of elements, if every size is known.
@@ -79,7 +93,7 @@ impl Fact {
     pub fn admits(&self, shape: &[usize]) -> bool {
         self.dims.as_ref().is_none_or(|dims| {
             dims.len() == shape.len()
-                && dims.iter().zip(shape).all(|(&dim, &size)| dim == UNKNOWN || dim == size as i64)
+                && dims.iter().zip(shape).all(|(dim, &size)| dim.get().is_none_or(|dim| dim == size as i64))
         })
     }
 
@@ -111,8 +125,6 @@ impl fmt::Display for Fact {
     }
 }
 
-pub(crate) fn show(dims: &[i64]) -> String {
-    let sizes: Vec<_> =
-        dims.iter().map(|&dim| if dim == UNKNOWN { "?".into() } else { dim.to_string() }).collect();
-    format!("[{}]", sizes.join(", "))
+pub(crate) fn show(dims: &[Dim]) -> String {
+    format!("[{}]", dims.iter().map(Dim::to_string).collect::<Vec<_>>().join(", "))
 }

@@ -10,7 +10,7 @@ use crate::{Result, ensure, error};
 pub const MAX_RANK: usize = 32;
 
 /// Far beyond any memory, and small enough that sizes in bytes and sums of sizes cannot overflow.
-const MAX_LEN: usize = isize::MAX as usize >> 15;
+pub(crate) const MAX_LEN: usize = isize::MAX as usize >> 15;
 
 /// The size of each axis.
 pub type Shape = SmallVec<[usize; 4]>;

@@ -1,11 +1,12 @@
 //! A graph that only grows, shared between threads and sessions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use hilt_core::{DType, Device, Error, Fact, Result, ensure, error};
 
 use crate::names::Names;
+use crate::trace::AxisNames;
 use crate::{Branch, Cond, CondId, Node, NodeId, Op, Output, Target, TensorId};
 
 /// Planning and running recurse once for each level of branches.
@@ -62,6 +63,7 @@ struct Contents {
     conds: Vec<Cond>,
     names: Names,
     any_rank: BTreeSet<TensorId>,
+    axis_names: BTreeMap<TensorId, AxisNames>,
 }
 
 /// Named nodes, each after its inputs. An id from another graph is a programming error, and may panic.
@@ -138,6 +140,16 @@ impl Graph {
             }
             _ => Err(error!(InvalidArgument, "the types of its outputs must be given")),
         }
+    }
+
+    /// Notes what a file calls the axes of input `id`. Plans check a name before they rely on it.
+    pub fn name_axes(&self, id: TensorId, names: AxisNames) {
+        self.write().axis_names.insert(id, names);
+    }
+
+    /// What [`Graph::name_axes`] was given for `id`, or nothing.
+    pub fn axis_names(&self, id: TensorId) -> AxisNames {
+        self.read().axis_names.get(&id).cloned().unwrap_or_default()
     }
 
     /// Starts a choice on `predicate`, within `parent`. Add the nodes of its branches, then an [`Op::If`].

@@ -15,8 +15,7 @@ fn main() -> Result<()> {
     let mut feeds = Vec::new();
     for input in inputs {
         let fact = graph.fact(input);
-        let shape: Vec<usize> =
-            fact.dims.iter().flatten().map(|&size| usize::try_from(size).unwrap_or(1)).collect();
+        let shape: Vec<usize> = fact.dims.iter().flatten().map(|dim| dim.size().unwrap_or(1)).collect();
         // It is uploaded once, and any number of runs can then take its handle.
         let handle = session.put(Feed::Host(Tensor::build(fact.dtype, &shape, |_| Ok(()))?), None)?;
         feeds.push((input, Feed::Handle(handle)));

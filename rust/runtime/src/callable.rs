@@ -107,7 +107,7 @@ impl Callable {
                 return Err(blame_feed(graph, id, error!(Unimplemented, "{what}")));
             }
             request.reshaped |=
-                by_user && (fact.value.is_some() || fact.partial.is_some()) && is_small(&fact);
+                by_user && (fact.value.is_some() || fact.elements.is_some()) && is_small(&fact);
             fact.dims.take_if(|_| !by_user && request.reshaped);
             fact.dtype = computed.unwrap_or(fact.dtype);
             let (device, overrides) =

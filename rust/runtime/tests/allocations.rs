@@ -50,7 +50,7 @@ fn constant(graph: &Graph, value: Tensor) -> TensorId {
 }
 
 fn rows(graph: &Graph) -> TensorId {
-    let fact = Fact::new(DType::F32, Some([UNKNOWN, WIDTH as i64][..].into()));
+    let fact = Fact::new(DType::F32, Some([UNKNOWN, (WIDTH as i64).into()][..].into()));
     graph.add(NewNode::placeholder(fact)).unwrap().output(0)
 }
 

@@ -164,6 +164,12 @@ impl Program {
         Program { inputs: op.arity(), steps: vec![Step { op, args: (0..op.arity()).collect() }] }
     }
 
+    /// The operation, if that is all it does, as in a trace.
+    pub fn only_step(&self) -> Option<Elementwise> {
+        let [step] = &self.steps[..] else { return None };
+        step.args.iter().copied().eq(0..self.inputs).then_some(step.op)
+    }
+
     /// Appends a step and returns its number.
     pub fn push(&mut self, op: Elementwise, args: &[usize]) -> usize {
         self.steps.push(Step { op, args: args.into() });

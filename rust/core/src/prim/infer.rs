@@ -5,7 +5,8 @@ use smallvec::smallvec;
 
 use super::{Composite, Conv, Padding, Prim, Reduction};
 use crate::fact::show;
-use crate::{DType, Dims, Fact, MAX_RANK, Result, Shape, UNKNOWN, checked_len, ensure, error};
+use crate::layout::MAX_LEN;
+use crate::{DType, Dim, Dims, Fact, MAX_RANK, Result, Shape, UNKNOWN, checked_len, ensure, error};
 
 /// Unwraps an option, or gives up with a result of unknown rank.
 macro_rules! known {
@@ -84,7 +85,7 @@ impl Prim {
     fn dims(&self, operands: &[&Fact]) -> Result<Option<Dims>> {
         let x = operands[0];
         let dims = match self {
-            Prim::Shape => smallvec![x.rank().map_or(UNKNOWN, |rank| rank as i64)],
+            Prim::Shape => smallvec![rank(x)],
             Prim::Reshape => reshape(x, &known!(int_list(operands[1])?))?,
             Prim::Broadcast { exact } => {
                 let target = known!(sizes(operands[1])?);
@@ -93,7 +94,7 @@ impl Prim {
                 let kept = joint.len() == target.len()
                     && joint.iter().zip(&target).all(|(a, b)| merge(*a, *b).is_some());
                 ensure!(kept || !exact, "cannot broadcast {} to {}", show(own), show(&target));
-                joint
+                if *exact { merge_all(&target, &joint).unwrap_or(joint) } else { joint }
             }
             Prim::SumTo => {
                 let target = known!(sizes(operands[1])?);
@@ -112,7 +113,7 @@ impl Prim {
             }
             Prim::Concat { axis } => known!(concat(operands, *axis)?),
             Prim::Iota => smallvec![size(x)?],
-            Prim::NonZero => smallvec![UNKNOWN, x.rank().map_or(UNKNOWN, |rank| rank as i64)],
+            Prim::NonZero => smallvec![UNKNOWN, rank(x)],
             Prim::Random => {
                 ensure!(x.admits(&[]), "a random key is a scalar");
                 known!(sizes(operands[1])?)
@@ -131,7 +132,7 @@ impl Prim {
         };
         let without =
             |axes: &[usize]| (0..x.len()).filter(|axis| !axes.contains(axis)).map(|axis| x[axis]).collect();
-        let with = |axis: usize, size: i64| {
+        let with = |axis: usize, size: Dim| {
             let mut dims = x.clone();
             dims[axis] = size;
             dims
@@ -144,7 +145,11 @@ impl Prim {
             }
             Prim::Squeeze(axes) => {
                 for &axis in axes {
-                    ensure!(matches!(at(axis)?, 1 | UNKNOWN), "cannot squeeze axis {axis} of {}", show(x));
+                    ensure!(
+                        matches!(at(axis)?.get(), Some(1) | None),
+                        "cannot squeeze axis {axis} of {}",
+                        show(x)
+                    );
                 }
                 without(axes)
             }
@@ -153,19 +158,16 @@ impl Prim {
                 let new = (0..rank).filter(|axis| axes.contains(axis)).count();
                 ensure!(new == axes.len(), "the new axes {axes:?} repeat or are out of range");
                 let mut old = x.iter().copied();
-                (0..rank).filter_map(|axis| if axes.contains(&axis) { Some(1) } else { old.next() }).collect()
+                (0..rank)
+                    .filter_map(|axis| if axes.contains(&axis) { Some(1.into()) } else { old.next() })
+                    .collect()
             }
             Prim::Slice { axis, step } => {
                 ensure!(*step != 0, "a slice's step cannot be zero");
-                match (at(*axis)?, int(operands[1])?, int(operands[2])?) {
-                    (size @ 0.., Some(start), Some(stop)) => {
-                        with(*axis, slice_range(size, start, stop, *step).1)
-                    }
-                    _ => with(*axis, UNKNOWN),
-                }
+                with(*axis, slice_len(at(*axis)?, int(operands[1])?, int(operands[2])?, *step))
             }
             Prim::Take { axis } => {
-                if let (size @ 0.., Some(index)) = (at(*axis)?, int(operands[1])?) {
+                if let (Some(size), Some(index)) = (at(*axis)?.get(), int(operands[1])?.get()) {
                     ensure!(
                         (-size..size).contains(&index),
                         "index {index} is out of range for axis {axis} of size {size}"
@@ -175,8 +177,8 @@ impl Prim {
             }
             Prim::Window { axis, stride, dilation } => {
                 let size = size(operands[1])?;
-                let count = windows(at(*axis)?, size.unsigned_abs() as usize, *stride, *dilation)?;
-                let mut dims = with(*axis, if size == UNKNOWN { UNKNOWN } else { count });
+                let count = windows(at(*axis)?, size.size().unwrap_or(1), *stride, *dilation)?;
+                let mut dims = with(*axis, if size.get().is_some() { count } else { UNKNOWN });
                 dims.push(size);
                 dims
             }
@@ -207,7 +209,7 @@ impl Prim {
             Prim::TopK => {
                 let (last, k) = (x.len().saturating_sub(1), size(operands[1])?);
                 ensure!(
-                    at(last)? == UNKNOWN || k <= x[last],
+                    at(last)?.get().zip(k.get()).is_none_or(|(size, k)| k <= size),
                     "k is {k}, but the last axis has size {}",
                     x[last]
                 );
@@ -244,20 +246,32 @@ impl Prim {
     }
 }
 
-fn merge(a: i64, b: i64) -> Option<i64> {
-    (a == b || a == UNKNOWN || b == UNKNOWN).then_some(a.max(b))
+fn rank(x: &Fact) -> Dim {
+    x.rank().map_or(UNKNOWN, |rank| (rank as i64).into())
 }
 
-fn merge_all(a: &[i64], b: &[i64]) -> Option<Dims> {
+/// The more telling of two sizes that must be equal, unless they are seen to differ.
+fn merge(a: Dim, b: Dim) -> Option<Dim> {
+    match (a.get(), b.get()) {
+        (Some(first), Some(second)) => (first == second).then_some(a),
+        (None, second) if second.is_some() || a == UNKNOWN => Some(b),
+        _ => Some(a),
+    }
+}
+
+fn merge_all(a: &[Dim], b: &[Dim]) -> Option<Dims> {
     if a.len() == b.len() { a.iter().zip(b).map(|(a, b)| merge(*a, *b)).collect() } else { None }
 }
 
-fn broadcast(a: &[i64], b: &[i64]) -> Result<Dims> {
+fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Dims> {
     let rank = a.len().max(b.len());
     let padded =
-        |dims: &[i64], axis: usize| (axis + dims.len()).checked_sub(rank).map_or(1, |axis| dims[axis]);
+        |dims: &[Dim], axis: usize| (axis + dims.len()).checked_sub(rank).map_or(1.into(), |axis| dims[axis]);
     let join = |axis| match (padded(a, axis), padded(b, axis)) {
-        (1, size) | (size, 1) => Some(size),
+        (a, b) if a == 1 || a == b => Some(b),
+        (a, b) if b == 1 => Some(a),
+        // Either may turn out to be 1.
+        (a, b) if a.get().or(b.get()).is_none() => Some(UNKNOWN),
         (a, b) => merge(a, b),
     };
     let dims: Option<Dims> = (0..rank).map(join).collect();
@@ -285,31 +299,31 @@ fn points(factors: &[&Fact]) -> Result<Option<Dims>> {
     Ok(Some(points))
 }
 
-/// The entries of an integer vector, each if known; `None` if even its length is not.
-fn int_list(list: &Fact) -> Result<Option<Vec<Option<i64>>>> {
+/// The entries of an integer vector; `None` if even its length is unknown.
+fn int_list(list: &Fact) -> Result<Option<Vec<Dim>>> {
     ensure!(list.rank().is_none_or(|rank| rank == 1), "a shape must be a vector, not {list}");
     let len = known!(list.count());
     ensure!(len <= MAX_RANK, "rank {len} is above the limit of {MAX_RANK}");
-    Ok(Some(match (&list.value, &list.partial) {
-        (Some(value), _) => value.to_ints()?.into_iter().map(Some).collect(),
-        (_, Some(partial)) => {
-            partial.to_ints()?.into_iter().map(|n| (n != Fact::HOLE).then_some(n)).collect()
-        }
-        _ => vec![None; len],
-    }))
+    match &list.value {
+        Some(value) => Ok(Some(value.to_ints()?.into_iter().map(Dim::from).collect())),
+        None => Ok(list.each()),
+    }
 }
 
-fn int(scalar: &Fact) -> Result<Option<i64>> {
+fn int(scalar: &Fact) -> Result<Dim> {
     ensure!(scalar.admits(&[]), "a size or index must be a scalar, not {scalar}");
-    Ok(Some(known!(&scalar.value).to_ints()?[0]))
+    match &scalar.value {
+        Some(value) => Ok(value.to_ints()?[0].into()),
+        None => Ok(scalar.elements.as_ref().map_or(UNKNOWN, |elements| elements[0])),
+    }
 }
 
-fn as_size(size: Option<i64>) -> Result<i64> {
-    ensure!(size.is_none_or(|size| size >= 0), "a size cannot be negative, but got {}", size.unwrap_or(0));
-    Ok(size.unwrap_or(UNKNOWN))
+fn as_size(size: Dim) -> Result<Dim> {
+    ensure!(size.get().is_none_or(|size| size >= 0), "a size cannot be negative, but got {size}");
+    Ok(size)
 }
 
-fn size(scalar: &Fact) -> Result<i64> {
+fn size(scalar: &Fact) -> Result<Dim> {
     as_size(int(scalar)?)
 }
 
@@ -325,25 +339,62 @@ pub(crate) fn slice_range(size: i64, start: i64, stop: i64, step: i64) -> (i64, 
     (clamp(start).max(0), distance.div_ceil(step.unsigned_abs()) as i64)
 }
 
-fn reshape(x: &Fact, target: &[Option<i64>]) -> Result<Dims> {
-    let free: Shape = (0..target.len()).filter(|&axis| target[axis] == Some(-1)).collect();
+fn slice_len(size: Dim, start: Dim, stop: Dim, step: i64) -> Dim {
+    if let (Some(size), Some(start), Some(stop)) = (size.get(), start.get(), stop.get()) {
+        return slice_range(size, start, stop, step).1.into();
+    }
+    let zero = Dim::from(0);
+    let clamp = |index: Dim| match index.get() {
+        Some(0) => zero,
+        Some(far) if far > MAX_LEN as i64 => size,
+        _ if zero.is_at_most(index) && index.is_at_most(size) => index,
+        _ if zero.is_at_most(index) && size.is_at_most(index) => size,
+        _ if (index + 1).is_at_most(zero) && zero.is_at_most(index + size) => index + size,
+        _ => UNKNOWN,
+    };
+    let (start, stop) = (clamp(start), clamp(stop));
+    if step == 1 && start.is_at_most(stop) { stop - start } else { UNKNOWN }
+}
+
+/// The size that -1 stands for beside `given`, if their symbols cancel those of `whole` but for one.
+fn remainder(whole: &[Dim], given: &[Dim]) -> Option<Dim> {
+    let (mut left, mut divisor) = (whole.to_vec(), 1i64);
+    for &dim in given {
+        match dim.get() {
+            Some(size) => divisor = divisor.checked_mul(size)?,
+            None => _ = left.swap_remove(left.iter().position(|other| other.is(dim))?),
+        }
+    }
+    // Where a cancelled size is zero, the sizes that are not are matched, which a symbol may not be.
+    let (rest, cancels) =
+        (left.iter().fold(Dim::from(1), |product, &dim| product * dim), left.len() < whole.len());
+    Some(rest.divided(divisor)).filter(|size| !cancels || size.get() > Some(0))
+}
+
+fn reshape(x: &Fact, target: &[Dim]) -> Result<Dims> {
+    let free: Shape = (0..target.len()).filter(|&axis| target[axis] == -1).collect();
     ensure!(free.len() <= 1, "only one size of a shape may be -1");
-    let mut dims: Dims =
-        target.iter().map(|size| as_size(size.filter(|&size| size != -1))).collect::<Result<_>>()?;
-    let Some(count) = x.count().filter(|_| !target.contains(&None)) else { return Ok(dims) };
-    let given = checked_len(&dims.iter().filter_map(|&dim| usize::try_from(dim).ok()).collect::<Shape>())?;
+    let may_be_free = |size: Dim| size == -1 || (size.get().is_none() && !Dim::from(0).is_at_most(size));
+    let mut dims: Dims = target
+        .iter()
+        .map(|&size| if may_be_free(size) { Ok(UNKNOWN) } else { as_size(size) })
+        .collect::<Result<_>>()?;
+    let whole = x.dims.as_deref().unwrap_or(&[UNKNOWN]);
+    let Some(count) = x.count().filter(|_| target.iter().all(|size| size.get().is_some())) else {
+        if let [axis] = free[..] {
+            dims[axis] = remainder(whole, &[&dims[..axis], &dims[axis + 1..]].concat()).unwrap_or(UNKNOWN);
+        }
+        return Ok(dims);
+    };
+    let given = checked_len(&dims.iter().filter_map(Dim::size).collect::<Shape>())?;
     let fits = if free.is_empty() || given == 0 { given == count } else { count % given == 0 };
-    ensure!(
-        fits,
-        "cannot reshape {x}, of {count} elements, to {:?}",
-        target.iter().flatten().collect::<Vec<_>>()
-    );
+    ensure!(fits, "cannot reshape {x}, of {count} elements, to {}", show(target));
     if let [axis] = free[..] {
         // When both sides are empty, TensorFlow and onnxruntime match the sizes that are not zero.
-        let nonzero = |dims: &[i64]| dims.iter().filter(|&&dim| dim > 0).product::<i64>();
-        let own = x.dims.as_deref().unwrap_or_default();
+        let nonzero =
+            |dims: &[Dim]| dims.iter().filter_map(Dim::size).filter(|&size| size > 0).product::<usize>();
         dims[axis] =
-            count.checked_div(given).map_or_else(|| nonzero(own) / nonzero(&dims), |size| size as i64);
+            (count.checked_div(given).unwrap_or_else(|| nonzero(whole) / nonzero(&dims)) as i64).into();
     }
     Ok(dims)
 }
@@ -351,22 +402,32 @@ fn reshape(x: &Fact, target: &[Option<i64>]) -> Result<Dims> {
 fn concat(parts: &[&Fact], axis: usize) -> Result<Option<Dims>> {
     let all = || parts.iter().filter_map(|part| part.dims.as_ref());
     let rank = all().map(|dims| dims.len()).max();
-    let is_void = |dims: &Dims| dims.get(axis) == Some(&0) && Some(dims.len()) == rank;
+    let is_void = |dims: &Dims| dims.get(axis).is_some_and(|len| *len == 0) && Some(dims.len()) == rank;
     let has_entries = all().any(|dims| !is_void(dims));
-    let mut ranked = all().filter(|dims| !(has_entries && is_void(dims))).peekable();
-    let first = *known!(ranked.peek());
+    let ranked = || all().filter(|dims| !(has_entries && is_void(dims)));
+    let first = known!(ranked().next());
     ensure!(axis < first.len(), "axis {axis} is out of range for {}", show(first));
     ensure!(Some(first.len()) == rank, "cannot join {} and a part of a higher rank", show(first));
     let mut joined = first.clone();
-    let mut total = parts.iter().all(|part| part.dims.is_some()).then_some(0i64);
-    for dims in ranked {
+    let is_complete = parts.iter().all(|part| part.dims.is_some());
+    let mut total = if is_complete { 0.into() } else { UNKNOWN };
+    for dims in ranked() {
         joined[axis] = UNKNOWN;
         joined = merge_all(&joined, dims).ok_or_else(|| {
             error!(InvalidArgument, "cannot join {} and {} along axis {axis}", show(first), show(dims))
         })?;
-        total = total.filter(|_| dims[axis] != UNKNOWN).map(|total| total.saturating_add(dims[axis]));
+        total = total
+            .get()
+            .zip(dims[axis].get())
+            .map_or_else(|| total + dims[axis], |(a, b)| a.saturating_add(b).into());
     }
-    joined[axis] = total.unwrap_or(UNKNOWN);
+    // A part may turn out to have no entries, and then its other sizes do not count.
+    for (other, size) in joined.iter_mut().enumerate().filter(|(_, size)| size.get().is_none()) {
+        let counts = |dims: &&Dims| dims[axis].least() > Some(0);
+        let is_shared = is_complete && all().all(|dims| dims.get(other) == Some(size));
+        *size = if is_shared { *size } else { ranked().find(counts).map_or(UNKNOWN, |dims| dims[other]) };
+    }
+    joined[axis] = total;
     Ok(Some(joined))
 }
 
@@ -379,17 +440,15 @@ fn check_window(size: usize, stride: usize, dilation: usize) -> Result<()> {
     Ok(())
 }
 
-fn windows(len: i64, size: usize, stride: usize, dilation: usize) -> Result<i64> {
+fn windows(len: Dim, size: usize, stride: usize, dilation: usize) -> Result<Dim> {
     check_window(size, stride, dilation)?;
-    if len == UNKNOWN {
-        return Ok(UNKNOWN);
-    }
-    let span = ((size - 1) * dilation + 1) as i64;
-    ensure!(len + stride as i64 >= span, "a window of {span} does not fit an axis of size {len}");
-    Ok((len + stride as i64 - span) / stride as i64)
+    let (span, stride) = (((size - 1) * dilation + 1) as i64, stride as i64);
+    let Some(len) = len.get() else { return Ok(if stride == 1 { len - (span - 1) } else { UNKNOWN }) };
+    ensure!(len + stride >= span, "a window of {span} does not fit an axis of size {len}");
+    Ok(((len + stride - span) / stride).into())
 }
 
-fn matmul(a: &[i64], b: &[i64]) -> Result<Dims> {
+fn matmul(a: &[Dim], b: &[Dim]) -> Result<Dims> {
     let ([a_batch @ .., m, k], [b_batch @ .., depth, n]) = (a, b) else {
         return Err(error!(
             InvalidArgument,
@@ -409,17 +468,17 @@ fn matmul(a: &[i64], b: &[i64]) -> Result<Dims> {
     Ok(dims)
 }
 
-fn check_bias(operands: &[&Fact], channels: i64) -> Result<()> {
+fn check_bias(operands: &[&Fact], channels: Dim) -> Result<()> {
     if let Some(count) = operands.get(2).and_then(|bias| bias.count()) {
         ensure!(
-            merge(count as i64, channels).is_some(),
+            merge((count as i64).into(), channels).is_some(),
             "a bias of {count} does not match {channels} channels"
         );
     }
     Ok(())
 }
 
-fn convolve(conv: &Conv, x: &[i64], weights: &[i64]) -> Result<Dims> {
+fn convolve(conv: &Conv, x: &[Dim], weights: &[Dim]) -> Result<Dims> {
     let axes = conv.axes();
     let spatial = axes.len() - 2;
     let ranked = x.len() == axes.len() && weights.len() == axes.len() && conv.dilations.len() == spatial;
@@ -430,48 +489,45 @@ fn convolve(conv: &Conv, x: &[i64], weights: &[i64]) -> Result<Dims> {
         ensure!(sane, "the padding {pads:?} does not suit a {spatial}-D convolution");
     }
     let (channels, groups) = (x[axes[spatial + 1]], conv.groups as i64);
-    let divides = groups > 0 && (weights[0] == UNKNOWN || weights[0] % groups == 0);
+    let divides = groups > 0 && weights[0].get().is_none_or(|filters| filters % groups == 0);
     ensure!(divides, "{} output channels do not divide into {groups} groups", weights[0]);
     let matched =
-        channels == UNKNOWN || weights[1] == UNKNOWN || weights[1].checked_mul(groups) == Some(channels);
+        channels.get().zip(weights[1].get()).is_none_or(|(all, each)| each.checked_mul(groups) == Some(all));
     ensure!(matched, "the input has {channels} channels, but the weights take {groups} x {}", weights[1]);
     let mut dims = Dims::from_slice(x);
     dims[axes[spatial + 1]] = weights[0];
     for (index, &axis) in axes[1..=spatial].iter().enumerate() {
         let (stride, dilation) = (conv.strides[index], conv.dilations[index]);
-        let kernel = weights[index + 2].unsigned_abs() as usize;
+        let kernel = weights[index + 2].size().unwrap_or(1);
         check_window(kernel, stride, dilation)?;
-        dims[axis] = match x[axis] {
-            UNKNOWN => UNKNOWN,
-            size if !matches!(conv.padding, Padding::Explicit(_)) => (size as usize).div_ceil(stride) as i64,
-            _ if weights[index + 2] == UNKNOWN => UNKNOWN,
-            size => {
-                let (before, after) = conv.pads(index, size as usize, kernel);
-                windows(size + (before + after) as i64, kernel, stride, dilation)?
+        dims[axis] = match &conv.padding {
+            Padding::Explicit(_) if weights[index + 2].get().is_none() => UNKNOWN,
+            Padding::Explicit(pads) => {
+                windows(x[axis] + (pads[index].0 + pads[index].1) as i64, kernel, stride, dilation)?
             }
+            _ => x[axis]
+                .size()
+                .map_or(x[axis].divided(stride as i64), |size| (size.div_ceil(stride) as i64).into()),
         };
     }
     Ok(dims)
 }
 
-fn lstm(x: &[i64], operands: &[&Fact]) -> Result<Option<Dims>> {
+fn lstm(x: &[Dim], operands: &[&Fact]) -> Result<Option<Dims>> {
     let (&[steps, batch, gates], &[hidden, _]) = (x, known!(operands[1].dims.as_deref())) else {
         return Err(error!(InvalidArgument, "an LSTM takes a sequence of rank 3 and matrices of weights"));
     };
-    ensure!(
-        hidden == UNKNOWN || merge(gates, 4 * hidden).is_some(),
-        "{gates} gates do not suit {hidden} units"
-    );
-    let wanted: [(&str, &[i64]); 5] = [
+    ensure!(merge(gates, hidden * 4).is_some(), "{gates} gates do not suit {hidden} units");
+    let wanted: [(&str, &[Dim]); 5] = [
         ("recurrent weights", &[hidden, gates]),
         ("hidden state", &[batch, hidden]),
         ("cell state", &[batch, hidden]),
         ("lengths", &[batch]),
-        ("peepholes", &[3, hidden]),
+        ("peepholes", &[3.into(), hidden]),
     ];
     for (operand, (role, wanted)) in operands[1..].iter().zip(wanted) {
         let suits = operand.dims.as_ref().is_none_or(|dims| merge_all(dims, wanted).is_some());
         ensure!(suits, "an LSTM's {role} must have shape {}, but got {operand}", show(wanted));
     }
-    Ok(Some(smallvec![if steps == UNKNOWN { UNKNOWN } else { steps + 2 }, batch, hidden]))
+    Ok(Some(smallvec![steps + 2, batch, hidden]))
 }

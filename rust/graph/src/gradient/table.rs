@@ -4,7 +4,7 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use hilt_core::prim::{Elementwise, Reduction};
-use hilt_core::{Prim, Result, UNKNOWN, error};
+use hilt_core::{Dim, Prim, Result, error};
 
 use crate::Val;
 use crate::library::PadMode;
@@ -134,11 +134,16 @@ fn unbroadcast<'a>(dx: Val<'a>, x: Val<'a>, others: &[Val<'a>]) -> Val<'a> {
         }
         let own = x.fact().dims?;
         let rank = others.iter().map(|dims| dims.len()).fold(own.len(), usize::max);
-        let at =
-            |dims: &[i64], axis: usize| (axis + dims.len()).checked_sub(rank).map_or(1, |axis| dims[axis]);
+        let at = |dims: &[Dim], axis: usize| {
+            (axis + dims.len()).checked_sub(rank).map_or(1.into(), |axis| dims[axis])
+        };
         let wider: Vec<usize> =
             (0..rank).filter(|&axis| others.iter().any(|dims| at(dims, axis) != 1)).collect();
-        if wider.iter().any(|&axis| at(&own, axis) == UNKNOWN) {
+        let may_stretch = |&axis: &usize| {
+            let (size, is_beside) = (at(&own, axis), |size: Dim, other: Dim| other == 1 || other.is(size));
+            size.get().is_none() && !others.iter().all(|dims| is_beside(size, at(dims, axis)))
+        };
+        if wider.iter().any(may_stretch) {
             return None;
         }
         let axes: Vec<usize> = wider.into_iter().filter(|&axis| at(&own, axis) == 1).collect();

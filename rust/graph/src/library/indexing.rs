@@ -40,7 +40,9 @@ impl<'a> Val<'a> {
         // An index that is known to be out of range is left to fail only the runs that need it.
         match (single.map(|index| index[0]), size) {
             (Some(index), Some(size))
-                if batch == 0 && (wrap || index >= 0) && (size < 0 || (-size..size).contains(&index)) =>
+                if batch == 0
+                    && (wrap || index >= 0)
+                    && size.get().is_none_or(|size| (-size..size).contains(&index)) =>
             {
                 self.take(axis, indices)
             }

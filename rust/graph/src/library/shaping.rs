@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hilt_core::prim::Reduction;
-use hilt_core::{DType, Dims, Element, Result, Tensor, UNKNOWN, ensure};
+use hilt_core::{DType, Dim, Dims, Element, Result, Tensor, ensure};
 
 use crate::{Trace, Val};
 
@@ -32,11 +32,13 @@ impl Trace {
         let size = |dims: &Option<Dims>, own: usize| dims.as_ref().and_then(|dims| dims.get(own).copied());
         let is_sure = |own: usize| {
             let states = |dims| size(dims, own) == Some(known[own]);
-            all.iter().all(states) || all.iter().any(|dims| states(dims) && size(dims, axis) > Some(0))
+            all.iter().all(states)
+                || all.iter().any(|dims| states(dims) && size(dims, axis).and_then(Dim::least) > Some(0))
         };
-        let doubtful = (0..known.len()).filter(|&own| own != axis && known[own] != UNKNOWN && !is_sure(own));
+        let doubtful =
+            (0..known.len()).filter(|&own| own != axis && known[own].get().is_some() && !is_sure(own));
         let agree = doubtful.flat_map(|own| parts.iter().map(move |part| (own, part))).map(|(own, part)| {
-            part.dim(own as i64).equal(known[own] as f64) | part.dim(axis as i64).equal(0.0)
+            part.dim(own as i64).equal(known[own].to_declared() as f64) | part.dim(axis as i64).equal(0.0)
         });
         let (Some(agree), [others @ .., last]) = (agree.reduce(|a, b| a & b), parts) else { return joined };
         // The result stays a plain concatenation, which is how a growing cache is told.

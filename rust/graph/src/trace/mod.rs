@@ -1,9 +1,10 @@
 //! A straight line of primitives, recorded with what is known of each result. Constants are folded as they
 //! are met, and nothing is recorded twice.
 
+mod elements;
 mod halves;
 mod outline;
-mod partial;
+mod symbols;
 mod tape;
 mod val;
 
@@ -16,6 +17,7 @@ use hilt_cpu::Cpu;
 pub use outline::{Outline, is_small};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+pub use symbols::{AxisNames, Symbols};
 pub use val::{Operand, Val};
 
 use crate::effect::{Action, HostFunction, Hosted};
@@ -106,6 +108,7 @@ struct State {
     /// while a long chain of large results is left for the run.
     fold_budget: usize,
     guards: outline::Guards,
+    symbols: Symbols,
 }
 
 /// Records primitives.
@@ -118,8 +121,8 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// A trace for a plan, which folds on `cpu`.
-    pub fn new(cpu: Cpu) -> Trace {
+    /// A trace for a plan, which folds on `cpu` and whose feeds have these `symbols`.
+    pub fn new(cpu: Cpu, symbols: Symbols) -> Trace {
         let origin = (NodeId::default(), Device::CPU, 0);
         let state = State {
             entries: Vec::new(),
@@ -129,6 +132,7 @@ impl Trace {
             unrounded: FxHashMap::default(),
             fold_budget: 64 << 20,
             guards: Default::default(),
+            symbols,
         };
         let trace = Trace { cpu, inferring: false, state: RefCell::new(state), tape: RefCell::default() };
         trace.push(Def::Constant, &[], Fact::new(DType::F32, None));
@@ -137,7 +141,7 @@ impl Trace {
 
     /// A trace for shapes alone.
     pub fn for_inference() -> Trace {
-        Trace { inferring: true, ..Trace::new(Cpu::plain().clone()) }
+        Trace { inferring: true, ..Trace::new(Cpu::plain().clone(), Symbols::default()) }
     }
 
     /// Whether it is for shapes alone, and nothing that it records will run.
@@ -155,9 +159,12 @@ impl Trace {
         self.state.borrow().origin.1
     }
 
-    /// Appends an entry as it is.
-    pub fn push(&self, def: Def, operands: &[ValueId], fact: Fact) -> ValueId {
-        let State { entries, origin: (node, device, wait_set), .. } = &mut *self.state.borrow_mut();
+    /// Appends an entry. In a plan, each of its unknown sizes gets a symbol.
+    pub fn push(&self, def: Def, operands: &[ValueId], mut fact: Fact) -> ValueId {
+        let State { entries, origin: (node, device, wait_set), symbols, .. } = &mut *self.state.borrow_mut();
+        if !self.inferring {
+            symbols.name_unknowns(&mut fact);
+        }
         entries.push(Entry {
             def,
             operands: operands.into(),
@@ -280,7 +287,7 @@ impl Trace {
         match &fact.value {
             Some(value) if !prim.is_view() => *fold_budget = fold_budget.saturating_sub(value.nbytes()),
             Some(_) => {}
-            None => partial::propagate(&prim, &facts, &mut fact),
+            None => elements::propagate(&prim, &facts, &mut fact),
         }
         drop(facts);
         drop(state);
@@ -309,8 +316,8 @@ impl Trace {
 
     /// The entries, and their outline with the guards that they rest on.
     pub fn finish(self) -> (Vec<Entry>, Outline) {
-        let State { entries, guards, .. } = self.state.into_inner();
-        let outline = Outline::new(&entries, guards);
+        let State { entries, guards, symbols, .. } = self.state.into_inner();
+        let outline = Outline::new(&entries, guards, symbols);
         (entries, outline)
     }
 

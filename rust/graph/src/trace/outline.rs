@@ -10,7 +10,7 @@ use hilt_core::{Cancel, Error, Fact, Prim, Result, Tensor, Traffic};
 use hilt_cpu::Cpu;
 use smallvec::SmallVec;
 
-use super::{Def, Entry, ValueId, partial};
+use super::{Def, Entry, Symbols, ValueId, elements};
 
 /// Whether a tensor is known to be no larger than a list of sizes or paddings.
 pub fn is_small(fact: &Fact) -> bool {
@@ -34,13 +34,13 @@ fn replay(entry: &Entry, earlier: &[Fact], feeds: &[Tensor]) -> Result<Fact> {
             let mut fact = prim.infer(&operands)?;
             let values: Option<Vec<Tensor>> = operands.iter().map(|fact| fact.value.clone()).collect();
             match values {
-                _ if matches!(prim, Prim::Shape) => partial::propagate(prim, &operands, &mut fact),
+                _ if matches!(prim, Prim::Shape) => elements::propagate(prim, &operands, &mut fact),
                 Some(values) if is_small(&fact) => {
                     fact.value = Some(Cpu::plain().evaluate(prim, &values, &Cancel::default())?)
                 }
                 _ => {}
             }
-            Fact { partial: None, ..fact }
+            Fact { elements: None, ..fact }
         }
         _ => lighten(&entry.fact),
     })
@@ -133,15 +133,17 @@ pub struct Outline {
     entries: Vec<Entry>,
     guards: Vec<(ValueId, Vec<i64>)>,
     needs: Vec<Need>,
+    /// What the entries' sizes are written in.
+    pub symbols: Symbols,
 }
 
 impl Outline {
-    pub(super) fn new(entries: &[Entry], guards: Guards) -> Outline {
+    pub(super) fn new(entries: &[Entry], guards: Guards, symbols: Symbols) -> Outline {
         let end = guards.made.iter().map(|(id, _)| id + 1).max().unwrap_or(0);
         let needs = needs(&entries[..end], guards.made.iter().map(|(id, _)| *id));
         let entries =
             entries.iter().map(|entry| Entry { fact: lighten(&entry.fact), ..entry.clone() }).collect();
-        Outline { entries, guards: guards.made, needs }
+        Outline { entries, guards: guards.made, needs, symbols }
     }
 
     /// Whether anything was guessed.

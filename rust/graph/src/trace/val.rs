@@ -160,6 +160,18 @@ impl<'a> Val<'a> {
         self.trace.demand(self.id)?.to_ints()
     }
 
+    /// Whether this size may be taken not to be zero. The plan then holds only while it is not.
+    pub fn assume_nonzero(self) -> bool {
+        let size = self.fact().each().and_then(|elements| elements.first().copied());
+        size.is_some_and(|size| self.trace.state.borrow_mut().symbols.assume_nonzero(size))
+    }
+
+    /// Whether these few integers are those of `other` in every run.
+    pub fn is_same_as(self, other: Self) -> bool {
+        let [a, b] = [self, other].map(|list| list.fact().elements);
+        a.zip(b).is_some_and(|(a, b)| a.len() == b.len() && a.iter().zip(b.iter()).all(|(a, b)| a.is(*b)))
+    }
+
     /// [Demands](Val::demand) a value of one element.
     pub fn demand_one(self) -> Result<i64> {
         match self.demand()?[..] {

@@ -131,7 +131,9 @@ impl<'a> Importer<'a> {
             let op = values::declared(input)
                 .map(|(fact, holder)| Described::single(Op::Placeholder, Some(fact), holder));
             self.add(&leaf(&input.name, "Placeholder"), op, Vec::new())?;
-            inputs.push(self.find(&input.name)?);
+            let id = self.find(&input.name)?;
+            self.graph.name_axes(id, values::axis_names(input));
+            inputs.push(id);
         }
         self.nodes(&proto.node, |position| !constants.overruled.contains(&Definition::Node(position)))?;
         Ok((inputs, proto.output.iter().map(|output| self.find(&output.name)).collect::<Result<_>>()?))

@@ -216,4 +216,6 @@ pub struct Shape {
 pub struct Dim {
     #[prost(int64, optional, tag = "1")]
     pub dim_value: Option<i64>,
+    #[prost(bytes, tag = "2")]
+    pub dim_param: Vec<u8>,
 }

@@ -3,7 +3,10 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use hilt_core::{DType, Element, Fact, Result, Shape, Tensor, UNKNOWN, checked_len, ensure, error};
+use hilt_core::{
+    DType, Dim, Element, Fact, MAX_RANK, Result, Shape, Tensor, UNKNOWN, checked_len, ensure, error,
+};
+use hilt_graph::trace::AxisNames;
 use hilt_graph::{Attr, Attrs, Op, ops};
 use prost::bytes::Bytes;
 
@@ -49,9 +52,22 @@ pub fn declared(info: &proto::ValueInfo) -> Result<(Fact, Option<Holder>)> {
     typed(info.kind.as_ref().unwrap_or(&Default::default()))
 }
 
+/// What `info` calls its axes. A name that it uses twice, such as `None`, is taken for no name.
+pub fn axis_names(info: &proto::ValueInfo) -> AxisNames {
+    let shape = info.kind.as_ref().and_then(|kind| kind.tensor_type.as_ref()?.shape.as_ref());
+    let dims = shape.map_or(&[][..], |shape| &shape.dim);
+    let name = |dim: &proto::Dim| {
+        let is_unique =
+            dims.iter().take(MAX_RANK).filter(|other| other.dim_param == dim.dim_param).count() == 1;
+        (is_unique && dim.dim_param.iter().any(u8::is_ascii_alphabetic))
+            .then(|| String::from_utf8_lossy(&dim.dim_param).into())
+    };
+    dims.iter().take(MAX_RANK).map(name).collect()
+}
+
 /// Exporters also write -1 for a size that they do not know.
 fn tensor_fact(tensor: &proto::TensorType) -> Result<Fact> {
-    let size = |dim: &proto::Dim| dim.dim_value.unwrap_or(UNKNOWN).max(UNKNOWN);
+    let size = |dim: &proto::Dim| dim.dim_value.map_or(UNKNOWN, Dim::declared);
     Fact::declared(
         dtype(tensor.elem_type.into())?,
         tensor.shape.as_ref().map(|shape| shape.dim.iter().map(size).collect()),

@@ -215,7 +215,7 @@ fn constant_nodes(graph: &Graph, tensor: TensorId) -> Option<BTreeSet<NodeId>> {
 
 /// The value of `tensor`, if it folds to a constant.
 fn evaluate(graph: &Graph, tensor: TensorId) -> Option<hilt_core::Tensor> {
-    let (trace, mut values) = (Trace::new(Cpu::plain().clone()), HashMap::new());
+    let (trace, mut values) = (Trace::new(Cpu::plain().clone(), Default::default()), HashMap::new());
     for id in constant_nodes(graph, tensor)? {
         let node = graph.node(id);
         let inputs: Vec<_> = node.inputs.iter().map(|input| values.get(&(*input)?).copied()).collect();
@@ -277,7 +277,7 @@ fn ends(
             Op::Effect(_) => false,
             Op::Missing(_) => true,
             _ => {
-                own.outputs.first().is_some_and(|output| output.fact.partial.is_none())
+                own.outputs.first().is_some_and(|output| output.fact.elements.is_none())
                     && !own.inputs.is_empty()
                     && own.branch.is_none()
                     && !node.name.ends_with("/read")

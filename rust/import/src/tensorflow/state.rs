@@ -155,7 +155,7 @@ impl Builder<'_> {
                     self.made(self.add(place, NewNode::new(op_type, Op::Rule(rule), &operands))?, &[]),
                 ));
             }
-            let rank = reference.holds.rank().map_or(UNKNOWN, |rank| rank as i64);
+            let rank = reference.holds.rank().map_or(UNKNOWN, |rank| (rank as i64).into());
             let sizes = vec![Fact::new(DType::I64, Some([rank][..].into()))];
             let shape = self.effect(
                 &place.part("Shape"),

@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use hilt_core::{
-    DType, Dims, Element, Fact, Layout, Result, Shape, Tensor, UNKNOWN, checked_len, ensure, error,
-};
+use hilt_core::{DType, Dim, Dims, Element, Fact, Layout, Result, Shape, Tensor, checked_len, ensure, error};
 use hilt_graph::{Attr, Attrs, Op, ops};
 
 use super::proto;
@@ -32,12 +30,12 @@ pub fn dtype(code: i32) -> Result<DType> {
 }
 
 pub fn dims(shape: &proto::Shape) -> Option<Dims> {
-    (!shape.unknown_rank).then(|| shape.dim.iter().map(|dim| dim.size.max(UNKNOWN)).collect())
+    (!shape.unknown_rank).then(|| shape.dim.iter().map(|dim| Dim::declared(dim.size)).collect())
 }
 
 /// What is declared of a tensor of type `code`.
 pub fn fact(code: i32, mut dims: Option<Dims>) -> Result<Fact> {
-    dims.iter_mut().for_each(|dims| dims.extend(is_complex(code).then_some(2)));
+    dims.iter_mut().for_each(|dims| dims.extend(is_complex(code).then_some(Dim::from(2))));
     Fact::declared(dtype(code)?, dims)
 }
 

@@ -87,7 +87,8 @@ impl PlanCache {
             || self.guarded_plans.load(Relaxed) < MAX_GUARDED_PLANS;
         let lowered = lower::lower(context, &self.request, &feeds, guess, cancel)?;
         let plan = Arc::new(assemble::assemble(context, &self.request.graph, lowered, &feeds, cancel)?);
-        self.guarded_plans.fetch_add(usize::from(plan.outline.has_guards()), Relaxed);
+        self.guarded_plans
+            .fetch_add(usize::from(plan.outline.has_guards() || plan.outline.symbols.has_guards()), Relaxed);
         context.state.plans_built.fetch_add(1, Relaxed);
         let mut plans = lock(&self.plans);
         plans.retain(|plan| plan.is_current());

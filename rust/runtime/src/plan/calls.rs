@@ -33,7 +33,7 @@ impl Lowerer<'_> {
         let mut operands = Vec::new();
         for id in imports {
             let value = self.out.trace.unrounded(self.values[&id]).unwrap_or(self.values[&id]);
-            match self.out.trace.with(value, |entry| (entry.fact.clone(), entry.device)) {
+            match self.out.trace.with(value, |entry| (entry.fact.without_symbols(), entry.device)) {
                 (Fact { value: Some(value), .. }, _) => part.known.push((id, value)),
                 (fact, device) => {
                     part.feeds.push(Input { id, fact, device, overrides: false });

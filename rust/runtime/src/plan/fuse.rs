@@ -92,7 +92,7 @@ impl Fuser<'_> {
                 let own =
                     (channel + sizes.len()).checked_sub(dims.len()).filter(|_| sizes.len() <= dims.len())?;
                 let per_channel =
-                    sizes[own] as i64 == dims[channel] && sizes.iter().product::<usize>() == sizes[own];
+                    dims[channel] == sizes[own] as i64 && sizes.iter().product::<usize>() == sizes[own];
                 per_channel.then(|| (product, prim.clone(), bias))
             };
             if program.steps[0].op == Elementwise::Add
@@ -117,7 +117,7 @@ impl Fuser<'_> {
             let joins = |root: &ValueId| {
                 members.get(root).is_some_and(|members| members.len() < MAX_STEPS)
                     && self.placements[*root] == self.placements[id]
-                    && self.entries[*root].fact.dims == entry.fact.dims
+                    && self.entries[*root].fact.declared_dims() == entry.fact.declared_dims()
             };
             let group = if fusable { read_by[id].filter(joins).unwrap_or(id) } else { SEVERAL };
             if fusable {

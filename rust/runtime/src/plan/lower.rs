@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use hilt_core::{Cancel, Device, Error, ErrorKind, Fact, Prim, Result, Tensor, UNKNOWN, ensure, error};
+use hilt_core::{Cancel, Device, Dims, Error, ErrorKind, Fact, Prim, Result, Tensor, UNKNOWN, ensure, error};
 use hilt_graph::effect::{Action, VariableOp};
-use hilt_graph::trace::{Def, Entry, ValueId};
+use hilt_graph::trace::{Def, Entry, Symbols, ValueId};
 use hilt_graph::{CondId, Effect, Graph, Node, NodeId, Op, Output, Target, TensorId, Trace, Val};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -63,7 +63,8 @@ pub(super) fn lower(
     cancel: &Cancel,
 ) -> Result<Lowered> {
     let reachable = Reachable::new(request);
-    let trace = Trace::new(context.devices().cpu.unpooled());
+    let (dims, symbols) = feed_sizes(request, feeds, guess);
+    let trace = Trace::new(context.devices().cpu.unpooled(), symbols);
     if guess {
         trace.guess_from(feeds, &context.devices().traffic);
     }
@@ -72,8 +73,7 @@ pub(super) fn lower(
         half if half.is_half() => trace.value(given).cast(half).id(),
         _ => given,
     };
-    for (index, (input, feed)) in request.feeds.iter().zip(feeds).enumerate() {
-        let dims = input.fact.dims.clone().unwrap_or_else(|| feed.shape().iter().map(|_| UNKNOWN).collect());
+    for (index, (input, dims)) in request.feeds.iter().zip(dims).enumerate() {
         trace.enter(input.id.node, input.device, 0);
         let fed = trace.push(Def::Feed(index), &[], Fact::new(input.fact.dtype, Some(dims)));
         values.insert(input.id, as_declared(input.id, fed));
@@ -142,6 +142,20 @@ pub(super) fn lower(
         *result = beside(trace, *result).widen().id();
     }
     Ok(Lowered { results, wait_sets: lowerer.wait_sets.all, ..lowerer.out })
+}
+
+/// The sizes of the feeds, and their symbols. Without `guess`, nothing is assumed of those.
+fn feed_sizes(request: &Request, feeds: &[Tensor], guess: bool) -> (Vec<Dims>, Symbols) {
+    let declared = |(input, feed): (&Input, &Tensor)| {
+        input.fact.dims.clone().unwrap_or_else(|| feed.shape().iter().map(|_| UNKNOWN).collect())
+    };
+    let mut dims: Vec<Dims> = request.feeds.iter().zip(feeds).map(declared).collect();
+    let mut names: Vec<_> = request.feeds.iter().map(|input| request.graph.axis_names(input.id)).collect();
+    for &(feed, axis) in &request.moved[0] {
+        names[feed].get_mut(..=axis).into_iter().for_each(|names| names.rotate_right(1));
+    }
+    let symbols = if guess { Symbols::new(&mut dims, feeds, &names) } else { Symbols::default() };
+    (dims, symbols)
 }
 
 /// Value `id`, to whose node, device and wait set what follows is attributed.

@@ -228,6 +228,9 @@ impl Plan {
         if !feeds.iter().map(|feed| feed.shape().len()).eq(self.ranks.iter().copied()) || !self.is_current() {
             return false;
         }
+        if !self.outline.symbols.hold(feeds) {
+            return false;
+        }
         if !self.outline.has_guards() {
             return true;
         }

@@ -72,7 +72,7 @@ impl Patterns<'_> {
 
     /// The size of the last axis, if it is known.
     fn width(&self, id: ValueId) -> Option<i64> {
-        self.entries[id].fact.dims.as_ref()?.last().copied().filter(|&size| size >= 0)
+        self.entries[id].fact.dims.as_ref()?.last()?.get()
     }
 
     /// The value of a constant of one element, whose rank is at most that of `beside`.
@@ -137,7 +137,8 @@ impl Patterns<'_> {
                 let (Prim::Composite(fused @ Composite::Normalize { .. }), operands) = self.prim(x)? else {
                     return None;
                 };
-                let fits = self.entries[vector].fact.dims.as_deref()? == [self.width(x)?];
+                let fits =
+                    self.entries[vector].fact.dims.as_deref()? == [hilt_core::Dim::from(self.width(x)?)];
                 (fits && operands.len() == count && self.readers[x] == 1)
                     .then(|| (fused.clone(), [operands, &[vector]].concat()))
             })

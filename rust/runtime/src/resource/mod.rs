@@ -186,10 +186,7 @@ impl Manager {
             ensure!(own == wanted, "{} exists with {own}, so it cannot be opened with {wanted}", held.label);
             return Ref::<T>::new(held)?.to_scalar();
         }
-        let describe = |fact: &Fact| DTypeAndShape {
-            dtype: fact.dtype.code(),
-            shape: fact.dims.as_ref().map(|dims| dims.to_vec()),
-        };
+        let describe = |fact: &Fact| DTypeAndShape { dtype: fact.dtype.code(), shape: fact.declared_dims() };
         let handle = ResourceHandle {
             device: device.to_string(),
             container: key.0.clone(),

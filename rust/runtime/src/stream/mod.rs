@@ -147,7 +147,10 @@ impl Stream {
         for (feed, input) in feeds.zip(&request.feeds) {
             let mut whole = input.clone();
             whole.fact.dims.iter_mut().for_each(|dims| {
-                dims.insert(0, sequences.first().map_or(-1, |first| first.shape()[0] as i64))
+                dims.insert(
+                    0,
+                    sequences.first().map_or(hilt_core::UNKNOWN, |first| (first.shape()[0] as i64).into()),
+                )
             });
             let sequence =
                 context.receive(feed, graph, &whole).map_err(|error| blame_feed(graph, input.id, error))?;
@@ -194,8 +197,10 @@ impl Stream {
 
         let stack = |(column, &id): (&Vec<Tensor>, &TensorId)| {
             let fact = graph.fact(id);
-            let empty: Shape =
-                [0].into_iter().chain(fact.dims.iter().flatten().map(|&dim| dim.max(0) as usize)).collect();
+            let empty: Shape = [0]
+                .into_iter()
+                .chain(fact.dims.iter().flatten().map(|dim| dim.size().unwrap_or(0)))
+                .collect();
             match steps {
                 0 => Tensor::empty(fact.dtype, &empty),
                 _ => Tensor::stack(column)

@@ -91,6 +91,8 @@ fn reshape<'a>(x: Val<'a>, sizes: Val<'a>, allow_zero: bool) -> Result<Val<'a>> 
     }
     let (rank, count) = (x.rank()?, sizes.size().demand_one()?.min(hilt_core::MAX_RANK as i64 + 1));
     let size = |(index, size): (usize, Val<'a>)| match size.constant() {
+        None if index < rank && size.is_same_as(x.dim(index as i64)) => size,
+        None if size.assume_nonzero() => size,
         _ if index >= rank => size.check(!size.equal(0.0), "a size of 0 has no axis of the input to copy"),
         Some(_) if !size.is_literally(0.0) => size,
         _ => size.equal(0.0).select(x.dim(index as i64), size),

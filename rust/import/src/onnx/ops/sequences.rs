@@ -1,6 +1,6 @@
 //! Sequences and optionals. Both are [`List`]s; an optional has one item or none.
 
-use hilt_core::{Cancel, DType, Fact, List, Prim, Result, Tensor, UNKNOWN, ensure, error};
+use hilt_core::{Cancel, DType, Dim, Fact, List, Prim, Result, Tensor, UNKNOWN, ensure, error};
 use hilt_graph::effect::Hosted;
 use hilt_graph::library::axis;
 use hilt_graph::{Rule, Val};
@@ -69,10 +69,7 @@ pub fn append() -> Rule {
 pub fn stack(item: Fact, declared: Option<Fact>) -> Rule {
     let stated =
         declared.and_then(|own| own.dims).filter(|own| item.rank().is_none_or(|rank| rank == own.len()));
-    let size = |(axis, &size): (usize, &i64)| match &stated {
-        Some(stated) if size == UNKNOWN => stated[axis].max(0) as usize,
-        _ => size.max(0) as usize,
-    };
+    let size = |(axis, dim): (usize, &Dim)| dim.size().or_else(|| stated.as_ref()?[axis].size()).unwrap_or(0);
     let sizes = item.dims.as_ref().or(stated.as_ref()).into_iter().flatten().enumerate().map(size);
     let empty: Vec<usize> = [0].into_iter().chain(sizes).collect();
     let dims = item.dims.as_ref().map(|dims| [UNKNOWN].iter().chain(dims).copied().collect());

@@ -42,7 +42,7 @@ fn non_max_suppression<'a>(args: &Args<'a>, centred: bool) -> Val<'a> {
         args.get(index).map_or(trace.number(default, DType::F32), |given| given.only().cast(DType::F32))
     });
     let operands = [trace.concat(&[a.min(b), a.max(b)], 2), scores, trace.vector(&limits)];
-    trace.on_host(&operands, &[Fact::new(DType::I64, Some([UNKNOWN, 3][..].into()))], suppress)[0]
+    trace.on_host(&operands, &[Fact::new(DType::I64, Some([UNKNOWN, 3.into()][..].into()))], suppress)[0]
 }
 
 /// By elimination with partial pivoting.

@@ -164,7 +164,8 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         "PreventGradient" => site.attrs.optional::<String>("message").and(site.same_as("StopGradient"))?,
         "EnsureShape" => {
             let declared = values::shape(&mut site.attrs, "shape")?;
-            let message = format!("the input must be {}", Fact::new(site.dtype(0), declared.clone()));
+            let fact = Fact::new(site.dtype(0), declared);
+            let (message, declared) = (format!("the input must be {fact}"), fact.declared_dims());
             Rule::unary(move |x| {
                 declared.as_ref().map_or(x, |declared| {
                     let (sizes, own) = (x.trace.ints(declared), x.of_rank(declared.len(), &message).shape());

@@ -3,7 +3,7 @@
 //! An array is a handle and a "flow", a dummy value that orders its ops. Here the flow is the list itself,
 //! and the handle is not used.
 
-use hilt_core::{DType, Dims, Fact, Result, Tensor, Tensors, UNKNOWN, ensure, error};
+use hilt_core::{DType, Dim, Dims, Fact, Result, Tensor, Tensors, UNKNOWN, ensure, error};
 use hilt_graph::effect::Hosted;
 use hilt_graph::{Rule, Val};
 
@@ -25,7 +25,7 @@ fn int(call: &Hosted, index: usize) -> Result<i64> {
 
 /// The shape that a list of sizes stands for. A scalar is any shape.
 fn as_dims(sizes: &Tensor) -> Result<Option<Dims>> {
-    Ok((sizes.shape().len() == 1).then_some(sizes.to_ints()?.iter().map(|&size| size.max(UNKNOWN)).collect()))
+    Ok((sizes.shape().len() == 1).then_some(sizes.to_ints()?.into_iter().map(Dim::declared).collect()))
 }
 
 fn shape_operand(call: &Hosted, index: Option<usize>) -> Result<Option<Dims>> {
@@ -68,9 +68,7 @@ fn gather(call: &Hosted, list: &TensorList, indices: &[i64], asked: &Option<Dims
 
 /// All the items along their first axis, and their lengths. `leading` has those of any that are not set.
 fn concat(call: &Hosted, list: &TensorList, rest: &Option<Dims>, leading: &[i64]) -> Result<Tensors> {
-    let asked = |len: Option<&i64>| {
-        rest.as_ref().map(|rest| [len.unwrap_or(&UNKNOWN)].into_iter().chain(rest).copied().collect())
-    };
+    let asked = |len: Option<&i64>| behind(len.copied().map_or(UNKNOWN, Dim::declared), rest.clone());
     let items = list.get_each(0..list.count() as i64, |index| asked(leading.get(index as usize)))?;
     let items = items.iter().map(call.read).collect::<Result<Vec<_>>>()?;
     let joined = match items.is_empty() {
@@ -94,7 +92,7 @@ fn split(mut list: TensorList, whole: &Tensor, lengths: &[i64]) -> Result<Tensor
     Ok(list)
 }
 
-fn behind(first: i64, dims: Option<Dims>) -> Option<Dims> {
+fn behind(first: Dim, dims: Option<Dims>) -> Option<Dims> {
     dims.map(|dims| [first].into_iter().chain(dims).collect())
 }
 
@@ -115,19 +113,15 @@ impl Use<'_> {
     }
 
     /// The size of a vector.
-    fn length(&self, input: usize) -> i64 {
+    fn length(&self, input: usize) -> Dim {
         self.dims(input).and_then(|dims| dims.first().copied()).unwrap_or(UNKNOWN)
     }
 
     /// What is known of the shape that an input stands for.
     fn stated(&self, input: usize) -> Option<Dims> {
         let fact = &self.inputs.get(input)?.0;
-        let unknown = || {
-            fact.shape()
-                .filter(|own| own.len() == 1 && own[0] <= hilt_core::MAX_RANK)
-                .map(|own| vec![UNKNOWN; own[0]].into())
-        };
-        fact.value.as_ref().or(fact.partial.as_ref()).map_or_else(unknown, |sizes| as_dims(sizes).ok()?)
+        fact.shape().filter(|shape| matches!(shape[..], [..=hilt_core::MAX_RANK]))?;
+        Some(fact.each()?.into_iter().map(|size| Dim::declared(size.to_declared())).collect())
     }
 
     /// A new list, with the shape that input `stated` gives its items and maybe some like `held`.
@@ -212,7 +206,7 @@ fn tensor_list(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
             TensorList::of(&call.operands[0], Some(dtype))?.get(int(call, 1)?, &shape_operand(call, Some(2))?)
         }),
         "Stack" => {
-            let (len, known) = (site.attrs.or("num_elements", -1i64)?.max(UNKNOWN), item(site, 1));
+            let (len, known) = (Dim::declared(site.attrs.or("num_elements", -1i64)?), item(site, 1));
             giving(2, like(behind(len, known.clone())), move |call| {
                 let list = list_at(call, 0)?;
                 ensure!(
@@ -244,8 +238,8 @@ fn tensor_list(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                 let same = asked
                     .iter()
                     .flat_map(|dims| dims.first())
-                    .filter(|&&len| len >= 0)
-                    .flat_map(|&len| vec![len; list.count()]);
+                    .filter_map(Dim::get)
+                    .flat_map(|len| vec![len; list.count()]);
                 concat(
                     call,
                     &list,
@@ -260,12 +254,12 @@ fn tensor_list(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         "ElementShape" => {
             let (dtype, rank) = (
                 site.attrs.required("shape_type")?,
-                items.declared.map(|dims| [dims.len() as i64][..].into()),
+                items.declared.map(|dims| [Dim::from(dims.len() as i64)][..].into()),
             );
             Rule::unary(move |list| {
                 let sizes =
                     Val::hosted(&[list], Fact::new(DType::I64, rank.clone()), |call| {
-                        match list_at(call, 0)?.item.dims {
+                        match list_at(call, 0)?.item.declared_dims() {
                             Some(dims) => Tensor::from_slice(&[dims.len()], &dims),
                             None => Ok(Tensor::scalar(-1i64)),
                         }

@@ -1,0 +1,111 @@
+//! The symbols of one plan, and what it assumes of them.
+//!
+//! Each size of a feed that is no number gets a symbol. Axes that a file gives one name share theirs, if they are
+//! equal in the run that is being planned. As files also reuse names for sizes that differ, that is a guard.
+
+use std::sync::Arc;
+
+use hilt_core::{Dim, Dims, Fact, Symbol, Tensor, UNKNOWN};
+use smallvec::SmallVec;
+
+/// What a file calls each axis of a tensor: a name, a sum of names and numbers, or nothing.
+pub type AxisNames = Vec<Option<Arc<str>>>;
+
+/// An axis of a feed.
+type Axis = (usize, usize);
+
+/// The sizes that a plan's facts are written in.
+#[derive(Default)]
+pub struct Symbols {
+    /// Where each of the first symbols is read, with its name. The later ones stand for computed sizes.
+    sources: Vec<(Axis, Option<Arc<str>>)>,
+    /// Their values in the run that was planned.
+    observed: Vec<i64>,
+    count: u32,
+    equal: Vec<(Axis, Dim)>,
+    nonzero: Vec<Dim>,
+}
+
+impl Symbols {
+    /// Gives symbols to the unknown ones of `dims`, which are those of `feeds`, given their `names`.
+    pub fn new(dims: &mut [Dims], feeds: &[Tensor], names: &[AxisNames]) -> Symbols {
+        let unknown = |(feed, dims): (usize, &Dims)| {
+            (0..dims.len()).filter(|&axis| dims[axis] == UNKNOWN).map(|axis| (feed, axis)).collect::<Vec<_>>()
+        };
+        let name = |(feed, axis): Axis| names.get(feed)?.get(axis)?.clone();
+        let mut axes: Vec<Axis> = dims.iter().enumerate().flat_map(unknown).collect();
+        axes.sort_by_key(|&axis| name(axis).is_some_and(|name| name.contains('+')));
+        let (mut symbols, mut named) =
+            (Symbols::default(), rustc_hash::FxHashMap::<Arc<str>, Dim>::default());
+        for (feed, axis) in axes {
+            let (size, name) = (feeds[feed].shape()[axis] as i64, name((feed, axis)));
+            let term = |term: &str| term.parse::<i64>().map(Dim::from).ok().or(named.get(term).copied());
+            let sum = |name: &str| {
+                name.split('+').try_fold(Dim::from(0), |sum, each| Some(sum + term(each.trim())?))
+            };
+            let meant = name.as_deref().and_then(|name| named.get(name).copied().or_else(|| sum(name)));
+            // A name that is only a number says nothing of other runs.
+            dims[feed][axis] = match meant.filter(|dim| dim.get().is_none()) {
+                Some(dim) if dim.evaluate(&symbols.observed) == Some(size) => {
+                    symbols.equal.push(((feed, axis), dim));
+                    dim
+                }
+                _ => {
+                    let (symbol, name) = (symbols.fresh(), name.filter(|name| !named.contains_key(name)));
+                    named.extend(name.clone().map(|name| (name, symbol)));
+                    symbols.sources.push(((feed, axis), name));
+                    symbols.observed.push(size);
+                    symbol
+                }
+            };
+        }
+        symbols
+    }
+
+    fn fresh(&mut self) -> Dim {
+        self.count += 1;
+        Dim::symbol(Symbol(self.count - 1))
+    }
+
+    /// Gives each unknown size in `fact` a symbol, so that it is seen to be the same wherever it goes.
+    pub(super) fn name_unknowns(&mut self, fact: &mut Fact) {
+        fact.dims.iter_mut().flatten().filter(|dim| **dim == UNKNOWN).for_each(|dim| *dim = self.fresh());
+    }
+
+    /// Adds a guard that `size` is not zero, if it follows from the feeds' sizes and is not zero now.
+    pub(super) fn assume_nonzero(&mut self, size: Dim) -> bool {
+        let holds = size.evaluate(&self.observed).is_some_and(|size| size != 0);
+        if holds && !self.nonzero.contains(&size) {
+            self.nonzero.push(size);
+        }
+        holds
+    }
+
+    /// Whether anything is assumed.
+    pub fn has_guards(&self) -> bool {
+        !(self.equal.is_empty() && self.nonzero.is_empty())
+    }
+
+    /// The value of each symbol that is read from `feeds`.
+    pub fn values(&self, feeds: &[Tensor]) -> SmallVec<[i64; 8]> {
+        self.sources.iter().map(|&((feed, axis), _)| feeds[feed].shape()[axis] as i64).collect()
+    }
+
+    /// Whether all that is assumed is true of `feeds`, which have the planned ranks.
+    #[inline]
+    pub fn hold(&self, feeds: &[Tensor]) -> bool {
+        if !self.has_guards() {
+            return true;
+        }
+        let values = self.values(feeds);
+        let is_equal = |&((feed, axis), dim): &(Axis, Dim)| {
+            dim.evaluate(&values) == Some(feeds[feed].shape()[axis] as i64)
+        };
+        self.equal.iter().all(is_equal) && self.nonzero.iter().all(|size| size.evaluate(&values) != Some(0))
+    }
+
+    /// The feed and the axis that `symbol` is read from, and what the file calls it.
+    pub fn source(&self, symbol: Symbol) -> Option<(Axis, Option<&str>)> {
+        self.sources.get(symbol.0 as usize).map(|(axis, name)| (*axis, name.as_deref()))
+    }
+}
