@@ -112,7 +112,8 @@ class Backend(base.Backend):
         given = _by_name(inputs, names)
         feeds = {name: np.asarray(given[name]) for name in names}
         types = {
-            name: own.dtype if own.dtype.isnative else own.dtype.newbyteorder() for name, own in feeds.items()
+            name: array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+            for name, array in feeds.items()
         }
         infos = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(types[name]), value.shape)

@@ -113,11 +113,14 @@ def _running(command: Callable[..., int]) -> click.Command:
             with debug.Stepper(sess, fetches, feeds) as stepper:
                 needed = set(stepper.sorted_nodes())
             missing = {
-                key: own for key, own in graph.inputs.items() if own not in feeds and own.op.name in needed
+                key: tensor
+                for key, tensor in graph.inputs.items()
+                if tensor not in feeds and tensor.op.name in needed
             }
             if missing:
                 listed = "".join(
-                    f"\n  {_text.printable(key)}: {screen.declared(own)}" for key, own in missing.items()
+                    f"\n  {_text.printable(key)}: {screen.declared(tensor)}"
+                    for key, tensor in missing.items()
                 )
                 raise _invalid(f"give these inputs with -i NAME=VALUE (see --help):{listed}")
             return command(Run(sess, fetches, feeds), **rest)
@@ -147,12 +150,12 @@ def inspect(model: str, signature: str | None, as_json: bool) -> int:
     ops = graph.get_operations()
     # A saver's ops and those of training are in most TensorFlow files, and stop no run of the outputs.
     wanted = list(graph.outputs.values()) or [
-        own for each in graph.signatures.values() for own in each.outputs.values()
+        tensor for each in graph.signatures.values() for tensor in each.outputs.values()
     ]
     missing = graph._missing_for(wanted) if graph._source is None and wanted else graph.unsupported_ops()
     counts = Counter(op.type for op in ops if not is_constant(op) and op.type != "Placeholder")
     weights = [op.outputs[0] for op in ops if is_constant(op)]
-    sizes = [(own.shape.num_elements() or 0, own.dtype.size) for own in weights]
+    sizes = [(tensor.shape.num_elements() or 0, tensor.dtype.size) for tensor in weights]
     size = {
         "file_bytes": _bytes_on_disk(model),
         "constant_elements": sum(count for count, _ in sizes),
@@ -162,8 +165,8 @@ def inspect(model: str, signature: str | None, as_json: bool) -> int:
     if as_json:
         described: dict[str, Any] = {
             f"{kind}s": [
-                {"name": name, "dtype": own.dtype.name, "shape": own.shape._dims}
-                for name, own in tensors.items()
+                {"name": name, "dtype": tensor.dtype.name, "shape": tensor.shape._dims}
+                for name, tensor in tensors.items()
             ]
             for kind, tensors in ends.items()
         }
@@ -171,7 +174,9 @@ def inspect(model: str, signature: str | None, as_json: bool) -> int:
         screen.as_json({**described, **size, "ops": dict(counts.most_common()), "missing_ops": missing})
     else:
         rows = [
-            (kind, name, screen.declared(own)) for kind, all_ in ends.items() for name, own in all_.items()
+            (kind, name, screen.declared(tensor))
+            for kind, all_ in ends.items()
+            for name, tensor in all_.items()
         ]
         rows += [("signature", name, "") for name in graph.signatures]
         screen.table(rows or [("no inputs or outputs",)], header=False)
@@ -207,7 +212,7 @@ def run(job: Run, save: str | None, dump: str | None, as_json: bool) -> int:
     with screen.working("running"):
         if dump is not None:
             debug.dump(job.sess, job.fetches, job.feeds, dump)
-        handles = job.sess.run({name: hilt.keep(own) for name, own in job.fetches.items()}, job.feeds)
+        handles = job.sess.run({name: hilt.keep(tensor) for name, tensor in job.fetches.items()}, job.feeds)
         if save is not None:
             _dump.write(save, handles)
     arrays = {name: value_of(handles[name]) for name in job.fetches}

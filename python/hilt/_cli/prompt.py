@@ -135,8 +135,8 @@ class Prompt(cmd.Cmd):
         """list [TEXT]: List the tensors whose names have TEXT; * marks those reached."""
         reached = self._stepper._native.peek
         rows = [
-            ("*" * (reached(own, False) is not None), own.op.type, name)
-            for name, own in self._tensors.items()
+            ("*" * (reached(tensor, False) is not None), tensor.op.type, name)
+            for name, tensor in self._tensors.items()
             if part in name
         ]
         if not rows:

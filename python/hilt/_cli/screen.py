@@ -76,9 +76,9 @@ def _jsonable(item: Any) -> Any:
     if isinstance(item, np.ndarray):
         return _jsonable(widened(item).tolist() if is_float(item) else item.tolist())
     if isinstance(item, dict):
-        return {key: _jsonable(own) for key, own in item.items()}
+        return {key: _jsonable(member) for key, member in item.items()}
     if isinstance(item, list | tuple):
-        return [_jsonable(own) for own in item]
+        return [_jsonable(member) for member in item]
     if isinstance(item, bytes):
         return item.decode(errors="backslashreplace")
     return str(item) if isinstance(item, float) and not math.isfinite(item) else item

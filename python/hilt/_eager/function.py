@@ -63,9 +63,9 @@ class _Trace:
         self.fed = [pair for pair in captures if not isinstance(pair[0], _native.EagerBase)]
         self.captures = self.fed + constants
         self.gpu = next((source._gpu for source, _ in constants if source._gpu), None)
-        self.callee = Callee(body, params + [own for _, own in self.fed], constants, results, targets)
+        self.callee = Callee(body, params + [param for _, param in self.fed], constants, results, targets)
         self.inlined = _native.Function(
-            body, params + [own for _, own in self.captures], self.callee.results, targets, False
+            body, params + [param for _, param in self.captures], self.callee.results, targets, False
         )
 
     def _check_locals(self) -> None:
@@ -98,7 +98,9 @@ class _Trace:
         for node in range(first, graph._node_count()):
             graph._added(node, is_effect=node in targets)
         with graph.control_dependencies(effects):
-            results = self.callee.layout.unflatten([identity(graph._tensor(own)) for own in positions])
+            results = self.callee.layout.unflatten(
+                [identity(graph._tensor(position)) for position in positions]
+            )
         # A session needs something to fetch.
         return (
             group(effects)

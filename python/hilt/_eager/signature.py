@@ -63,8 +63,10 @@ class Arguments:
         if specs is not None:
             args = (*args[:receivers], *self._conform(list(specs), list(args[receivers:])))
         self._given = args, kwargs
-        own = [self._describe_receiver(receiver) for receiver in args[:receivers]] if receivers else ()
-        self.key = *own, self._describe((args[receivers:], kwargs))
+        receiver_keys = (
+            [self._describe_receiver(receiver) for receiver in args[:receivers]] if receivers else ()
+        )
+        self.key = *receiver_keys, self._describe((args[receivers:], kwargs))
 
     @property
     def types(self) -> list[Typed]:
@@ -103,11 +105,11 @@ class Arguments:
             tensor = value if isinstance(value, Tensor) else convert_to_tensor(value)
             self.tensors.append(tensor)
             if type(tensor) is EagerTensor and not self._declared:
-                own: Hashable = tensor._code, tensor._sizes
+                key: Hashable = tensor._code, tensor._sizes
             else:
-                own = tensor.dtype.as_datatype_enum, self._shape(len(self.tensors) - 1)._dims
+                key = tensor.dtype.as_datatype_enum, self._shape(len(self.tensors) - 1)._dims
             # What a spec declares is dense.
-            return own if tensor._rows is None or self._declared else (own, self._describe(tensor._rows))
+            return key if tensor._rows is None or self._declared else (key, self._describe(tensor._rows))
         if isinstance(value, list | tuple):
             return type(value), tuple([self._describe(item) for item in value])
         if isinstance(value, dict):

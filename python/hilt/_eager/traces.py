@@ -18,7 +18,7 @@ _MOST_OWNERS = 1024
 class _Entry(Generic[T]):
     def __init__(self, trace: T | None, nbytes: int, used: int, objects: list[weakref.ref[Any]]) -> None:
         self.trace, self.nbytes, self.used, self.objects = trace, nbytes, used, objects
-        self.owners = tuple(id(own()) for own in objects)
+        self.owners = tuple(id(reference()) for reference in objects)
 
 
 class Traces(Generic[T]):
@@ -49,9 +49,9 @@ class Traces(Generic[T]):
         table = weakref.ref(self)
 
         def forget(_: object) -> None:
-            if (own := table()) is not None:
-                own._entries.pop(key, None)
-                own._readers.pop(key, None)
+            if (traces := table()) is not None:
+                traces._entries.pop(key, None)
+                traces._readers.pop(key, None)
 
         watched = [weakref.ref(item, forget) for item in objects]
         self._entries[key] = _Entry(trace, nbytes, next(self._clock), watched)

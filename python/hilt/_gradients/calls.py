@@ -56,7 +56,7 @@ class Callee:
         key = tuple(wanted), tuple(given)
         if key not in self._gradients:
             inputs, ys = (
-                [*self.params, *(own for _, own in self.constants)],
+                [*self.params, *(node for _, node in self.constants)],
                 [self.results[index] for index in given],
             )
             with self.graph.as_default():

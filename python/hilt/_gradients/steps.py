@@ -48,14 +48,14 @@ def walk_outward(results: list[Tensor]) -> tuple[list[Step], list[Tensor]]:
     steps: list[Step] = []
     hidden: list[Tensor] = []
     while graphs := {y.graph for y in results if isinstance(y, GraphTensor)}:
-        graph = max(graphs, key=lambda own: len(list(own._lineage())) if isinstance(own, Body) else 0)
+        graph = max(graphs, key=lambda graph: len(list(graph._lineage())) if isinstance(graph, Body) else 0)
         here = [y for y in results if getattr(y, "graph", None) is graph]
-        own, imports = walk(here, branches_around(graph, graph._scope.branch))
-        used = {id(y) for step in own for y in step.outputs}
+        local, imports = walk(here, branches_around(graph, graph._scope.branch))
+        used = {id(y) for step in local for y in step.outputs}
         links = [_Capture(origin(source), y) for source, y in graph._captures.values() if id(y) in used]
         results = [y for y in results if getattr(y, "graph", None) is not graph]
         results += [link.inputs[0] for link in links]
-        steps, hidden = [*links, *own, *steps], hidden + imports
+        steps, hidden = [*links, *local, *steps], hidden + imports
     return steps, hidden
 
 
@@ -65,8 +65,8 @@ def origin(source: Tensor | Resource) -> Tensor:
 
 
 class _Capture(Step):
-    def __init__(self, outer: Tensor, own: Tensor) -> None:
-        self.inputs, self.outputs = [outer], [own]
+    def __init__(self, outer: Tensor, inner: Tensor) -> None:
+        self.inputs, self.outputs = [outer], [inner]
 
     def backward(self, gradients: Gradients, wanted: list[int]) -> dict[int, Tensor]:
         return {index: dy for index, dy in enumerate(gradients) if dy is not None}
@@ -179,9 +179,9 @@ class _Choice(Step):
         results = []
         for when in (False, True):
             with scope.setting("branch", (choice, when)):
-                own = found[when]
+                of_branch = found[when]
                 dxs = [
-                    dx if (dx := own[at]) is not None else _zero_gradient(sources[at], model)
+                    dx if (dx := of_branch[at]) is not None else _zero_gradient(sources[at], model)
                     for at, model in models.items()
                 ]
                 results.append(layout.flatten(dxs))

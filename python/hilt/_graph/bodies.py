@@ -60,12 +60,12 @@ class Body(Graph):
             self._captured[id(source)] = source, self._parameter(*types, "captured")._position
         return self._tensor(self._captured[id(source)][1])
 
-    def _own_controls(self, controls: Iterable[Any]) -> list[Any]:
-        own: list[Any] = []
-        for item in super()._own_controls(controls):
+    def _local_controls(self, controls: Iterable[Any]) -> list[Any]:
+        local: list[Any] = []
+        for item in super()._local_controls(controls):
             foreign = isinstance(item, Operation | GraphTensor) and item.graph is not self
-            (self._outer_controls if foreign else own).append(item)
-        return own
+            (self._outer_controls if foreign else local).append(item)
+        return local
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[list[Operation]]:

@@ -103,7 +103,9 @@ def _bind(op_type: str, /, **attrs: Any) -> _native.Op:
 
 def bind(op_type: str, **attrs: Any) -> _native.Op:
     """Returns an op with its attributes, less those of `None`. It keeps the plans of its eager runs."""
-    given = {key: tuple(own) if type(own) is list else own for key, own in attrs.items() if own is not None}
+    given = {
+        key: tuple(attr) if type(attr) is list else attr for key, attr in attrs.items() if attr is not None
+    }
     return _bind(op_type, **given)
 
 

@@ -117,7 +117,7 @@ class Graph(_native.GraphBase):
     def control_dependencies(self, control_inputs: Iterable[Any] | None) -> AbstractContextManager[Any]:
         """Returns a context whose new ops run only after `control_inputs`. `None` clears the outer ones."""
         controls = (
-            () if control_inputs is None else (*self._scope.controls, *self._own_controls(control_inputs))
+            () if control_inputs is None else (*self._scope.controls, *self._local_controls(control_inputs))
         )
         return self._scope.setting("controls", controls)
 
@@ -154,7 +154,7 @@ class Graph(_native.GraphBase):
             found = [variable for variable in self._variables if variable.trainable]
         else:
             found = [members.restore(self, held) for held in self._collections.get(name, [])]
-        return [own for own in found if scope is None or re.match(scope, getattr(own, "name", "\0"))]
+        return [item for item in found if scope is None or re.match(scope, getattr(item, "name", "\0"))]
 
     def get_collection_ref(self, name: str) -> list[Any]:
         """Returns the list that a collection is, for changing it."""
@@ -187,7 +187,7 @@ class Graph(_native.GraphBase):
             return self._live.add(position, GraphTensor(self._operation(position[0]), position[1]))
         return tensor
 
-    def _own_controls(self, controls: Iterable[Any]) -> list[Any]:
+    def _local_controls(self, controls: Iterable[Any]) -> list[Any]:
         """The controls that new nodes must wait for. What ran eagerly is over already."""
         return [item for item in controls if item is not None and not isinstance(item, _native.EagerBase)]
 

@@ -33,13 +33,13 @@ class Live(dict[Hashable, Callable[[], Any]]):
     def add(self, key: Hashable, made: T) -> T:
         """Returns `made`, unless another thread has made one first."""
         new = weakref.ref(made)
-        while (own := (seen := self.setdefault(key, new))()) is None:
+        while (live := (seen := self.setdefault(key, new))()) is None:
             # No call comes between the test and the assignment, so no other thread does.
             if self[key] is seen:
                 self[key] = new
         if (pins := self._pins()) is not None:
-            pins.append(own)
-        return own  # type: ignore[no-any-return]
+            pins.append(live)
+        return live  # type: ignore[no-any-return]
 
     def pins(self) -> Pins:
         if (pins := self._pins()) is None:

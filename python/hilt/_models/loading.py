@@ -24,12 +24,12 @@ class Signature(members.Element):
 
     def _record_for(self, graph: Graph) -> members.Record:
         return members.Record(
-            _restored, [members.record_all(graph, own) for own in (self.inputs, self.outputs)]
+            _restored, [members.record_all(graph, tensors) for tensors in (self.inputs, self.outputs)]
         )
 
 
 def _restored(graph: Graph, held: list[dict[str, Any]]) -> Signature:
-    return Signature(*(members.restore_all(graph, own) for own in held))
+    return Signature(*(members.restore_all(graph, records) for records in held))
 
 
 def _signatures(imported: Imported) -> dict[str, Signature]:
@@ -74,5 +74,5 @@ def load(path_or_bytes: str | os.PathLike[str] | bytes, *, signature: str | None
         graph.inputs, graph.outputs = chosen.inputs, chosen.outputs
     elif not names:
         for named, positions in zip((graph.inputs, graph.outputs), ends, strict=True):
-            named.update((own.name, own) for own in map(graph._tensor, positions))
+            named.update((tensor.name, tensor) for tensor in map(graph._tensor, positions))
     return graph

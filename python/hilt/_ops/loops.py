@@ -121,7 +121,7 @@ def _add_loop(
                 f"loop variable {index} enters with shape {first.shape} and leaves with {result.shape}, "
                 f"but must keep {shape}: see shape_invariants"
             )
-    params = params + [own for _, own in inner._captures.values()]
+    params = params + [param for _, param in inner._captures.values()]
     kind = _native.Op.repeating(
         _native.Function(inner, params, [predicate], tested, False),
         _native.Function(inner, params, results, advanced, False),

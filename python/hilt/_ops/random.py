@@ -39,7 +39,7 @@ def _reader(seed: int | None) -> int:
     """A number for a new op. One with its own seed keeps its number if its function is traced again."""
     graph = defaults.graph()
     around = graph._lineage() if isinstance(graph, Body) and seed is not None else []
-    function = next((own for own in around if isinstance(own, Body) and not own._is_loop), None)
+    function = next((body for body in around if isinstance(body, Body) and not body._is_loop), None)
     if function is None:
         return next(_readers)
     function._readers.append(next(function._earlier_readers, None) or next(_readers))
@@ -51,8 +51,8 @@ def _key(seed: int | None) -> Tensor:
     graph, eager = _seeded(), defaults.graph() is None
     if seed is None and graph.seed is None:
         return apply("RandomKey", [])
-    own = operator.index(seed) if seed is not None else 2**61 if eager else 2**62 + next(graph._draws)
-    combined = (own + (0 if graph.seed is None else graph.seed + 1) * 0x9E3779B97F4A7C15) % 2**63
+    op_seed = operator.index(seed) if seed is not None else 2**61 if eager else 2**62 + next(graph._draws)
+    combined = (op_seed + (0 if graph.seed is None else graph.seed + 1) * 0x9E3779B97F4A7C15) % 2**63
     return apply("RandomKey", [], seed=combined, reader=0 if eager else _reader(seed))
 
 
@@ -100,7 +100,7 @@ def dropout(
     """
     inputs = [x, rate if isinstance(rate, Operand) else convert_to_tensor(rate, float64)]
     if isinstance(noise_shape, list | tuple):
-        own = enumerate(noise_shape, -len(noise_shape))
-        noise_shape = [arrays.shape(x)[axis] if size is None else size for axis, size in own]
+        by_axis = enumerate(noise_shape, -len(noise_shape))
+        noise_shape = [arrays.shape(x)[axis] if size is None else size for axis, size in by_axis]
     inputs += [] if noise_shape is None else [indices(noise_shape)]
     return apply("Dropout", [_key(seed), *inputs], name or "dropout")

@@ -28,17 +28,19 @@ def _by_name(variables: Variables) -> dict[str, Variable]:
     named: dict[str, Variable] = {}
     repeats: dict[str, int] = {}
     for variable in given:
-        name = own = variable.name.removesuffix(":0")
+        name = stem = variable.name.removesuffix(":0")
         while name in named:
-            repeats[own] = repeats.get(own, 0) + 1
-            name = f"{own}_{repeats[own]}"
+            repeats[stem] = repeats.get(stem, 0) + 1
+            name = f"{stem}_{repeats[stem]}"
         named[name] = variable
     return named
 
 
 def _check_unambiguous(named: dict[str, Variable], present: list[str]) -> None:
     """Eager variables of one name are told apart by their order, which holds only if all are loaded."""
-    counts = Counter(own.name.removesuffix(":0") for own in named.values() if own._graph is None)
+    counts = Counter(
+        variable.name.removesuffix(":0") for variable in named.values() if variable._graph is None
+    )
     left_out = set(present) - named.keys()
     for name, count in counts.items():
         if f"{name}_{count}" in left_out:

@@ -41,8 +41,8 @@ def read_variable_op(resource: TensorLike, dtype: DTypeLike, name: str | None = 
 def _copy_out(value: GraphTensor, graph: Graph) -> Tensor:
     """Returns a traced `value` in `graph`, by adding there the ops that it comes from."""
     captures, pending = value.graph._captures.values(), {value.op}
-    params = [own for _, own in captures]
-    captured = {own.op for own in params}
+    params = [param for _, param in captures]
+    captured = {param.op for param in params}
     while pending:
         node = pending.pop()
         if node.control_inputs or (node.type in ("If", "Placeholder") and node not in captured):

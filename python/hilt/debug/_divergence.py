@@ -32,7 +32,7 @@ Reference: TypeAlias = Callable[[Operation], Mapping[str, Any]]
 
 def _run_of(other: Session, walk: Walk) -> dict[str, Array | None]:
     """The tensors of the same run in `other`, whose graph need only have the same names."""
-    fetches = [own.name for own in walk.fetched]
+    fetches = [tensor.name for tensor in walk.fetched]
     targets = [other.graph._find_node(op.name) for op in walk.targets]
     if None in targets:
         raise _invalid(f"the other graph has no op named {walk.targets[targets.index(None)].name!r}")
@@ -100,8 +100,8 @@ class _Comparison:
                 if not is_equal and (report := self._judge(tensor, actual, unrounded, expected)):
                     return report
             # A rounded value cannot stand for one that is past the range of halves.
-            keeps_own = is_equal or (has_twin and (np.isinf(actual) & np.isfinite(unrounded)).any())
-            if keeps_own and not (has_twin and self.rounds_halves):
+            keeps_actual = is_equal or (has_twin and (np.isinf(actual) & np.isfinite(unrounded)).any())
+            if keeps_actual and not (has_twin and self.rounds_halves):
                 return None
         if tensor not in self.walk.fed:
             self.walk.stepper.replace({tensor: expected.astype(actual.dtype)})

@@ -36,7 +36,7 @@ class _Element(NamedTuple):
 
 def _nonfinite(values: Mapping[Tensor, Array]) -> Iterator[tuple[Tensor, Array, bool]]:
     """Yields tensors with the flat positions of their NaNs, and then with those of their infinities."""
-    suspects = {own: widened(value) for own, value in values.items() if is_float(value)}
+    suspects = {tensor: widened(value) for tensor, value in values.items() if is_float(value)}
     for is_nan, test in [(True, np.isnan), (False, np.isinf)]:
         for tensor, value in suspects.items():
             if (positions := np.flatnonzero(test(value))).size:
@@ -105,13 +105,15 @@ def _previous_users(walk: Walk, ran: list[Operation]) -> dict[Operation, Operati
 def _by_likeness(walk: Walk, element: _Element, previous: Operation | None) -> _Element | None:
     """For an op that cannot run again: the like of `element` in its inputs, or in its resource."""
     tensor, operands = element.tensor, walk.operands(element.tensor.op)
-    own = widened(walk.values([tensor])[tensor])
+    output = widened(walk.values([tensor])[tensor])
     given = [operands[tensor.value_index]] if tensor.op._kind().body else operands
     found = [*previous.outputs, *previous.inputs] if previous else []
     for source, value in walk.values([*given, *found]).items():
-        if is_float(value) and value.shape == own.shape:
+        if is_float(value) and value.shape == output.shape:
             # An update changes the other elements, but a read or a dequeue does not.
-            is_passed_on = source in given or len(operands) > 1 or np.array_equal(widened(value), own, True)
+            is_passed_on = (
+                source in given or len(operands) > 1 or np.array_equal(widened(value), output, True)
+            )
             there = float(value.flat[element.position])
             if is_passed_on and (np.isnan(there) if element.is_nan else np.isinf(there)):
                 return element._replace(tensor=source)
@@ -134,7 +136,7 @@ def _results(walk: Walk) -> list[Tensor]:
     tensors, ops, seen = list(walk.fetched), list(walk.targets), set(walk.targets)
     for op in ops:
         tensors += op.outputs
-        members = [] if op.outputs else [own for own in op.control_inputs if own not in seen]
+        members = [] if op.outputs else [control for control in op.control_inputs if control not in seen]
         seen.update(members)
         ops += members
     return list(dict.fromkeys(tensors))
@@ -143,7 +145,7 @@ def _results(walk: Walk) -> list[Tensor]:
 def _nonfinite_item(fetched: Any) -> Array | None:
     """The first array that is not finite in what a `resource` is fetched as: a sequence, or a handle."""
     if isinstance(fetched, list):
-        return next((item for own in fetched if (item := _nonfinite_item(own)) is not None), None)
+        return next((item for member in fetched if (item := _nonfinite_item(member)) is not None), None)
     value = value_of(fetched) if isinstance(fetched, TensorHandle) else np.asarray(fetched)
     return value if value is not None and is_float(value) and not np.isfinite(widened(value)).all() else None
 
@@ -153,7 +155,7 @@ def _contents(walk: Walk, container: Tensor) -> list[Tensor]:
     found = dict.fromkeys(pending := [container])
     for tensor in pending:
         if tensor.dtype is dtypes.resource and tensor not in walk.fed and not tensor.op._kind().body:
-            pending += (new := [own for own in walk.operands(tensor.op) if own not in found])
+            pending += (new := [operand for operand in walk.operands(tensor.op) if operand not in found])
             found |= dict.fromkeys(new)
     return [tensor for tensor in found if tensor.dtype.is_floating]
 

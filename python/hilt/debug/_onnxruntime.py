@@ -46,7 +46,9 @@ class OnnxRuntime:
                 None, None, "the model has changed since it was loaded; load it again"
             )
         names = Counter(tensor.name for tensor in self._model.graph.initializer)
-        self._initializers = {own.name: own for own in self._model.graph.initializer if names[own.name] == 1}
+        self._initializers = {
+            tensor.name: tensor for tensor in self._model.graph.initializer if names[tensor.name] == 1
+        }
         self._options = onnxruntime.SessionOptions()
         self._options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._options.intra_op_num_threads, self._options.log_severity_level = 1, 4
@@ -62,30 +64,34 @@ class OnnxRuntime:
 
     def __call__(self, op: Operation) -> dict[str, Array]:
         if op._choice():
-            return self._own(op)
+            return self._passed_on(op)
         if not op._origin:
             stored = self._initializers.get(op.outputs[0].name) if is_constant(op) else None
             if stored is None:
                 return {}
             return {stored.name: self._onnx.numpy_helper.to_array(self._with_data(copy.copy(stored)))}
         node = self._node(op)
-        if any(own.op.type == "RandomKey" for own in op.inputs):
+        if any(tensor.op.type == "RandomKey" for tensor in op.inputs):
             return {}
         values = self._walk.values(list(op.inputs))
         # What a subgraph reads from around it follows the node's own inputs.
         named = zip(filter(None, node.input), op.inputs, strict=False)
-        tensors = {own.name: own for own in op.inputs if own.name not in node.output} | dict(named)
-        if not all(own in values for own in tensors.values()):
+        tensors = {tensor.name: tensor for tensor in op.inputs if tensor.name not in node.output} | dict(
+            named
+        )
+        if not all(tensor in values for tensor in tensors.values()):
             return {}
-        feeds = {name: values[own] for name, own in tensors.items()}
+        feeds = {name: values[tensor] for name, tensor in tensors.items()}
         try:
             results = iter(self._run(node, feeds))
         except Exception as error:  # onnxruntime's errors have no base of their own.
             self._refused.setdefault(op.type, str(error))
             return {}
-        return {own.name: next(results) for own, name in zip(op.outputs, node.output, strict=False) if name}
+        return {
+            tensor.name: next(results) for tensor, name in zip(op.outputs, node.output, strict=False) if name
+        }
 
-    def _own(self, op: Operation) -> dict[str, Array]:
+    def _passed_on(self, op: Operation) -> dict[str, Array]:
         """What an op that only passes values on has given."""
         return {tensor.name: value for tensor, value in self._walk.values(op.outputs).items()}
 
@@ -131,5 +137,5 @@ class OnnxRuntime:
         )
         decode = np.vectorize(bytes.decode, [object])
         return session.run(
-            None, {name: decode(own) if own.dtype == object else own for name, own in feeds.items()}
+            None, {name: decode(array) if array.dtype == object else array for name, array in feeds.items()}
         )

@@ -46,11 +46,11 @@ class Profile:
                 tuple(name for name, _ in nodes),
                 tuple(op_type for _, op_type in nodes),
                 _text.device(device),
-                len(own),
-                sum(seconds for seconds, _ in own),
-                sum(size for _, size in own),
+                len(timings),
+                sum(seconds for seconds, _ in timings),
+                sum(size for _, size in timings),
             )
-            for (nodes, device), own in zip(kernels, calls, strict=True)
+            for (nodes, device), timings in zip(kernels, calls, strict=True)
         ]
         self._events = list(zip(starts, events[:_MOST_EVENTS], strict=False))
         self.rows = sorted(self._kernels, key=lambda kernel: -kernel.seconds)

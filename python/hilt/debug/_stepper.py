@@ -26,7 +26,7 @@ class Stepper:
     def _find(self, name: Any) -> Any:
         """A variable's name stands for the variable, rather than for its handle."""
         variables = self._graph._variables if isinstance(name, str) else []
-        return next((own for own in variables if own.name == name), name)
+        return next((variable for variable in variables if variable.name == name), name)
 
     def cont(self, name: Any) -> Any:
         """Runs up to one tensor and returns its value, or up to one op and returns `None`."""

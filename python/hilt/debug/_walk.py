@@ -76,7 +76,9 @@ class Walk:
     def results(self, op: Operation) -> list[Tensor]:
         """The outputs of `op` that the run has from it."""
         return [
-            own for own in op.outputs if own not in self.fed and self.stepper.peek(own, False) is not None
+            tensor
+            for tensor in op.outputs
+            if tensor not in self.fed and self.stepper.peek(tensor, False) is not None
         ]
 
     def handles(self) -> dict[str, _native.TensorHandle]:

@@ -28,14 +28,22 @@ class Saver:
         max_to_keep: int | None = 5,
     ) -> None:
         given = get_default_graph()._variables if var_list is None else var_list
-        named = list(given.items() if isinstance(given, Mapping) else ((None, own) for own in given))
+        named = list(
+            given.items() if isinstance(given, Mapping) else ((None, variable) for variable in given)
+        )
         if not named:
             raise _invalid("there are no variables to restore")
-        if not all(isinstance(own, hilt.Variable) and own.initializer is not None for _, own in named):
+        if not all(
+            isinstance(variable, hilt.Variable) and variable.initializer is not None for _, variable in named
+        ):
             raise _mistyped("expected a graph's variables, as a list or as a dict by name")
         self._slots = [
-            Slot((name, "") if name else own._part or (own.op.name, ""), own._handle, own._types[0])
-            for name, own in named
+            Slot(
+                (name, "") if name else variable._part or (variable.op.name, ""),
+                variable._handle,
+                variable._types[0],
+            )
+            for name, variable in named
         ]
 
     def restore(self, sess: hilt.Session, save_path: str | os.PathLike[str] | None) -> None:

@@ -82,9 +82,13 @@ def add_file(
         )
     imported = Imported(graph, native)
     for name, tensor in given:
-        own = imported.element(name if ":" in name else f"{name}:0")
-        if isinstance(own, hilt.Tensor) and own.op.type == "Placeholder" and own.dtype is not tensor.dtype:
-            raise _invalid(f"input_map gives {tensor!r} for {name!r}, which is {own.dtype.name}")
+        mapped = imported.element(name if ":" in name else f"{name}:0")
+        if (
+            isinstance(mapped, hilt.Tensor)
+            and mapped.op.type == "Placeholder"
+            and mapped.dtype is not tensor.dtype
+        ):
+            raise _invalid(f"input_map gives {tensor!r} for {name!r}, which is {mapped.dtype.name}")
     return imported, checkpoint
 
 

@@ -150,5 +150,7 @@ class InteractiveSession(Session):
 
     def close(self) -> None:
         """Closes it, and makes the session before it the default."""
-        defaults.change("sessions", tuple(own for own in defaults.state.sessions if own is not self))
+        defaults.change(
+            "sessions", tuple(session for session in defaults.state.sessions if session is not self)
+        )
         super().close()

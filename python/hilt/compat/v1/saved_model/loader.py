@@ -54,9 +54,9 @@ def load(
     def describe(names: dict[str, str]) -> dict[str, TensorInfo]:
         found = ((key, name, imported.element(name)) for key, name in names.items())
         return {
-            key: TensorInfo(name, own.dtype.as_datatype_enum)
-            for key, name, own in found
-            if isinstance(own, hilt.Tensor)
+            key: TensorInfo(name, element.dtype.as_datatype_enum)
+            for key, name, element in found
+            if isinstance(element, hilt.Tensor)
         }
 
     signatures = imported.native.signatures().items()
