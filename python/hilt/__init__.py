@@ -35,6 +35,7 @@ from hilt._graph.shapes import TensorShape, TensorSpec
 from hilt._graph.tensor import Tensor
 from hilt._models.loading import load
 from hilt._native import Snapshot, Stream, TensorHandle, keep
+from hilt._ops import operators as _operators  # noqa: F401
 from hilt._ops.arrays import (
     broadcast_to,
     concat,

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
-from hilt import _native
 from hilt._graph import defaults
-from hilt._graph.tensor import Operand
 from hilt._runtime.session import Session
 
 
@@ -35,13 +32,3 @@ class Context:
 
     def __exit__(self, *error: object) -> None:
         defaults.change("scopes", defaults.state.scopes[:-1])
-
-
-def _in_context(operator: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: operator(*operands) if defaults.context() else NotImplemented
-
-
-# A handle is an operand in its session's context. Elsewhere numpy may still take it as an array.
-for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]:
-    for _method in (f"__{_name}__", f"__r{_name}__"):
-        setattr(_native.TensorHandle, _method, _in_context(getattr(Operand, _method)))

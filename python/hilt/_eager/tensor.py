@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 
-import hilt
 from hilt import _native
 from hilt._graph import dtypes
 from hilt._graph.shapes import TensorShape
@@ -70,11 +69,6 @@ class EagerTensor(_native.EagerBase, Tensor):
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.dtype is dtypes.resource:
-            raise TypeError("a resource tensor cannot be pickled: its numpy() is the handle's name")
-        return hilt.constant, (self.numpy(), self.dtype)
 
     def __repr__(self) -> str:
         try:

@@ -207,8 +207,15 @@ def constant(
     ).outputs[0]
 
 
-# Pickled tensors name it.
+def _reduce(tensor: EagerTensor) -> tuple[Any, ...]:
+    if tensor.dtype is dtypes.resource:
+        raise TypeError("a resource tensor cannot be pickled: its numpy() is the handle's name")
+    return constant, (tensor.numpy(), tensor.dtype)
+
+
+# A tensor is pickled as a call of `hilt.constant`.
 constant.__module__ = "hilt"
+EagerTensor.__reduce__ = _reduce  # type: ignore[method-assign, assignment]
 
 
 def convert_to_tensor(

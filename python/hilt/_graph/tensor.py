@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import hilt
 from hilt import _native
 from hilt._graph import defaults, dtypes, members
 from hilt._graph.shapes import TensorShape
+from hilt.errors import _mistyped
 
 if TYPE_CHECKING:
     from hilt._graph.graph import Graph, Operation
+    from hilt._ops.operators import Operators
     from hilt._runtime.session import Session
-
-    Operator = Callable[[Any, Any], "Tensor"]
-
-
-def _operators(op: str, name: str) -> tuple[Operator, Operator]:
-    """An operator and its reflection. The op is looked up late, as the ops themselves need `Tensor`."""
-    return lambda x, y: getattr(hilt, op)(x, y, name=name), lambda x, y: getattr(hilt, op)(y, x, name=name)
+else:
+    # The operators are ops, which need tensors. So their module gives them to `Operand` once it has both.
+    Operators = object
 
 
-def _bit_operators(kind: str) -> tuple[Operator, Operator]:
-    def combine(*operands: Any) -> Tensor:
-        return hilt._ops.elementwise.combine_bits(kind, *operands)
-
-    return combine, lambda x, y: combine(y, x)
-
-
-class Operand:
+class Operand(Operators):
     """A tensor, or a variable, which stands for its value. It has Python's operators and indexing."""
 
     __slots__ = ()
@@ -61,45 +51,6 @@ class Operand:
     def _is_feed_key(self) -> bool:
         """Whether it belongs to a graph that sessions run, so that `==` must be identity."""
         return False
-
-    __add__, __radd__ = _operators("add", "add")
-    __sub__, __rsub__ = _operators("subtract", "sub")
-    __mul__, __rmul__ = _operators("multiply", "mul")
-    __truediv__, __rtruediv__ = _operators("divide", "truediv")
-    __floordiv__, __rfloordiv__ = _operators("floordiv", "floordiv")
-    __mod__, __rmod__ = _operators("floormod", "mod")
-    __pow__, __rpow__ = _operators("pow", "pow")
-    __matmul__, __rmatmul__ = _operators("matmul", "matmul")
-    __and__, __rand__ = _bit_operators("And")
-    __or__, __ror__ = _bit_operators("Or")
-    __xor__, __rxor__ = _bit_operators("Xor")
-    __lt__ = _operators("less", "Less")[0]
-    __le__ = _operators("less_equal", "LessEqual")[0]
-    __gt__ = _operators("greater", "Greater")[0]
-    __ge__ = _operators("greater_equal", "GreaterEqual")[0]
-
-    def __eq__(self, other: object) -> Any:
-        return self is other if other is None or self._is_feed_key() else hilt.equal(self, other)
-
-    def __ne__(self, other: object) -> Any:
-        return self is not other if other is None or self._is_feed_key() else hilt.not_equal(self, other)
-
-    def __neg__(self) -> Tensor:
-        return hilt.negative(self)
-
-    def __abs__(self) -> Tensor:
-        return hilt.abs(self)
-
-    def __invert__(self) -> Tensor:
-        return hilt._ops.elementwise.invert(self)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return hilt._ops.indexing.subscript(self, index)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        if not self.shape.rank or self.shape[0] is None:
-            raise TypeError(f"cannot iterate over {self!r}: the size of its first axis is not known")
-        return iter(hilt.unstack(self))
 
 
 class Tensor(Operand):
@@ -191,7 +142,7 @@ class GraphTensor(_native.TensorBase, Tensor, members.Element):
     __index__ = __float__ = __bool__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise hilt.errors._mistyped(f"{self!r} has no value until it is run")
+        raise _mistyped(f"{self!r} has no value until it is run")
 
     def __repr__(self) -> str:
         return f"<hilt.Tensor {self.name!r} shape={self._shape} dtype={self._dtype.name}>"
