@@ -1,4 +1,4 @@
-"""The backward pass over a list of steps, which eager code, graphs and functions share."""
+"""The backward pass over a list of applied ops, which eager code, graphs and functions share."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def is_differentiable(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating or tensor.dtype is dtypes.resource
 
 
-class Step:
-    """Something that was applied to `inputs`."""
+class Application:
+    """An op, a choice, a loop or a function that was applied to `inputs`."""
 
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
@@ -39,7 +39,7 @@ class Step:
 
 
 def backprop(
-    steps: Iterable[Step],
+    applications: Iterable[Application],
     seeds: Iterable[tuple[Tensor, Tensor]],
     sources: Sequence[Tensor],
     stops: Collection[Hashable] = (),
@@ -47,11 +47,11 @@ def backprop(
     """Returns the gradient of each source, given those of some results. None flows back through `stops`."""
     kept = {source._key for source in sources if is_differentiable(source)}
     reached, path = set(kept), []
-    for step in steps:
-        if wanted := [index for index, x in enumerate(step.inputs) if x._key in reached]:
-            keys = [None if key in stops else key for key in step.produced()]
+    for application in applications:
+        if wanted := [index for index, x in enumerate(application.inputs) if x._key in reached]:
+            keys = [None if key in stops else key for key in application.produced()]
             reached.update(key for key in keys if key is not None)
-            path.append((step, wanted, keys))
+            path.append((application, wanted, keys))
 
     sums: dict[Hashable, Tensor] = {}
 
@@ -61,11 +61,11 @@ def backprop(
     for y, dy in seeds:
         if y._key in reached:
             add(y._key, dy)
-    for step, wanted, keys in reversed(path):
+    for application, wanted, keys in reversed(path):
         gradients = [sums.get(key) if key in kept else sums.pop(key, None) for key in keys]
         if any(gradient is not None for gradient in gradients):
-            for index, part in step.backward(gradients, wanted).items():
-                add(step.inputs[index]._key, part)
+            for index, part in application.backward(gradients, wanted).items():
+                add(application.inputs[index]._key, part)
     return [sums.get(source._key) for source in sources]
 
 

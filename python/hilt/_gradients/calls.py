@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from hilt import _native
 from hilt._gradients import sparse
-from hilt._gradients.backprop import Gradients, Step, backprop
-from hilt._gradients.steps import walk
+from hilt._gradients.applications import walk
+from hilt._gradients.backprop import Application, Gradients, backprop
 from hilt._graph import defaults
 from hilt._graph.building import add_placeholder
 from hilt._graph.graph import Graph, Operation
@@ -46,9 +46,9 @@ class Callee:
             outputs, journal = self._native.record(args)
         else:
             outputs = self._native.call(args, journal)
-        step = _Call(self, args, outputs, journal)
+        application = _Call(self, args, outputs, journal)
         for tape in defaults.state.tapes:
-            tape._saw_call(step)
+            tape._saw_call(application)
         return self.layout.unflatten(list(outputs))
 
     def gradient(self, wanted: list[int], given: list[int]) -> tuple[Callee, list[int]]:
@@ -70,7 +70,7 @@ class Callee:
         return self._gradients[key]
 
 
-class _Call(Step):
+class _Call(Application):
     def __init__(
         self, callee: Callee, args: list[Tensor], outputs: list[Tensor], journal: _native.Journal
     ) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from hilt._gradients.applications import branches_around, origin, walk_outward
 from hilt._gradients.backprop import Gradients, backprop, is_differentiable, seeds_for, with_unconnected
-from hilt._gradients.steps import branches_around, origin, walk_outward
 from hilt._gradients.tape import checked_source
 from hilt._graph import defaults, nests
 from hilt._graph.building import convert_to_tensor, op, refuse
@@ -41,7 +41,7 @@ def gradients(
             origin(checked_source(x))._key
             for x in ([] if stop_gradients is None else nests.as_list(stop_gradients))
         }
-        steps, hidden = walk_outward(targets)
+        applications, hidden = walk_outward(targets)
         for x in filter(is_differentiable, hidden + sources):
             if isinstance(x, GraphTensor) and x.op._branch not in branches_around(
                 x.graph, x.graph._scope.branch
@@ -52,5 +52,5 @@ def gradients(
             targets, None if grad_ys is None else nests.as_list(grad_ys) if listed else [grad_ys]
         )
         return with_unconnected(
-            backprop(steps, seeds, sources, stops), nests.as_list(xs), unconnected_gradients
+            backprop(applications, seeds, sources, stops), nests.as_list(xs), unconnected_gradients
         )

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 from hilt import _native
-from hilt._gradients.backprop import Step, backprop, seeds_for, with_unconnected
-from hilt._gradients.steps import OpStep, branches_around, step_of
+from hilt._gradients.applications import OpApplication, application_of, branches_around
+from hilt._gradients.backprop import Application, backprop, seeds_for, with_unconnected
 from hilt._graph import defaults, nests
 from hilt._graph.bodies import Body
 from hilt._graph.building import convert_to_tensor, op
@@ -56,7 +56,7 @@ class GradientTape:
         self._persistent, self._watches_variables = persistent, watch_accessed_variables
         self._graph: Graph | None = defaults.graph()
         self._branch: _native.Side = None
-        self._steps: list[Step] | None = []
+        self._applications: list[Application] | None = []
         # A key holds only while its tensor lives, which this ensures.
         self._watched: dict[Hashable, Tensor] = {}
 
@@ -88,24 +88,28 @@ class GradientTape:
     def _depends(self, inputs: Sequence[Tensor]) -> bool:
         return any(x._key in self._watched for x in inputs)
 
-    def _record(self, step: Step) -> None:
-        if self._steps is not None and self._depends(step.inputs):
-            made = {key: y for key, y in zip(step.produced(), step.outputs, strict=True) if key is not None}
+    def _record(self, application: Application) -> None:
+        if self._applications is not None and self._depends(application.inputs):
+            made = {
+                key: y
+                for key, y in zip(application.produced(), application.outputs, strict=True)
+                if key is not None
+            }
             self._watched |= made
-            self._steps += [step] if made else []
+            self._applications += [application] if made else []
 
     def _saw_op(self, kind: _native.Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if self._graph is None and self._depends(inputs):
-            self._record(OpStep(kind, inputs, outputs))
+            self._record(OpApplication(kind, inputs, outputs))
 
-    def _saw_call(self, step: Step) -> None:
+    def _saw_call(self, application: Application) -> None:
         if self._graph is None:
-            self._record(step)
+            self._record(application)
 
     def _saw_node(self, node: Operation) -> None:
-        """What is in a deeper branch is part of that choice's step."""
+        """What is in a deeper branch is part of that choice's application."""
         if node.graph is self._graph and node._branch == self._branch:
-            self._record(step_of(node))
+            self._record(application_of(node))
 
     @op
     def gradient(
@@ -116,7 +120,7 @@ class GradientTape:
         `output_gradients` weighs the elements of each target. A source that was not watched, or that no
         target depends on, gets `None`; with `unconnected_gradients="zero"`, zeros.
         """
-        if self._steps is None:
+        if self._applications is None:
             raise RuntimeError("this tape has given its gradients: use GradientTape(persistent=True)")
         if target is None:
             raise TypeError("the target must be a tensor, not None")
@@ -137,9 +141,9 @@ class GradientTape:
         }
         seeds = seeds_for(targets, _weights(output_gradients, target, len(targets)))
         seeds = [(read.get(id(y), y), dy) for y, dy in seeds]
-        steps, watched = list(self._steps), self._watched
+        applications, watched = list(self._applications), self._watched
         if not self._persistent:
-            self._steps, self._watched = None, {}
-        found = backprop(steps, seeds, handles)
+            self._applications, self._watched = None, {}
+        found = backprop(applications, seeds, handles)
         found = [dx if handle._key in watched else None for dx, handle in zip(found, handles, strict=True)]
         return nests.rebuild(sources, with_unconnected(found, sources, unconnected_gradients))

@@ -18,7 +18,7 @@ from hilt._ops.creation import zeros_like
 from hilt._ops.elementwise import logical_and
 from hilt.errors import _invalid, _mistyped
 
-Step = Callable[[list[Tensor]], Any]
+LoopFunction = Callable[[list[Tensor]], Any]
 
 
 def _invariants(shapes: Any, loop_vars: Any) -> list[TensorShape]:
@@ -105,7 +105,12 @@ def _next_value(leaf: Any, old: Tensor) -> Tensor:
 
 
 def _add_loop(
-    graph: Graph, goes_on: Step, advance: Step, values: list[Tensor], shapes: list[TensorShape], name: str
+    graph: Graph,
+    goes_on: LoopFunction,
+    advance: LoopFunction,
+    values: list[Tensor],
+    shapes: list[TensorShape],
+    name: str,
 ) -> list[Tensor]:
     inner = Body(graph, is_loop=True)
     params: list[Tensor] = [

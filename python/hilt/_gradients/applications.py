@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from hilt import _native
 from hilt._gradients import sparse
-from hilt._gradients.backprop import Gradients, Step, backprop
+from hilt._gradients.backprop import Application, Gradients, backprop
 from hilt._graph import defaults, dtypes
 from hilt._graph.bodies import Body
 from hilt._graph.building import add_placeholder, apply, execute, native_types
@@ -28,35 +28,39 @@ def branches_around(graph: Graph, branch: _native.Side) -> list[_native.Side]:
     return [None] if branch is None else [branch, *branches_around(graph, graph._branch_around(branch[0]))]
 
 
-def walk(results: Iterable[Tensor], within: Collection[_native.Side]) -> tuple[list[Step], list[Tensor]]:
-    """The steps in the branches `within` that `results` come from, and what they use from others."""
-    steps: dict[Operation, Step] = {}
+def walk(
+    results: Iterable[Tensor], within: Collection[_native.Side]
+) -> tuple[list[Application], list[Tensor]]:
+    """The applications in the branches `within` that `results` come from, and what they use from others."""
+    applications: dict[Operation, Application] = {}
     imports: dict[int, Tensor] = {}
     pending = list(results)
     while pending:
         tensor = pending.pop()
         if tensor.op._branch not in within:
             imports[id(tensor)] = tensor
-        elif tensor.op not in steps:
-            steps[tensor.op] = step_of(tensor.op)
-            pending += steps[tensor.op].inputs
-    return [steps[node] for node in sorted(steps, key=lambda node: node._number)], list(imports.values())
+        elif tensor.op not in applications:
+            applications[tensor.op] = application_of(tensor.op)
+            pending += applications[tensor.op].inputs
+    return [applications[node] for node in sorted(applications, key=lambda node: node._number)], list(
+        imports.values()
+    )
 
 
-def walk_outward(results: list[Tensor]) -> tuple[list[Step], list[Tensor]]:
+def walk_outward(results: list[Tensor]) -> tuple[list[Application], list[Tensor]]:
     """As `walk` from where ops are added now, and on through what the graphs there have captured."""
-    steps: list[Step] = []
+    applications: list[Application] = []
     hidden: list[Tensor] = []
     while graphs := {y.graph for y in results if isinstance(y, GraphTensor)}:
         graph = max(graphs, key=lambda graph: len(list(graph._lineage())) if isinstance(graph, Body) else 0)
         here = [y for y in results if getattr(y, "graph", None) is graph]
         local, imports = walk(here, branches_around(graph, graph._scope.branch))
-        used = {id(y) for step in local for y in step.outputs}
+        used = {id(y) for application in local for y in application.outputs}
         links = [_Capture(origin(source), y) for source, y in graph._captures.values() if id(y) in used]
         results = [y for y in results if getattr(y, "graph", None) is not graph]
         results += [link.inputs[0] for link in links]
-        steps, hidden = [*links, *local, *steps], hidden + imports
-    return steps, hidden
+        applications, hidden = [*links, *local, *applications], hidden + imports
+    return applications, hidden
 
 
 def origin(source: Tensor | Resource) -> Tensor:
@@ -64,7 +68,7 @@ def origin(source: Tensor | Resource) -> Tensor:
     return source._handle if isinstance(source, Resource) else source
 
 
-class _Capture(Step):
+class _Capture(Application):
     def __init__(self, outer: Tensor, inner: Tensor) -> None:
         self.inputs, self.outputs = [outer], [inner]
 
@@ -72,11 +76,11 @@ class _Capture(Step):
         return {index: dy for index, dy in enumerate(gradients) if dy is not None}
 
 
-def step_of(node: Operation) -> Step:
+def application_of(node: Operation) -> Application:
     if node._choice():
         return _Choice(node)
     kind = node._kind()
-    return (OpStep if kind.body is None else _Loop)(kind, node.inputs, node.outputs)
+    return (OpApplication if kind.body is None else _Loop)(kind, node.inputs, node.outputs)
 
 
 def _visible(tensor: Tensor) -> Tensor:
@@ -117,7 +121,7 @@ def _eager_gradient(kind: _native.Op, *arguments: Sequence[int]) -> tuple[_nativ
     return kind.gradient(*arguments)
 
 
-class OpStep(Step):
+class OpApplication(Application):
     """One op, in a graph or run at once."""
 
     def __init__(self, kind: _native.Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -145,7 +149,7 @@ class OpStep(Step):
         }
 
 
-class _Choice(Step):
+class _Choice(Application):
     """An `If`. Its gradient is another choice on the same predicate."""
 
     def __init__(self, node: Operation) -> None:
@@ -153,7 +157,7 @@ class _Choice(Step):
         choice, positions = node._choice() or (0, [])
         self.results = [[node.graph._tensor(position) for position in side] for side in positions]
         walked = [walk(results, [(choice, bool(when))]) for when, results in enumerate(self.results)]
-        self.steps = [steps for steps, _ in walked]
+        self.applications = [applications for applications, _ in walked]
         self.inputs = list({id(tensor): tensor for _, imports in walked for tensor in imports}.values())
 
     def backward(self, gradients: Gradients, wanted: list[int]) -> dict[int, Tensor]:
@@ -166,7 +170,7 @@ class _Choice(Step):
         for when in (False, True):
             seeds = [(y, dy) for y, dy in zip(self.results[when], gradients, strict=True) if dy is not None]
             with scope.setting("branch", (choice, when)):
-                found.append(backprop(self.steps[when], seeds, sources))
+                found.append(backprop(self.applications[when], seeds, sources))
         reached = {at: a if a is not None else b for at, (a, b) in enumerate(zip(*found, strict=True))}
         models = {at: model for at, model in reached.items() if model is not None}
         # As in TensorFlow, a branch that looks nothing up has a gradient for every row.
@@ -195,7 +199,7 @@ class _Choice(Step):
         return dict(zip([wanted[at] for at in models], layout.unflatten(list(node.outputs)), strict=True))
 
 
-class _Loop(OpStep):
+class _Loop(OpApplication):
     """A `While`. Its gradient runs the body's backward for each iteration of its history, last to first."""
 
     def backward(self, gradients: Gradients, wanted: list[int]) -> dict[int, Tensor]:
@@ -215,11 +219,11 @@ class _Loop(OpStep):
                 add_placeholder(body, params[index].dtype, params[index].shape, "dy") for index in floats
             ]
             seeds = zip([results[index] for index in floats], carried, strict=True)
-            steps, _ = walk([results[index] for index in floats], [None])
+            applications, _ = walk([results[index] for index in floats], [None])
             found = dict(
                 zip(
                     floats + fixed,
-                    backprop(steps, seeds, [params[index] for index in floats + fixed]),
+                    backprop(applications, seeds, [params[index] for index in floats + fixed]),
                     strict=True,
                 )
             )
