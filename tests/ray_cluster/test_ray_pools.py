@@ -121,7 +121,7 @@ def test_calls_on_one_key_run_in_order_while_other_keys_go_on(pool):
             calls = []
             for digit in range(2, 10):
                 calls.append(threads.submit(pool.step, "a", Slow({"x:0": digit})))
-                eventually(lambda: len(pool._turns._queue) == len(calls))
+                eventually(lambda: len(pool._call_lock._queue) == len(calls))
             assert pool.step("b", {"x:0": 3}) == 23
         finally:
             release.set()

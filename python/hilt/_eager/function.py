@@ -50,7 +50,7 @@ class _Trace:
         with body._tracing() as targets:
             given = arguments.call(function, params)
             # An op among the results is one of the effects, and gives `None`.
-            leaves = list(nests.leaves(given))
+            leaves = nests.leaves(given)
             self.outline = nests.rebuild(
                 given, [None if isinstance(leaf, Operation) else True for leaf in leaves]
             )

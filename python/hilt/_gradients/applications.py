@@ -42,9 +42,8 @@ def walk(
         elif tensor.op not in applications:
             applications[tensor.op] = application_of(tensor.op)
             pending += applications[tensor.op].inputs
-    return [applications[node] for node in sorted(applications, key=lambda node: node._number)], list(
-        imports.values()
-    )
+    nodes = sorted(applications, key=lambda node: node._number)
+    return [applications[node] for node in nodes], list(imports.values())
 
 
 def walk_outward(results: list[Tensor]) -> tuple[list[Application], list[Tensor]]:
@@ -80,7 +79,7 @@ def application_of(node: Operation) -> Application:
     if node._choice():
         return _Choice(node)
     kind = node._kind()
-    return (OpApplication if kind.body is None else _Loop)(kind, node.inputs, node.outputs)
+    return (_Loop if kind.is_loop else OpApplication)(kind, node.inputs, node.outputs)
 
 
 def _visible(tensor: Tensor) -> Tensor:
@@ -203,9 +202,10 @@ class _Loop(OpApplication):
     """A `While`. Its gradient runs the body's backward for each iteration of its history, last to first."""
 
     def backward(self, gradients: Gradients, wanted: list[int]) -> dict[int, Tensor]:
-        if self.kind.type != "While" or self.kind.body is None:
+        function = _native.Function.body_of(self.kind)
+        if self.kind.type != "While" or function is None:
             raise _unsupported("a second gradient through while_loop")
-        native, *positions = self.kind.body.parts()
+        native, *positions = function.parts()
         body = Graph._around(native)
         params, results = ([body._tensor(position) for position in side] for side in positions)
         if any(index < len(results) and params[index].dtype is dtypes.resource for index in wanted):
@@ -236,7 +236,7 @@ class _Loop(OpApplication):
             ]
             following += [total + part for total, part in zip(sums, parts.values(), strict=True)]
         order = [*carried, *sums, *params[len(results) :], *params[: len(results)]]
-        kind = _native.Op.repeating(None, _native.Function(body, order, following, [], True))
+        kind = _native.Function(body, order, following, [], True).repeated(None)
 
         first = [
             dy if (dy := gradients[index]) is not None else zeros_like(_visible(self.outputs[index]))

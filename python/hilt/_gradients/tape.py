@@ -43,7 +43,7 @@ def _weights(given: Any, target: Any, count: int) -> Any:
     """One for each of the `count` leaves of `target`. A weight may itself be a list."""
     if given is None or not isinstance(target, list | tuple | dict):
         return None if given is None else [given]
-    return given if isinstance(given, list | tuple) and len(given) == count else list(nests.leaves(given))
+    return given if isinstance(given, list | tuple) and len(given) == count else nests.leaves(given)
 
 
 class GradientTape:
@@ -125,7 +125,7 @@ class GradientTape:
         if target is None:
             raise TypeError("the target must be a tensor, not None")
         self._check_is_here()
-        leaves = list(nests.leaves(target))
+        leaves = nests.leaves(target)
         targets = [convert_to_tensor(leaf) for leaf in leaves]
         for y in leaves:
             if isinstance(y, GraphTensor) and y.op._branch not in branches_around(y.graph, self._branch):

@@ -127,9 +127,7 @@ def _add_loop(
                 f"but must keep {shape}: see shape_invariants"
             )
     params = params + [param for _, param in inner._captures.values()]
-    kind = _native.Op.repeating(
-        _native.Function(inner, params, [predicate], tested, False),
-        _native.Function(inner, params, results, advanced, False),
-    )
+    condition = _native.Function(inner, params, [predicate], tested, False)
+    kind = _native.Function(inner, params, results, advanced, False).repeated(condition)
     with graph.control_dependencies(inner._outer_controls):
         return execute(kind, values + pass_on(inner, inner._captures.values()), name).outputs[:-1]

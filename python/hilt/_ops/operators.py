@@ -26,6 +26,8 @@ def _bit_operators(kind: str) -> tuple[Operator, Operator]:
 class Operators:
     """The methods that `Operand` is given below. To a type checker, this is its base class."""
 
+    __slots__ = ()
+
     __add__, __radd__ = _operators(elementwise.add, "add")
     __sub__, __rsub__ = _operators(elementwise.subtract, "sub")
     __mul__, __rmul__ = _operators(elementwise.multiply, "mul")

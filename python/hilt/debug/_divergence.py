@@ -119,7 +119,7 @@ class _Comparison:
             return walk.report(tensor, f"{who} differs in its shape or its type.", None, expected)
 
         inputs = {} if is_fed else walk.values(walk.operands(tensor.op))
-        is_loop = not is_fed and tensor.op._kind().body is not None
+        is_loop = not is_fed and tensor.op._kind().is_loop
         slack = _tolerance.UNCHECKED_SLACK if after_unchecked or is_loop else 1
         if is_fed or is_constant(tensor.op):
             # It may only have been rounded to another float type.

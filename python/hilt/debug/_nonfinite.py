@@ -106,7 +106,7 @@ def _by_likeness(walk: Walk, element: _Element, previous: Operation | None) -> _
     """For an op that cannot run again: the like of `element` in its inputs, or in its resource."""
     tensor, operands = element.tensor, walk.operands(element.tensor.op)
     output = widened(walk.values([tensor])[tensor])
-    given = [operands[tensor.value_index]] if tensor.op._kind().body else operands
+    given = [operands[tensor.value_index]] if tensor.op._kind().is_loop else operands
     found = [*previous.outputs, *previous.inputs] if previous else []
     for source, value in walk.values([*given, *found]).items():
         if is_float(value) and value.shape == output.shape:
@@ -154,7 +154,7 @@ def _contents(walk: Walk, container: Tensor) -> list[Tensor]:
     """The tensors that ops outside any loop have put into a sequence or behind a handle."""
     found = dict.fromkeys(pending := [container])
     for tensor in pending:
-        if tensor.dtype is dtypes.resource and tensor not in walk.fed and not tensor.op._kind().body:
+        if tensor.dtype is dtypes.resource and tensor not in walk.fed and not tensor.op._kind().is_loop:
             pending += (new := [operand for operand in walk.operands(tensor.op) if operand not in found])
             found |= dict.fromkeys(new)
     return [tensor for tensor in found if tensor.dtype.is_floating]
@@ -216,7 +216,7 @@ def _explain(walk: Walk, element: _Element, from_infinity: bool = False) -> Repo
         reason = f"A feed has {what}."
     elif is_constant(tensor.op):
         reason = f"A constant has {what}."
-    elif tensor.op._kind().is_stateful and tensor.op._kind().body:
+    elif tensor.op._kind().is_stateful and tensor.op._kind().is_loop:
         reason = f"A loop with state gives {what}; it may come from any of its inputs."
     elif tensor.op._kind().is_stateful:
         reason = f"{tensor.op.type} finds or leaves {what} in {tensor.op.inputs[0].op.name}."

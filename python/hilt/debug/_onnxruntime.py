@@ -76,9 +76,8 @@ class OnnxRuntime:
         values = self._walk.values(list(op.inputs))
         # What a subgraph reads from around it follows the node's own inputs.
         named = zip(filter(None, node.input), op.inputs, strict=False)
-        tensors = {tensor.name: tensor for tensor in op.inputs if tensor.name not in node.output} | dict(
-            named
-        )
+        tensors = {tensor.name: tensor for tensor in op.inputs if tensor.name not in node.output}
+        tensors.update(named)
         if not all(tensor in values for tensor in tensors.values()):
             return {}
         feeds = {name: values[tensor] for name, tensor in tensors.items()}

@@ -13,13 +13,13 @@ from typing import Any, Self, TypeVar
 from hilt._native import Snapshot
 from hilt.errors import NotFoundError, UnavailableError, _invalid
 from hilt.ray._batch import Batch
+from hilt.ray._call_lock import CallLock
 from hilt.ray._feeds import FeedDict, items, portable
 from hilt.ray._fetches import Fetches, name_of
 from hilt.ray._link import Lease, Link, Unpicklable, lost
 from hilt.ray._moves import describe, spread
 from hilt.ray._recipe import Model, Recipe
 from hilt.ray._stream import opened, restored, snapshot_of, state_names
-from hilt.ray._turns import Turns
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -59,7 +59,7 @@ class StreamPool(Unpicklable):
         self._workers: list[Lease] = []
         self._streams: dict[Hashable, Lease] = {}
         self._started: list[weakref.ref[Link]] = []
-        self._turns, self._resizes, self._replacing = Turns(), Turns(), threading.RLock()
+        self._call_lock, self._resize_lock, self._replacing = CallLock(), CallLock(), threading.RLock()
         self._closed = False
         self.resize(workers)
 
@@ -75,15 +75,15 @@ class StreamPool(Unpicklable):
         if not isinstance(feeds, Mapping):
             raise TypeError(f"expected a mapping from keys to feeds, not {type(feeds).__name__}")
         given = dict(feeds)
-        return self._turns.take(given.keys(), lambda: self._step(given))
+        return self._call_lock.run(given.keys(), lambda: self._step(given))
 
     def snapshot(self, key: Hashable) -> Snapshot:
         """Returns a stream's state. Its values are copied to this process, so it outlives the worker."""
-        return self._turns.take({key}, lambda: self._snapshot(key))
+        return self._call_lock.run({key}, lambda: self._snapshot(key))
 
     def restore(self, key: Hashable, snapshot: Snapshot) -> None:
         """Gives a stream, which may be new or lost, the state in a snapshot of any local or remote stream."""
-        self._turns.take({key}, lambda: self._restore(key, snapshot))
+        self._call_lock.run({key}, lambda: self._restore(key, snapshot))
 
     def close(self, key: Hashable = _WHOLE_POOL) -> None:
         """Frees a stream, whose key is then new again; or without a key, ends the workers.
@@ -91,7 +91,7 @@ class StreamPool(Unpicklable):
         Closing what is not open does nothing.
         """
         if key is not _WHOLE_POOL:
-            self._turns.take({key}, lambda: self._streams.pop(key, None))
+            self._call_lock.run({key}, lambda: self._streams.pop(key, None))
             return
         self._closed = True
         for reference in self._started[:]:
@@ -105,7 +105,7 @@ class StreamPool(Unpicklable):
         """
         if (count := operator.index(workers)) < 1:
             raise _invalid(f"a pool needs at least one worker, not {count}")
-        self._resizes.take(None, lambda: self._resize(count))
+        self._resize_lock.run(None, lambda: self._resize(count))
 
     def _check_open(self) -> None:
         if self._closed:
@@ -203,7 +203,7 @@ class StreamPool(Unpicklable):
         try:
             present = sum(worker.link.answers() for worker in self._workers)
             new = self._start(links, count - present)
-            self._turns.take(None, lambda: self._move(count, new, links))
+            self._call_lock.run(None, lambda: self._move(count, new, links))
         finally:
             self._retire(links)
 

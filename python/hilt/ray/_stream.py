@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from hilt._native import Snapshot
+from hilt.ray._call_lock import CallLock
 from hilt.ray._feeds import FeedDict, Parcel, items
 from hilt.ray._fetches import Fetches, name_of
 from hilt.ray._handle import RemoteHandle
 from hilt.ray._link import Call, Lease, Link, Unpicklable
-from hilt.ray._turns import Turns
 
 
 class Stream(Unpicklable):
@@ -21,15 +21,15 @@ class Stream(Unpicklable):
 
     def __init__(self, fetches: Fetches, initial: Lease, now: Lease) -> None:
         self._fetches, self._initial, self._now = fetches, initial, now
-        self._link, self._turns = now.link, Turns()
+        self._link, self._call_lock = now.link, CallLock()
 
     def step(self, feed_dict: FeedDict = None) -> Any:
         """Runs one step, and returns the fetches."""
-        return self._turns.take(None, lambda: self._advance("step", feed_dict))
+        return self._call_lock.run(None, lambda: self._advance("step", feed_dict))
 
     def scan(self, feed_dict: Mapping[str, Any]) -> Any:
         """Runs one step for each entry along the first axis of the feeds, in one call; stacks the fetches."""
-        return self._turns.take(None, lambda: self._advance("scan", feed_dict))
+        return self._call_lock.run(None, lambda: self._advance("scan", feed_dict))
 
     @property
     def state(self) -> dict[str, RemoteHandle]:
@@ -41,7 +41,7 @@ class Stream(Unpicklable):
     def reset(self) -> None:
         """Returns to the initial state."""
         self._link.check_open()
-        self._turns.take(None, lambda: setattr(self, "_now", self._initial))
+        self._call_lock.run(None, lambda: setattr(self, "_now", self._initial))
 
     def snapshot(self) -> Snapshot:
         """Returns the present state. Its values are copied to this process, so it outlives the actor."""
@@ -49,7 +49,7 @@ class Stream(Unpicklable):
 
     def restore(self, snapshot: Snapshot) -> None:
         """Takes the state from a snapshot of a local or remote stream whose states have the same names."""
-        self._turns.take(None, lambda: setattr(self, "_now", restored(self._initial, snapshot, self)))
+        self._call_lock.run(None, lambda: setattr(self, "_now", restored(self._initial, snapshot, self)))
 
     def fork(self) -> Stream:
         """Returns an independent stream in the same actor that starts from here. Nothing is copied."""

@@ -11,8 +11,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::Outcome;
-use crate::handle;
-use crate::process;
+use crate::{process, tensors};
 
 /// Below this many bytes, a copy into numpy's own cached memory is faster than handing a buffer over.
 const COPIED: usize = 512;
@@ -142,7 +141,7 @@ pub(crate) fn to_array(py: Python<'_>, mut tensor: Tensor) -> Outcome<Bound<'_, 
     let Some(bytes) = tensor.as_bytes() else {
         let object = |element: &Element| match tensor.dtype() {
             DType::String => Ok(PyBytes::new(py, &element.bytes()).into_any().unbind()),
-            _ => handle::from_element(py, element).map(Bound::unbind),
+            _ => tensors::from_element(py, element).map(Bound::unbind),
         };
         let objects = PyArray1::from_vec(py, tensor.objects().map(object).collect::<PyResult<Vec<_>>>()?);
         return Ok(objects.call_method1("reshape", (tensor.shape().to_vec(),))?);

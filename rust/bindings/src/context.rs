@@ -6,10 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use hilt_core::{Device, Result};
-use hilt_runtime::{Context, Options};
+use hilt_runtime::{Context, Invocation, Options, Value};
 use pyo3::prelude::*;
+use smallvec::SmallVec;
 
 use crate::errors::Outcome;
+use crate::running;
 
 /// A session's devices and resources.
 #[pyclass(frozen, name = "Context", module = "hilt._native")]
@@ -65,6 +67,12 @@ impl Scope {
             Some(context) => Ok(context),
             None => DEFAULT.get_or_init(|| Context::new(Options::default())).as_ref().map_err(Clone::clone),
         }
+    }
+
+    /// Does the work of `call`, which was started in this scope.
+    #[inline]
+    pub fn finish(&self, py: Python<'_>, call: Invocation) -> Outcome<SmallVec<[Value; 1]>> {
+        running::run(py, self.context()?, call.is_quick(), None, |cancel| call.finish(cancel))
     }
 }
 

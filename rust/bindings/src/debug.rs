@@ -12,11 +12,12 @@ use smallvec::smallvec;
 
 use crate::errors::{Outcome, guarded};
 use crate::feeds::{self, FeedDict};
-use crate::fetches::Nesting;
+use crate::fetches;
 use crate::graph::{NodeBase, Position, position};
-use crate::handle::PyHandle;
+use crate::nests::Nesting;
 use crate::running;
 use crate::session::SessionBase;
+use crate::tensors::PyHandle;
 
 /// Each kernel's nodes, by name and type, and its device; and each event's kernel, end in seconds and bytes.
 type Timings = (Vec<(Vec<(String, String)>, String)>, Vec<(usize, f64, usize)>);
@@ -84,11 +85,12 @@ impl PyStepper {
         private: bool,
     ) -> Outcome<Self> {
         guarded(|| {
-            let (py, own) = (fetches.py(), &session.get().session);
+            let (py, runtime) = (fetches.py(), &session.get().session);
             let ((nesting, flat), feeds) =
-                (Nesting::read(&session.get().graph, fetches)?, convert(session.get(), feed_dict)?);
+                (fetches::read(&session.get().graph, fetches)?, convert(session.get(), feed_dict)?);
             let fed = feeds.iter().map(|(id, _)| *id).collect();
-            let stepper = running::upload(py, own.context(), || Stepper::new(own, &flat, feeds, private))?;
+            let stepper =
+                running::upload(py, runtime.context(), || Stepper::new(runtime, &flat, feeds, private))?;
             Ok(PyStepper {
                 session,
                 nesting,

@@ -63,16 +63,16 @@ pub(crate) fn export<'py>(
     let dtype = data_type(tensor.dtype());
     let dtype =
         dtype.ok_or_else(|| error!(InvalidType, "a {} tensor has no memory to share", tensor.dtype()))?;
-    let (own, copied) = (offered_on(&tensor), request.copy() != Some(false));
-    let device = request.device().unwrap_or(own);
+    let (location, copied) = (offered_on(&tensor), request.copy() != Some(false));
+    let device = request.device().unwrap_or(location);
     let leaves_gpu = tensor.gpu().is_some() && device == DLDevice::CPU;
-    if device != own && !leaves_gpu {
+    if device != location && !leaves_gpu {
         return Err(refusal("a tensor is exported where it is, or to the host").into());
     } else if leaves_gpu && !copied {
         return Err(refusal("a tensor on a GPU cannot reach the host without a copy").into());
     } else if !copied && matches!(request.abi(), ExportAbi::Legacy) {
         return Err(refusal("DLPack before 1.0 cannot mark memory as read-only, so it needs a copy").into());
-    } else if own == DLDevice::CPU && request.stream().is_some() {
+    } else if location == DLDevice::CPU && request.stream().is_some() {
         return Err(refusal("the host has no streams").into());
     }
     let tensor = match (leaves_gpu, copied) {
@@ -179,7 +179,7 @@ pub(crate) fn import(value: &Bound<'_, PyAny>) -> Outcome<Tensor> {
     let dtype = DType::ALL
         .iter()
         .copied()
-        .find(|&dtype| data_type(dtype).is_some_and(|own| own.matches(given.dtype())));
+        .find(|&dtype| data_type(dtype).is_some_and(|supported| supported.matches(given.dtype())));
     let dtype =
         dtype.ok_or_else(|| error!(InvalidType, "Hilt has no dtype for DLPack's {:?}", given.dtype()))?;
     let shape: Shape = given.shape().iter().map(|&size| size as usize).collect();

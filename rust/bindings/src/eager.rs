@@ -1,72 +1,19 @@
 //! The native half of eager tensors.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 
 use dlpark::python::ExportRequest;
-use hilt_core::{DType, Fact, Result, Tensor, error};
+use hilt_core::{DType, Fact, Result};
 use hilt_graph::{Attrs, ops};
 use hilt_handle::ResourceType;
-use hilt_runtime::{Feed, Invocation, Operator, Value};
+use hilt_runtime::{Feed, Operator, Value};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyList, PyTuple, PyType};
-use smallvec::SmallVec;
+use pyo3::types::PyTuple;
 
 use crate::context::Scope;
 use crate::errors::{Outcome, guarded};
-use crate::{arrays, dlpack, feeds, running};
-
-/// Filled right after Python has made the instance of its subclass. A sparse gradient also has its rows.
-#[pyclass(frozen, subclass, module = "hilt._native")]
-pub(crate) struct EagerBase(OnceLock<Value>, OnceLock<Py<EagerBase>>);
-
-impl EagerBase {
-    #[inline]
-    pub fn value(&self) -> Result<&Value> {
-        self.0
-            .get()
-            .ok_or_else(|| error!(InvalidArgument, "a tensor is made by an op, such as hilt.constant"))
-    }
-
-    pub fn download(&self, py: Python<'_>) -> Outcome<Tensor> {
-        let value = self.value()?;
-        running::fetch(py, value.tensor(), |cancel| value.download(cancel))
-    }
-
-    /// The values of `args`, which are eager tensors.
-    pub fn values<'a>(args: &'a [Bound<'_, EagerBase>]) -> Result<SmallVec<[&'a Value; 4]>> {
-        args.iter().map(|arg| arg.get().value()).collect()
-    }
-}
-
-#[inline]
-fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
-    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    CLASS.import(py, "hilt._eager.tensor", "EagerTensor")
-}
-
-#[inline]
-fn wrap(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
-    let tensor = class(py)?.call0()?;
-    _ = tensor.cast::<EagerBase>()?.get().0.set(value);
-    Ok(tensor)
-}
-
-pub(crate) fn wrap_all(
-    py: Python<'_>,
-    values: impl IntoIterator<Item = Value>,
-) -> Outcome<Bound<'_, PyList>> {
-    Ok(PyList::new(
-        py,
-        values.into_iter().map(|value| wrap(py, value)).collect::<PyResult<SmallVec<[_; 4]>>>()?,
-    )?)
-}
-
-/// Does the work of `call`, which runs in `scope`.
-#[inline]
-pub(crate) fn finish(py: Python<'_>, scope: &Scope, call: Invocation) -> Outcome<SmallVec<[Value; 1]>> {
-    running::run(py, scope.context()?, call.is_quick(), None, |cancel| call.finish(cancel))
-}
+use crate::tensors::{EagerBase, wrap};
+use crate::{arrays, dlpack, feeds, process, running};
 
 /// A copy of `value` as an eager tensor, of the dtype with this number if one is given.
 #[pyfunction]
@@ -111,23 +58,23 @@ impl Binary {
     #[inline]
     fn apply<'py>(
         &self,
-        own: &Bound<'py, EagerBase>,
+        tensor: &Bound<'py, EagerBase>,
         other: &Bound<'py, PyAny>,
         reflected: bool,
     ) -> Answer<'py> {
-        let (py, scope, x) = (own.py(), Scope::current(), own.get().value()?);
+        let (py, scope, x) = (tensor.py(), Scope::current(), tensor.get().value()?);
         let in_python = || {
-            Ok(crate::process::module(py, "hilt")?
+            Ok(process::module(py, "hilt._graph.tensor")?
                 .getattr("Tensor")?
-                .call_method1(self.1[usize::from(reflected)], (own, other))?)
+                .call_method1(self.1[usize::from(reflected)], (tensor, other))?)
         };
         if !scope.is_direct() {
             return in_python();
         }
         let context = scope.context()?;
         let number;
-        let y = if let Ok(tensor) = other.cast::<EagerBase>() {
-            tensor.get().value()?
+        let y = if let Ok(other) = other.cast::<EagerBase>() {
+            other.get().value()?
         } else if let Some(plain) = feeds::plain(other, x.tensor().dtype()) {
             number = Value::new(context, Feed::Host(plain), scope.device.or(x.gpu()), false)?;
             &number
@@ -140,7 +87,7 @@ impl Binary {
                 scope.device,
                 &if reflected { [y, x] } else { [x, y] },
             )?;
-            Ok(wrap(py, finish(py, &scope, call)?.swap_remove(0))?)
+            Ok(wrap(py, scope.finish(py, call)?.swap_remove(0))?)
         })
     }
 }
@@ -149,7 +96,7 @@ impl Binary {
 impl EagerBase {
     #[new]
     fn new() -> Self {
-        EagerBase(OnceLock::new(), OnceLock::new())
+        EagerBase::default()
     }
 
     /// Returns a copy of the value.
@@ -173,17 +120,17 @@ impl EagerBase {
         Ok(PyTuple::new(py, self.value()?.tensor().shape())?)
     }
 
-    /// The GPU that holds it, or what it is the handle of.
     #[getter(_rows)]
     fn rows(&self) -> Option<&Py<EagerBase>> {
-        self.1.get()
+        self.rows.get()
     }
 
     #[setter(_rows)]
     fn set_rows(&self, rows: Py<EagerBase>) {
-        self.1.get_or_init(|| rows);
+        self.rows.get_or_init(|| rows);
     }
 
+    /// The GPU that holds it, or what it is the handle of.
     #[getter]
     fn _gpu(&self) -> Outcome<Option<String>> {
         Ok(self.value()?.gpu().map(|device| device.to_string()))

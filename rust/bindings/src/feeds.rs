@@ -11,10 +11,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 
-use crate::eager::EagerBase;
 use crate::errors::{Failure, Outcome};
 use crate::graph::GraphBase;
-use crate::handle::PyHandle;
+use crate::tensors::{EagerBase, PyHandle};
 use crate::{arrays, dlpack, process};
 
 pub(crate) type Feeds = SmallVec<[Feed; 4]>;

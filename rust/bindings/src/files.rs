@@ -10,10 +10,9 @@ use pyo3::types::PyList;
 
 use crate::arrays;
 use crate::context::Scope;
-use crate::eager::{EagerBase, wrap_all};
 use crate::errors::{Outcome, guarded};
-use crate::handle::PyHandle;
 use crate::process;
+use crate::tensors::{EagerBase, PyHandle, wrap_all};
 
 /// `tensors` are eager ones, or handles.
 #[pyfunction]

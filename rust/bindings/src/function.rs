@@ -1,15 +1,18 @@
 //! A traced function, which eager code calls and graphs inline.
 
-use hilt_graph::Function;
+use std::sync::Arc;
+
+use hilt_graph::{Function, Loop, Op};
 use hilt_runtime::{Compiled, Journal};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::context::Scope;
-use crate::eager::{self, EagerBase};
 use crate::errors::{Outcome, guarded};
 use crate::graph::{GraphBase, Position, PySite, position};
+use crate::op::PyOp;
 use crate::running;
+use crate::tensors::{EagerBase, wrap_all};
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
 type Args<'py> = Vec<Bound<'py, EagerBase>>;
@@ -42,6 +45,21 @@ impl PyFunction {
         Ok(PyFunction::of(Function::new(graph.0.clone(), params, results, targets, replays)))
     }
 
+    /// The body of `op`, if that is a loop.
+    #[staticmethod]
+    fn body_of(op: &PyOp) -> Option<PyFunction> {
+        let Op::Loop(repeated) = &op.operator.op else { return None };
+        Some(PyFunction::of(repeated.body.clone()))
+    }
+
+    /// A loop with this body, or without a condition the gradient of one.
+    fn repeated(&self, condition: Option<&PyFunction>) -> PyOp {
+        let op_type = if condition.is_some() { "While" } else { "WhileGrad" };
+        let condition = condition.map(|condition| condition.0.function().clone());
+        let repeated = Loop { condition, body: self.0.function().clone() };
+        PyOp::of(op_type, Op::Loop(Arc::new(repeated)), Vec::new())
+    }
+
     /// About how much memory its constants take, as written and once a plan has folded them.
     fn constant_bytes(&self) -> usize {
         self.0.constant_bytes()
@@ -70,9 +88,9 @@ impl PyFunction {
                 Some(PyJournal(journal)) => {
                     running::run(py, context, call.is_quick(), None, |cancel| call.replay(cancel, journal))
                 }
-                None => eager::finish(py, &scope, call),
+                None => scope.finish(py, call),
             };
-            eager::wrap_all(py, results?)
+            wrap_all(py, results?)
         })
     }
 
@@ -83,7 +101,7 @@ impl PyFunction {
             let call = self.0.start(scope.context()?, scope.device, &EagerBase::values(&args)?)?;
             let (results, journal) =
                 running::run(py, scope.context()?, call.is_quick(), None, |cancel| call.record(cancel))?;
-            Ok((eager::wrap_all(py, results)?, PyJournal(journal)))
+            Ok((wrap_all(py, results)?, PyJournal(journal)))
         })
     }
 

@@ -1,43 +1,14 @@
-//! `hilt.TensorHandle`, and the wire and string forms of handles.
+//! The methods of `hilt.TensorHandle`, and the wire and string forms of handles.
 
 use dlpark::python::ExportRequest;
-use hilt_core::{Element, Tensor};
 use hilt_handle::{DTypeAndShape, HandleName, ResourceHandle};
-use hilt_runtime::TensorHandle;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
 use crate::errors::Outcome;
-use crate::{arrays, dlpack, process, running};
-
-/// A tensor that stays in its session. Feed it in place of a value, and nothing is copied.
-///
-/// The tensor is freed when the last reference to its handle goes, on `delete()`, or when the session closes.
-#[pyclass(frozen, name = "TensorHandle", module = "hilt")]
-pub(crate) struct PyHandle(pub TensorHandle);
-
-fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    process::module(py, "hilt._runtime.handles")
-}
-
-fn python_resource<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
-    helpers(py)?.getattr("ResourceHandle")?.call_method1("from_bytes", (PyBytes::new(py, bytes),))
-}
-
-/// An element of a `resource` tensor.
-pub(crate) fn from_element<'py>(py: Python<'py>, element: &Element) -> PyResult<Bound<'py, PyAny>> {
-    match TensorHandle::from_element(element) {
-        Some(handle) => Ok(Bound::new(py, PyHandle(handle))?.into_any()),
-        None => python_resource(py, &element.bytes()),
-    }
-}
-
-impl PyHandle {
-    pub fn download(&self, py: Python<'_>) -> Outcome<Tensor> {
-        running::fetch(py, &self.0.tensor()?, |cancel| self.0.download(cancel))
-    }
-}
+use crate::tensors::{PyHandle, helpers, python_resource};
+use crate::{arrays, dlpack, process};
 
 #[pymethods]
 impl PyHandle {

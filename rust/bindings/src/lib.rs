@@ -2,6 +2,7 @@
 //! of the API, and `_native.pyi` there describes this module.
 
 mod arrays;
+mod call_lock;
 mod context;
 mod debug;
 mod dlpack;
@@ -15,13 +16,14 @@ mod gpu;
 mod graph;
 mod handle;
 mod models;
+mod nests;
 mod op;
 mod partial;
 mod process;
 mod running;
 mod session;
 mod stream;
-mod turns;
+mod tensors;
 
 use pyo3::prelude::*;
 
@@ -35,9 +37,7 @@ mod _native {
     #[pymodule_export]
     use super::dlpack::read_dlpack;
     #[pymodule_export]
-    use super::eager::{EagerBase, to_eager};
-    #[pymodule_export]
-    use super::fetches::{Keep, keep};
+    use super::eager::to_eager;
     #[pymodule_export]
     use super::files::{read_arrays, read_tensors, replace_file, write_tensors};
     #[pymodule_export]
@@ -47,11 +47,13 @@ mod _native {
     #[pymodule_export]
     use super::graph::{GraphBase, NodeBase, TensorBase, device_name};
     #[pymodule_export]
-    use super::handle::{PyHandle, decode_resource, encode_resource, handle_device};
+    use super::handle::{decode_resource, encode_resource, handle_device};
     #[pymodule_export]
     use super::models::{
         PyImported, import_graph, latest_checkpoint, list_nodes, load_model, read_checkpoint,
     };
+    #[pymodule_export]
+    use super::nests::{Keep, NestedFetches, keep, leaves, rebuild};
     #[pymodule_export]
     use super::op::PyOp;
     #[pymodule_export]
@@ -62,4 +64,6 @@ mod _native {
     use super::session::{PyCallable, SessionBase, describe_devices, list_devices};
     #[pymodule_export]
     use super::stream::{PySnapshot, PyStream};
+    #[pymodule_export]
+    use super::tensors::{EagerBase, PyHandle};
 }

@@ -34,10 +34,10 @@ impl PyImported {
     }
 
     fn variables(&self) -> Vec<Variable> {
-        let describe = |own: &tensorflow::Variable| {
-            let holds = declared(&own.holds);
-            let key = own.key.clone().map(|key| (key.name, key.slice));
-            (position(own.handle), own.node.0, holds, key, own.set_on_load.map(|id| id.0))
+        let describe = |variable: &tensorflow::Variable| {
+            let holds = declared(&variable.holds);
+            let key = variable.key.clone().map(|key| (key.name, key.slice));
+            (position(variable.handle), variable.node.0, holds, key, variable.set_on_load.map(|id| id.0))
         };
         self.0.variables.iter().map(describe).collect()
     }
@@ -46,20 +46,20 @@ impl PyImported {
         self.0
             .signatures
             .iter()
-            .map(|(name, own)| (&**name, (&own.inputs, &own.outputs, &*own.method)))
+            .map(|(name, signature)| (&**name, (&signature.inputs, &signature.outputs, &*signature.method)))
             .collect()
     }
 
     /// A name stands for a tensor or an op, and a pair of names for a variable.
     fn collections<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<&str, Bound<'py, PyAny>>> {
-        let members = |own: &Collection| match own {
+        let members = |collection: &Collection| match collection {
             Collection::Elements(names) => names.into_bound_py_any(py),
             Collection::Variables(names) => names.into_bound_py_any(py),
             Collection::Bytes(values) => values.into_bound_py_any(py),
             Collection::Ints(values) => values.into_bound_py_any(py),
             Collection::Floats(values) => values.into_bound_py_any(py),
         };
-        self.0.collections.iter().map(|(name, own)| Ok((&**name, members(own)?))).collect()
+        self.0.collections.iter().map(|(name, collection)| Ok((&**name, members(collection)?))).collect()
     }
 }
 

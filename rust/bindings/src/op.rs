@@ -1,18 +1,15 @@
 //! An op with its attributes bound, which graphs add and eager code runs.
 
-use std::sync::Arc;
-
 use hilt_core::{DType, Fact, error};
-use hilt_graph::{Attr, Attrs, Loop, Op, ops};
+use hilt_graph::{Attr, Attrs, Op, ops};
 use hilt_runtime::Operator;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyList, PyString, PyTuple};
 
 use crate::arrays;
 use crate::context::Scope;
-use crate::eager::{self, EagerBase};
 use crate::errors::{Outcome, guarded};
-use crate::function::PyFunction;
+use crate::tensors::{EagerBase, wrap_all};
 
 /// A dtype number, and the sizes if the rank is known.
 pub(crate) type Declared = (i32, Option<Vec<i64>>);
@@ -79,30 +76,6 @@ impl PyOp {
         })
     }
 
-    /// A loop, or without a condition the gradient of one.
-    #[staticmethod]
-    fn repeating(condition: Option<&PyFunction>, body: &PyFunction) -> PyOp {
-        let repeated = Loop {
-            condition: condition.map(|own| own.0.function().clone()),
-            body: body.0.function().clone(),
-        };
-        PyOp::of(
-            if condition.is_some() { "While" } else { "WhileGrad" },
-            Op::Loop(Arc::new(repeated)),
-            Vec::new(),
-        )
-    }
-
-    /// The body, if it is a loop.
-    #[getter]
-    fn body(&self) -> Option<PyFunction> {
-        if let Op::Loop(repeated) = &self.operator.op {
-            Some(PyFunction::of(repeated.body.clone()))
-        } else {
-            None
-        }
-    }
-
     #[getter(r#type)]
     fn op_type(&self) -> &str {
         &self.operator.op_type
@@ -111,6 +84,11 @@ impl PyOp {
     #[getter]
     fn is_stateful(&self) -> bool {
         self.operator.op.is_stateful()
+    }
+
+    #[getter]
+    fn is_loop(&self) -> bool {
+        matches!(self.operator.op, Op::Loop(_))
     }
 
     /// Whether it only computes, so that `gradient` applies.
@@ -147,7 +125,7 @@ impl PyOp {
         guarded(|| {
             let scope = Scope::current();
             let call = self.operator.start(scope.context()?, scope.device, &EagerBase::values(&args)?)?;
-            eager::wrap_all(py, eager::finish(py, &scope, call)?)
+            wrap_all(py, scope.finish(py, call)?)
         })
     }
 }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 
 use crate::errors::{Outcome, guarded};
 use crate::feeds::{self, FeedDict};
-use crate::fetches::Nesting;
+use crate::fetches;
 use crate::running;
 use crate::session::SessionBase;
 
@@ -28,8 +28,8 @@ impl PyPartialRun {
         fetches: &Bound<'_, PyAny>,
         feeds: Vec<Bound<'_, PyAny>>,
     ) -> Outcome<Self> {
-        let SessionBase { session: own, graph } = session.get();
-        let run = PartialRun::new(own, &Nesting::read(graph, fetches)?.1, &graph.tensor_ids(&feeds)?)?;
+        let SessionBase { session: runtime, graph } = session.get();
+        let run = PartialRun::new(runtime, &fetches::read(graph, fetches)?.1, &graph.tensor_ids(&feeds)?)?;
         Ok(PyPartialRun { session, run: Mutex::new(run) })
     }
 
@@ -41,7 +41,7 @@ impl PyPartialRun {
     ) -> Outcome<Bound<'py, PyAny>> {
         guarded(|| {
             let (py, SessionBase { session, graph }) = (fetches.py(), self.session.get());
-            let ((nesting, flat), given) = (Nesting::read(graph, fetches)?, FeedDict::new(graph, feed_dict)?);
+            let ((nesting, flat), given) = (fetches::read(graph, fetches)?, FeedDict::new(graph, feed_dict)?);
             let values = feeds::convert_all(&session.feeder(&given.ids)?, &given.values)?;
             let feeds = given.ids.into_iter().zip(values).collect();
             let results = running::run(py, session.context(), false, running::timeout(timeout)?, |cancel| {

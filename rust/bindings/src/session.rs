@@ -12,11 +12,12 @@ use pyo3::types::PyTuple;
 use crate::context::PyContext;
 use crate::errors::{Outcome, guarded};
 use crate::feeds::{self, FeedDict};
-use crate::fetches::Nesting;
+use crate::fetches;
 use crate::graph::GraphBase;
-use crate::handle::PyHandle;
+use crate::nests::Nesting;
 use crate::running;
 use crate::stream::PyStream;
+use crate::tensors::PyHandle;
 
 #[pyclass(frozen, subclass, module = "hilt._native")]
 pub(crate) struct SessionBase {
@@ -63,7 +64,7 @@ impl SessionBase {
         timeout: Option<f64>,
     ) -> Outcome<Bound<'py, PyAny>> {
         guarded(|| {
-            let (nesting, flat) = Nesting::read(&self.graph, fetches)?;
+            let (nesting, flat) = fetches::read(&self.graph, fetches)?;
             let given = FeedDict::new(&self.graph, feed_dict)?;
             let callable = self.session.callable(&flat, &given.ids)?;
             call(fetches.py(), &self.session, &callable, &nesting, &given.values, running::timeout(timeout)?)
@@ -99,7 +100,7 @@ impl SessionBase {
         fetches: &Bound<'_, PyAny>,
         feed_list: Option<Vec<Bound<'_, PyAny>>>,
     ) -> Outcome<PyCallable> {
-        let (nesting, flat) = Nesting::read(&self.graph, fetches)?;
+        let (nesting, flat) = fetches::read(&self.graph, fetches)?;
         let ids =
             feed_list.iter().flatten().map(|feed| self.graph.tensor_id(feed)).collect::<Outcome<Vec<_>>>()?;
         Ok(PyCallable {

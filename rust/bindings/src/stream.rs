@@ -8,13 +8,14 @@ use hilt_runtime::{Session, Snapshot, Stream};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyType};
 
+use crate::call_lock::CallLock;
 use crate::errors::{Outcome, guarded};
 use crate::feeds::{self, FeedDict};
-use crate::fetches::Nesting;
+use crate::fetches;
 use crate::graph::GraphBase;
-use crate::handle::PyHandle;
+use crate::nests::Nesting;
 use crate::running;
-use crate::turns::Turns;
+use crate::tensors::PyHandle;
 
 struct Shared {
     session: Session,
@@ -31,7 +32,7 @@ pub(crate) struct PyStream {
     /// Held only for moments, and never while Python code runs.
     stream: Mutex<Stream>,
     /// Held for the whole of a call that changes the state.
-    turns: Turns,
+    call_lock: CallLock,
 }
 
 impl PyStream {
@@ -42,7 +43,7 @@ impl PyStream {
         initial: Option<&Bound<'_, PyAny>>,
     ) -> Outcome<Self> {
         let graph = GraphBase(session.graph().clone());
-        let (nesting, flat) = Nesting::read(&graph, fetches)?;
+        let (nesting, flat) = fetches::read(&graph, fetches)?;
         let (state, initial) = (FeedDict::new(&graph, state)?, FeedDict::new(&graph, initial)?);
         let outputs =
             state.values.iter().map(|output| graph.tensor_id(output)).collect::<Outcome<Vec<_>>>()?;
@@ -53,13 +54,13 @@ impl PyStream {
     }
 
     fn wrap(shared: Arc<Shared>, stream: Stream) -> Self {
-        PyStream { shared, stream: Mutex::new(stream), turns: Turns::default() }
+        PyStream { shared, stream: Mutex::new(stream), call_lock: CallLock::default() }
     }
 
     /// Changes a fork of the stream, and keeps it if that succeeds. Meanwhile the old state can be read, by a
     /// signal handler too.
     fn change<T>(&self, py: Python<'_>, change: impl FnOnce(&mut Stream) -> Outcome<T>) -> Outcome<T> {
-        let _turn = self.turns.take(py)?;
+        let _held = self.call_lock.acquire(py)?;
         let mut next = lock(&self.stream).fork()?;
         let result = guarded(|| change(&mut next))?;
         std::mem::swap(&mut *lock(&self.stream), &mut next);

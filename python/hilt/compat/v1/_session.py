@@ -114,7 +114,7 @@ class Session(hilt.Session):
 
     def partial_run_setup(self, fetches: Any, feeds: Any = None) -> _native.PartialRun:
         """Returns the handle of a run that is fed and fetched in several parts."""
-        return _native.PartialRun(self, fetches, list(nests.leaves(feeds)))
+        return _native.PartialRun(self, fetches, nests.leaves(feeds))
 
     def partial_run(
         self, handle: _native.PartialRun, fetches: Any, feed_dict: Mapping[Any, Any] | None = None

@@ -1,4 +1,4 @@
-"""Makes threads take turns at streams, in the order in which they ask."""
+"""A lock for whole calls on streams, which threads get in the order in which they ask."""
 
 from __future__ import annotations
 
@@ -11,32 +11,32 @@ from hilt.errors import FailedPreconditionError
 T = TypeVar("T")
 
 
-class _Turn:
+class _Request:
     __slots__ = ("keys", "lock", "thread")
 
     def __init__(self, keys: Set[Hashable] | None) -> None:
         self.keys, self.lock, self.thread = keys, threading.Lock(), threading.get_ident()
 
-    def overlaps(self, other: _Turn) -> bool:
+    def overlaps(self, other: _Request) -> bool:
         return self.keys is None or other.keys is None or not self.keys.isdisjoint(other.keys)
 
 
-class Turns:
+class CallLock:
     """A queue in which work waits only for earlier work on the same keys."""
 
     def __init__(self) -> None:
-        self._queue: list[_Turn] = []
+        self._queue: list[_Request] = []
 
-    def take(self, keys: Set[Hashable] | None, work: Callable[[], T]) -> T:
+    def run(self, keys: Set[Hashable] | None, work: Callable[[], T]) -> T:
         """Returns `work()`, run once all earlier work on `keys` has ended. `None` stands for every key."""
-        turn = _Turn(keys)
+        request = _Request(keys)
         # Others wait on this lock alone, and `with` releases it wherever a Ctrl-C lands.
-        with turn.lock:
+        with request.lock:
             try:
-                self._queue.append(turn)
+                self._queue.append(request)
                 queue = self._queue[:]
-                earlier = [other for other in queue[: queue.index(turn)] if turn.overlaps(other)]
-                if any(other.thread == turn.thread and other.lock.locked() for other in earlier):
+                earlier = [other for other in queue[: queue.index(request)] if request.overlaps(other)]
+                if any(other.thread == request.thread and other.lock.locked() for other in earlier):
                     raise FailedPreconditionError(
                         None, None, "a stream cannot be used from within one of its own calls"
                     )
@@ -45,5 +45,5 @@ class Turns:
                         pass
                 return work()
             finally:
-                if turn in self._queue:
-                    self._queue.remove(turn)
+                if request in self._queue:
+                    self._queue.remove(request)

@@ -22,27 +22,27 @@ struct State {
 }
 
 #[derive(Default)]
-pub(crate) struct Turns {
+pub(crate) struct CallLock {
     state: Mutex<State>,
     ended: Condvar,
 }
 
-/// Lasts until it is dropped.
-pub(crate) struct Turn<'a>(&'a Turns);
+/// Holds the lock until it is dropped.
+pub(crate) struct CallGuard<'a>(&'a CallLock);
 
-impl Turns {
+impl CallLock {
     #[inline]
-    pub fn take(&self, py: Python<'_>) -> Outcome<Turn<'_>> {
-        let own = (thread::current().id(), generation());
+    pub fn acquire(&self, py: Python<'_>) -> Outcome<CallGuard<'_>> {
+        let caller = (thread::current().id(), generation());
         loop {
             let mut state = lock(&self.state);
-            let Some(holder) = state.holder.filter(|holder| holder.1 == own.1) else {
-                state.holder = Some(own);
-                return Ok(Turn(self));
+            let Some(holder) = state.holder.filter(|holder| holder.1 == caller.1) else {
+                state.holder = Some(caller);
+                return Ok(CallGuard(self));
             };
             drop(state);
             ensure!(
-                holder != own,
+                holder != caller,
                 FailedPrecondition,
                 "a stream cannot be changed from within one of its own calls"
             );
@@ -58,7 +58,7 @@ impl Turns {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
         if std::mem::take(&mut *lock(&self.0.state)).is_awaited {
             self.0.ended.notify_all();
