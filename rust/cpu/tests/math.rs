@@ -1,6 +1,6 @@
 //! The error of the vectorised `float32` functions, at every instruction set, against `f64`.
 
-use hilt_core::prim::Elementwise;
+use hilt_core::prim::{Composite, Elementwise};
 use hilt_core::{Cancel, Prim, Tensor};
 use hilt_cpu::{Cpu, InstructionSet};
 
@@ -35,6 +35,23 @@ fn exponentials_and_logarithms() {
     check(Elementwise::Exp, f64::exp, 2.0);
     check(Elementwise::Log, f64::ln, 2.0);
     check(Elementwise::Log1p, f64::ln_1p, 3.0);
+}
+
+/// Attention leaves out keys on the strength of the exact zeros.
+#[test]
+fn softmax_keeps_subnormal_weights_and_then_vanishes() {
+    let pairs: Vec<[f32; 2]> = inputs().into_iter().filter(|&x| x <= 0.0).map(|x| [x, 0.0]).collect();
+    let operands = [Tensor::from_slice(&[pairs.len(), 2], pairs.as_flattened()).unwrap()];
+    for isa in InstructionSet::available() {
+        let softmax = Prim::Composite(Composite::Softmax);
+        let results = Cpu::new(isa, None).evaluate(&softmax, &operands, &Cancel::default()).unwrap();
+        for (&[x, _], &y) in pairs.iter().zip(results.to_vec::<f32>().unwrap().iter().step_by(2)) {
+            let expected = 1.0 / (1.0 + f64::from(-x).exp());
+            let ulp = f64::from((expected as f32).next_up() - expected as f32);
+            let close = if x <= -104.0 { y == 0.0 } else { (f64::from(y) - expected).abs() <= 3.0 * ulp };
+            assert!(close, "the weight of {x:e} is {y:e} at {isa:?}, not {expected:e}");
+        }
+    }
 }
 
 #[test]

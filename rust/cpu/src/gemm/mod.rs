@@ -6,6 +6,7 @@
 
 mod bytes;
 mod finish;
+mod partial;
 mod stream;
 mod tile;
 mod weights;
@@ -20,6 +21,7 @@ pub(crate) use finish::Finish;
 use hilt_core::prim::{Elementwise, Product, Program};
 use hilt_core::schedule::Launch;
 use hilt_core::{Buffer, DType, Result};
+pub(crate) use partial::PartialGemm;
 use tile::{Strip, Tiles};
 pub(crate) use weights::{Weights, prepack};
 

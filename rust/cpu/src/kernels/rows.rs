@@ -3,9 +3,10 @@
 use hilt_core::schedule::Launch;
 use hilt_core::{Layout, Result};
 use rten_simd::ops::{BitOps, NumOps};
-use rten_simd::{Isa, Simd, SimdUnaryOp};
+use rten_simd::{Isa, Simd};
 
 use crate::call::{Call, Kernel, kernel};
+use crate::map::exp_of_negative;
 use crate::simd::{InstructionSet, SimdFn};
 
 /// Runs `$body` for each vector of a row of `$len`, with `$load` and `$store` for the one at a pointer.
@@ -61,15 +62,16 @@ macro_rules! total {
     }};
 }
 
-/// From a row to one of this length, which may be the same.
+/// From a row to one of this length, which may be the same. Gives the sum of the powers, which is NaN if any
+/// result is.
 pub(super) struct Softmax;
 
 impl SimdFn for Softmax {
     type Args = (*const f32, *mut f32, usize);
-    type Output = ();
+    type Output = f32;
 
     #[inline(always)]
-    unsafe fn call<I: Isa>(isa: I, &(x, y, len): &Self::Args) {
+    unsafe fn call<I: Isa>(isa: I, &(x, y, len): &Self::Args) -> f32 {
         let ops = isa.f32();
         let mut largest = ops.splat(f32::NEG_INFINITY);
         // SAFETY: both rows have `len` elements. A NaN that the maximum misses reaches the sum.
@@ -85,12 +87,13 @@ impl SimdFn for Softmax {
             }
             let largest = ops.splat(lanes[0]);
             let total = total!(ops, len, [x, y], |load, store| {
-                let power = rten_vecmath::Exp::apply(isa, ops.sub(load(x), largest));
+                let power = exp_of_negative(isa, ops.sub(load(x), largest));
                 store(power, y);
                 power
             });
             let share = ops.splat(1.0 / total);
             vectors!(ops, len, |load, store, keep| { store(ops.mul(load(y), share), y) });
+            total
         }
     }
 }
@@ -182,7 +185,7 @@ fn by_rows<const N: usize>(
 pub(super) fn softmax(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
     let compute = isa.compile::<Softmax>();
     // SAFETY: they are whole rows.
-    by_rows(launch, move |_, [x], y, len| unsafe { compute(&(x, y, len)) })
+    by_rows(launch, move |_, [x], y, len| _ = unsafe { compute(&(x, y, len)) })
 }
 
 pub(super) fn normalize(isa: InstructionSet, launch: &Launch, centred: bool, epsilon: f32) -> Result<Kernel> {

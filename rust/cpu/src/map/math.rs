@@ -8,6 +8,9 @@ use rten_simd::{Isa, Simd, SimdUnaryOp};
 
 /// Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
 const ROUNDER: f32 = (3 << 22 | 127) as f32;
+/// In two parts, the first of which has exact products with exponents.
+const LN_2_HIGH: f32 = 355.0 / 512.0;
+const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
 /// Keeps NaN. AVX's `min` and `max` do so for their second operand, but the portable ones drop it.
 #[inline(always)]
@@ -38,6 +41,30 @@ fn power_of_two<I: Isa>(isa: I, rounded: I::F32) -> I::F32 {
     isa.i32().shift_left::<23>(rounded.reinterpret_cast()).reinterpret_cast()
 }
 
+/// `e^x` where `x` is not positive, as in a softmax. It is exactly zero from -104 down.
+#[inline(always)]
+pub(crate) fn exp_of_negative<I: Isa>(isa: I, x: I::F32) -> I::F32 {
+    // The power is 2^24 too large and the fraction as much too small, so that subnormal results need no case.
+    // At the clamp, the power's exponent is that of zero.
+    const FRACTION: [f32; 7] = {
+        let unit = 1.0 / (1 << 24) as f32;
+        [
+            unit,
+            unit,
+            0.49999994 * unit,
+            0.16666521 * unit,
+            0.04166839 * unit,
+            0.008368724 * unit,
+            0.0013814584 * unit,
+        ]
+    };
+    let (ops, x) = (isa.f32(), clamp(isa, x, -104.7, 0.0));
+    let rounded = ops.mul_add(x, ops.splat(LOG2_E), ops.splat(ROUNDER + 24.0));
+    let k = ops.sub(rounded, ops.splat(ROUNDER + 24.0));
+    let r = ops.mul_add(k, ops.splat(-LN_2_LOW), ops.mul_add(k, ops.splat(-LN_2_HIGH), x));
+    ops.mul(polynomial(isa, r, FRACTION), power_of_two(isa, rounded))
+}
+
 #[derive(Default)]
 pub(super) struct Tanh;
 
@@ -61,8 +88,6 @@ impl SimdUnaryOp<f32> for Sigmoid {
     /// `e^-x = 2^k e^-r`. The clamp keeps `k` an exponent: its largest is infinity, which gives exactly 0.
     #[inline(always)]
     fn eval<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
-        const LN_2_HIGH: f32 = 355.0 / 512.0;
-        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
         let ops = isa.f32();
         let x = clamp(isa, x, -88.5, 30.0);
         let rounded = ops.mul_add(x, ops.splat(-LOG2_E), ops.splat(ROUNDER));

@@ -8,6 +8,7 @@ pub(crate) use code::{Code, Registers};
 use hilt_core::prim::Program;
 use hilt_core::schedule::Launch;
 use hilt_core::{DType, Layout, Result};
+pub(crate) use math::exp_of_negative;
 use smallvec::SmallVec;
 
 use crate::call::{Call, Kernel, kernel};
