@@ -12,6 +12,7 @@ import numpy as np
 import engines
 import loading
 from assets import AssetError, cache_dir, fetch
+from fused_llama import Llama, fused
 from race import Array, Loop, Workload
 from report import Row
 
@@ -19,6 +20,7 @@ Feeds = dict[str, Array]
 # Each with its layers, and its heads of keys.
 DECODERS = {"distilbert/distilgpt2": (6, 12), "HuggingFaceTB/SmolLM2-135M": (30, 3)}
 GPT, LLAMA = DECODERS
+_SMOLLM2 = Llama(layers=30, heads=9, key_heads=3, head_size=64, positions=8192, rotary_base=1e5, epsilon=1e-5)
 _EXPORTER = ["--from", "optimum-onnx[onnxruntime]==0.1.0", "--with", "accelerate", "optimum-cli"]
 
 
@@ -65,6 +67,15 @@ def _cache(repository: str, seen: int) -> Feeds:
     return {name: random.standard_normal((1, heads, seen, 64), np.float32) for name in names}
 
 
+def _state(cache: Feeds) -> dict[str, str]:
+    return {name: name.replace("past_key_values", "present") for name in cache}
+
+
+def _prompt(length: int) -> Feeds:
+    tokens = np.random.default_rng(0).integers(1000, 20000, (1, length))
+    return {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
+
+
 def _token(seen: int) -> Feeds:
     mask = np.ones((1, seen + 1), np.int64)
     return {"input_ids": np.array([[100 + seen]]), "attention_mask": mask, "position_ids": np.array([[seen]])}
@@ -93,7 +104,7 @@ def _whole(engine: str, model: Path, feeds: Feeds) -> Loop:
 def _decoding(engine: str, repository: str, seen: int) -> Loop:
     """No peer copies its cache through numpy more than it must."""
     model, cache = exported(repository), _cache(repository, seen)
-    state = {name: name.replace("past_key_values", "present") for name in cache}
+    state = _state(cache)
     if engine == "Hilt":
         import hilt
 
@@ -117,6 +128,40 @@ def _decoding(engine: str, repository: str, seen: int) -> Loop:
                 results = request.infer(_token(position) | past, share_inputs=True)
                 logits, *present = (results[name] for name in names)
             past = dict(zip(state, present, strict=True))
+        return np.asarray(logits / np.abs(logits).max())
+
+    return loop
+
+
+def _fused_prompt(model: Path, length: int) -> Loop:
+    """Each cache is one buffer, bound as both the past and the present."""
+    session, cache = engines.onnxruntime(model), _cache(LLAMA, length)
+    logits = np.empty((1, 1, session.get_outputs()[0].shape[-1]), np.float32)
+    feeds, presents = _prompt(length) | cache, {new: cache[old] for old, new in _state(cache).items()}
+    binding = engines.bind(session, feeds, {"logits": logits} | presents)
+
+    # The default keeps the bound arrays alive.
+    def loop(steps: int, _bound: Feeds = feeds) -> Array:
+        for _ in range(steps):
+            session.run_with_iobinding(binding)
+        return np.asarray(logits[:, -1] / np.abs(logits).max())
+
+    return loop
+
+
+def _streamed_prompt(model: Path, length: int) -> Loop:
+    import hilt
+
+    graph, empty = hilt.load(model), _cache(LLAMA, 0)
+    with graph.as_default():
+        last = graph.outputs["logits"][:, -1]
+    stream = hilt.Session(graph).stream(last, state=_state(empty), initial=empty)
+    feeds = _prompt(length) | {"position_ids": np.arange(length)[None]}
+
+    def loop(steps: int) -> Array:
+        for _ in range(steps):
+            stream.reset()
+            logits = stream.step(feeds)
         return np.asarray(logits / np.abs(logits).max())
 
     return loop
@@ -165,6 +210,16 @@ def distilgpt2_late() -> Workload:
 def smollm2() -> Workload:
     """SmolLM2-135M, one token after 500."""
     return _decoder(1.5, LLAMA, 500)
+
+
+def prompt() -> Workload:
+    """SmolLM2-135M, from a prompt of 500 tokens to the last logits."""
+    export = exported(LLAMA)
+    return Workload(
+        1.0,
+        {"onnxruntime, fused": partial(_fused_prompt, fused(export, _SMOLLM2), 500)},
+        {"Hilt": partial(_streamed_prompt, export, 500)},
+    )
 
 
 def ocr() -> Workload:

@@ -46,6 +46,7 @@ RACES: dict[str, Callable[[], Workload]] = {
     "gpt2-32": models.distilgpt2_early,
     "gpt2-900": models.distilgpt2_late,
     "smollm2": models.smollm2,
+    "prompt": models.prompt,
     "ocr": models.ocr,
 }
 # Each takes the number of rounds, which those that are not timings ignore.
