@@ -126,7 +126,11 @@ impl Case {
         let steps = lower(&self.scheduler.finish([(result, 0)]), limits).unwrap().steps;
         steps
             .iter()
-            .filter_map(|(step, _)| if let Step::Dispatch(own) = step { Some(own.kernel.form) } else { None })
+            .filter_map(
+                |(step, _)| {
+                    if let Step::Dispatch(dispatch) = step { Some(dispatch.kernel.form) } else { None }
+                },
+            )
             .collect()
     }
 }

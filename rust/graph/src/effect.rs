@@ -167,7 +167,7 @@ impl VariableOp {
             ]
         });
         let updates = [VariableOp::Add, VariableOp::Subtract, VariableOp::Decay, VariableOp::Approach];
-        updates.iter().position(|&own| own == self).map(|index| &PROGRAMS[index])
+        updates.iter().position(|&update| update == self).map(|index| &PROGRAMS[index])
     }
 
     /// Whether it changes the variable, for every run.

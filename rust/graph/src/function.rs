@@ -63,22 +63,22 @@ impl Function {
         let mut tensors: FxHashMap<TensorId, TensorId> =
             self.params.iter().copied().zip(args.iter().copied()).collect();
         let mut nodes: FxHashMap<NodeId, NodeId> =
-            tensors.iter().map(|(own, arg)| (own.node, arg.node)).collect();
+            tensors.iter().map(|(param, arg)| (param.node, arg.node)).collect();
         let mut conds = FxHashMap::<CondId, CondId>::default();
         for &id in &self.nodes {
             if nodes.contains_key(&id) {
                 continue;
             }
             let node = self.graph.node(id);
-            let mut copy_cond = |own: CondId, parent| match conds.get(&own) {
+            let mut copy_cond = |original: CondId, parent| match conds.get(&original) {
                 Some(&cond) => Ok(cond),
                 None => graph
-                    .add_cond(tensors[&self.graph.cond(own).predicate], parent)
-                    .inspect(|&cond| _ = conds.insert(own, cond)),
+                    .add_cond(tensors[&self.graph.cond(original).predicate], parent)
+                    .inspect(|&cond| _ = conds.insert(original, cond)),
             };
             let mut branch = site.branch;
-            for own in self.graph.enclosing(node.branch) {
-                branch = Some(Branch { cond: copy_cond(own.cond, branch)?, when: own.when });
+            for enclosing in self.graph.enclosing(node.branch) {
+                branch = Some(Branch { cond: copy_cond(enclosing.cond, branch)?, when: enclosing.when });
             }
             let op = match &node.op {
                 Op::If(cond, branches) => Op::If(

@@ -57,11 +57,12 @@ impl Folder {
     /// That of the model at this absolute path.
     pub fn of(model: &Path) -> Result<Folder> {
         let folders = linked_folders(model)?;
-        let snapshots = folders.iter().flat_map(|own| own.ancestors()).find(|own| own.ends_with("snapshots"));
+        let snapshots =
+            folders.iter().flat_map(|folder| folder.ancestors()).find(|folder| folder.ends_with("snapshots"));
         Ok(Folder {
             path: parent(model).into(),
             roots: [folders[0].clone(), folders[folders.len() - 1].clone()],
-            blobs: snapshots.map(|own| own.with_file_name("blobs")),
+            blobs: snapshots.map(|folder| folder.with_file_name("blobs")),
             opened: HashMap::new(),
         })
     }

@@ -12,7 +12,7 @@ pub fn sorted<T: Copy + Eq + std::hash::Hash>(items: &[T], needs: impl Fn(T) -> 
             Some(false) if is_ready => order.push(item),
             Some(false) => return Err(item),
             None => stack.extend(
-                [(item, true)].into_iter().chain(needs(item).into_iter().rev().map(|own| (own, false))),
+                [(item, true)].into_iter().chain(needs(item).into_iter().rev().map(|need| (need, false))),
             ),
         }
         is_done.insert(item, is_ready);

@@ -128,8 +128,9 @@ impl Source {
         }
         let (extent, mut digests) = ((location.into(), offset, len), self.external_digests.borrow_mut());
         self.in_external(&extent, |file| {
-            let digest =
-                digests.get(&extent).map_or_else(|| file.scan(offset as u64, len, |_| {}), |own| Ok(*own))?;
+            let digest = digests
+                .get(&extent)
+                .map_or_else(|| file.scan(offset as u64, len, |_| {}), |known| Ok(*known))?;
             digests.insert(extent.clone(), digest);
             Ok(Op::Stored(file.stored(offset as u64, dtype, shape, digest)))
         })

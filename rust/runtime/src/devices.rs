@@ -140,7 +140,7 @@ impl Devices {
         match tensor.gpu() {
             None if !to.is_gpu() || stays_on_host(&tensor) => self.cpu.upload(tensor, moved),
             None => self.backend(to)?.upload(tensor, moved),
-            Some(own) if own == to => Ok(tensor),
+            Some(from) if from == to => Ok(tensor),
             // It goes by way of the host, and that is one move.
             Some(_) => {
                 self.backend(to)?.upload(tensor.to_host(moved, &Cancel::default())?, &Counter::default())

@@ -34,7 +34,7 @@ impl Value {
         let held_on = match &feed {
             Feed::Host(tensor) => tensor.gpu(),
             Feed::Eager(value) => value.gpu(),
-            Feed::Handle(handle) => Some(handle.about().device).filter(|own| own.is_gpu()),
+            Feed::Handle(handle) => Some(handle.about().device).filter(|device| device.is_gpu()),
             Feed::Resource(_) => None,
         };
         let device = context.device_or_own(device.or(held_on))?;
@@ -77,7 +77,7 @@ impl Value {
     pub fn gpu(&self) -> Option<Device> {
         let is_handle = self.tensor.dtype() == DType::Resource;
         (if is_handle { resource::device(&self.tensor) } else { Some(self.device) })
-            .filter(|own| own.is_gpu())
+            .filter(|device| device.is_gpu())
     }
 
     #[inline]
@@ -108,7 +108,7 @@ impl Callers {
     fn add(&self, placed: &Arc<Placed>) {
         let mut all = lock(&self.0);
         if all.len() == all.capacity() {
-            all.retain(|own| own.strong_count() > 0);
+            all.retain(|weak| weak.strong_count() > 0);
         }
         all.push(Arc::downgrade(placed));
     }
@@ -144,8 +144,8 @@ fn constant_bytes(function: &Function) -> usize {
         if let Op::Loop(repeated) = &node.op {
             in_loops = repeated.functions().map(constant_bytes).fold(in_loops, usize::saturating_add);
         }
-        let is_known = |own: &TensorId| {
-            folded.contains(&own.node) || graph.fact(*own).value.is_some() && !params.contains(&own.node)
+        let is_known = |id: &TensorId| {
+            folded.contains(&id.node) || graph.fact(*id).value.is_some() && !params.contains(&id.node)
         };
         let folds = matches!(node.op, Op::Rule(_)) && node.inputs.iter().flatten().all(is_known);
         if !folds {
@@ -184,7 +184,9 @@ impl Compiled {
         if let Some(placed) = all.iter().find(suits) {
             return Ok(placed.clone());
         }
-        all.retain(|placed| placed.context.upgrade().is_some_and(|own| !own.state.closed.load(Relaxed)));
+        all.retain(|placed| {
+            placed.context.upgrade().is_some_and(|context| !context.state.closed.load(Relaxed))
+        });
         let Function { graph, results, .. } = &self.function;
         let devices =
             results.iter().map(|id| context.device_or_own(graph.node(id.node).device.or(Some(device))));

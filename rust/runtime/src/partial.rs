@@ -67,7 +67,7 @@ impl PartialRun {
             .fetches
             .iter()
             .copied()
-            .filter(|own| fetches.iter().all(|now| now.target() != *own))
+            .filter(|target| fetches.iter().all(|now| now.target() != *target))
             .collect();
         let (now, kept) = self.divide(&graph, fetches, &later, &fed)?;
         let all: Vec<Fetch> = fetches.iter().copied().chain(kept.iter().copied().map(Fetch::Carry)).collect();

@@ -34,7 +34,7 @@ fn encode(tensors: &[(String, Tensor)], notes: Notes) -> Result<Vec<u8>> {
     let mut views = Vec::new();
     for (name, tensor) in tensors {
         ensure!(name != "__metadata__", "safetensors reserves the name {name:?}");
-        let dtype = DTYPES.iter().find(|(own, _)| *own == tensor.dtype()).map(|(_, dtype)| *dtype);
+        let dtype = DTYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype()).map(|(_, dtype)| *dtype);
         let unstorable = || error!(Unimplemented, "safetensors cannot hold {name:?}, which is {tensor:?}");
         let (dtype, bytes) = dtype.zip(tensor.as_bytes()).ok_or_else(unstorable)?;
         views.push((name, TensorView::new(dtype, tensor.shape().into(), bytes).map_err(|_| unstorable())?));

@@ -34,10 +34,10 @@ impl Context {
     pub fn new(device: sys::CUdevice) -> Result<Context> {
         // SAFETY: the device is one that the driver has listed.
         let context = unsafe { result::primary_ctx::retain(device) }.map_err(failure)?;
-        let own = Context { context, stream: std::ptr::null_mut() };
+        let streamless = Context { context, stream: std::ptr::null_mut() };
         Ok(Context {
-            stream: own.with(|| result::stream::create(result::stream::StreamKind::NonBlocking))?,
-            ..own
+            stream: streamless.with(|| result::stream::create(result::stream::StreamKind::NonBlocking))?,
+            ..streamless
         })
     }
 

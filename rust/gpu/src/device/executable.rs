@@ -85,7 +85,7 @@ impl<D: Driver> Prepared<D> {
         check_process()?;
         let Prepared { gpu, script, around } = self;
         let suits = |(input, (dtype, shape)): (&&Tensor, &(DType, Shape))| {
-            let here = input.gpu().is_none_or(|own| own == gpu.device);
+            let here = input.gpu().is_none_or(|device| device == gpu.device);
             here && input.dtype() == *dtype && input.shape().iter().eq(shape) && input.layout().is_dense()
         };
         let suit = inputs.len() == script.inputs.len() && inputs.iter().zip(&script.inputs).all(suits);

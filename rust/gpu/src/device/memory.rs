@@ -85,8 +85,8 @@ impl<D: Driver> Shared<D> {
     /// A dense tensor from the host, which keeps a copy if it is `mirrored`.
     pub(super) fn upload(&'static self, tensor: &Tensor, mirrored: bool, moved: &Counter) -> Result<Tensor> {
         // A borrowed array may change meanwhile, and a mirror must not differ from the device.
-        let own = if mirrored { &tensor.copy()? } else { tensor };
-        let bytes = bytes_of(own)?;
+        let stable = if mirrored { &tensor.copy()? } else { tensor };
+        let bytes = bytes_of(stable)?;
         let memory = self.allocate(bytes.len())?;
         memory.write(bytes, moved)?;
         memory.into_tensor(tensor.dtype(), Layout::dense(tensor.shape()), mirrored.then_some(bytes))

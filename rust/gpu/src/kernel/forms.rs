@@ -82,7 +82,7 @@ impl Writer<'_> {
         lines((0..=root).filter(|&index| needed[index]), |index| {
             let args: Vec<String> = nodes[index].0.args().iter().map(|arg| format!("v{arg}")).collect();
             match &nodes[index].0 {
-                Node::Operand(own) => format!("let v{index} = {};", operand(*own)),
+                Node::Operand(number) => format!("let v{index} = {};", operand(*number)),
                 Node::Apply(op, operands) => {
                     let dtype = nodes[operands[operands.len() - 1]].1;
                     let check = (self.kernel.checked && op.can_fail(dtype))
@@ -114,8 +114,9 @@ impl Writer<'_> {
         let fetch = |operand| self.load(operand, &self.offset(operand, &[0]));
         let loads =
             lines((0..output).filter(varies), |operand| format!("loaded{operand}[j] = {};", fetch(operand)));
-        let values =
-            self.evaluate(root, |own| if varies(&own) { format!("loaded{own}[j]") } else { fetch(own) });
+        let values = self.evaluate(root, |operand| {
+            if varies(&operand) { format!("loaded{operand}[j]") } else { fetch(operand) }
+        });
         let locate = self.locate(0, &format!("min(first + j * {THREADS}, p.len0 - 1)"));
         let (place, store) = (self.offset(output, &[0]), self.store("places[j]", &format!("v{root}")));
         format!(

@@ -13,13 +13,13 @@ use super::Dialect;
 type Library = FxHashMap<&'static str, &'static str>;
 
 /// Each function starts a line with `fn`, and ends before a blank line.
-fn parse(own: &'static str) -> Library {
+fn parse(dialect: &'static str) -> Library {
     let function = |paragraph: &'static str| {
         let text = &paragraph[paragraph.find("fn ")?..];
         Some((&text[3..text.find('(')?], text))
     };
     let paragraphs =
-        [include_str!("library/common.wgsl"), own].into_iter().flat_map(|file| file.split("\n\n"));
+        [include_str!("library/common.wgsl"), dialect].into_iter().flat_map(|file| file.split("\n\n"));
     paragraphs.filter_map(function).collect()
 }
 
@@ -69,7 +69,7 @@ fn collect(code: &str, dialect: Dialect, seen: &mut FxHashSet<String>, functions
             Some(instantiate(library.get(&*format!("{stem}_T"))?, register))
         };
         if seen.insert(name.into())
-            && let Some(function) = library.get(name).map(|own| own.to_string()).or_else(generic)
+            && let Some(function) = library.get(name).map(|text| text.to_string()).or_else(generic)
         {
             collect(&function, dialect, seen, functions);
             functions.extend(if dialect == Dialect::Wgsl { Some(function) } else { as_cuda(&function) });

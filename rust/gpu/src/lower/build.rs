@@ -123,7 +123,7 @@ impl Builder {
         }
         let moves = |&axis: &usize| x.inputs.iter().any(|input| input.view.layout.strides[axis] != 0);
         let moving: Axes = (0..x.shape.len()).filter(moves).collect();
-        let places = (0..x.shape.len()).map(|axis| moving.iter().position(|&own| own == axis));
+        let places = (0..x.shape.len()).map(|axis| moving.iter().position(|&other| other == axis));
         let view = self.dense(&x.select(&moving))?.arranged(&x.shape, places);
         self.stored.borrow_mut().push((x.clone(), view.clone()));
         Ok(view)

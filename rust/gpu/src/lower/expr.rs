@@ -118,8 +118,9 @@ impl Expr {
             ..input.clone()
         });
         result.row = self.row.as_ref().map(|row| {
-            let repeats =
-                |&axis: &usize| shape[axis] > 1 && axes[axis].is_none_or(|own| row.spread.contains(&own));
+            let repeats = |&axis: &usize| {
+                shape[axis] > 1 && axes[axis].is_none_or(|source| row.spread.contains(&source))
+            };
             Row { folded: row.folded.clone(), spread: (0..shape.len()).filter(repeats).collect() }
         });
         result
@@ -135,8 +136,8 @@ impl Expr {
         let kept = other_axes(self.shape.len(), axes);
         let mut result = Expr::over(&sizes(&self.shape, &kept));
         let value = result.adopt(self, |Input { view, folded }| {
-            let own = view.layout.select(axes.iter().copied()).strides;
-            let folded = if own.iter().all(|&stride| stride == 0) { folded.clone() } else { own };
+            let strides = view.layout.select(axes.iter().copied()).strides;
+            let folded = if strides.iter().all(|&stride| stride == 0) { folded.clone() } else { strides };
             Input { view: view.with(view.layout.select(kept.iter().copied())), folded }
         });
         let start = result.adopt(&View::scalar(self.dtype(), start, &result.shape).into(), Input::clone);

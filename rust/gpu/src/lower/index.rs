@@ -95,20 +95,23 @@ impl Builder {
             let key = |start| {
                 Expr::from(keys.slice(0, start, count - gap).arranged(&[count - gap, width], [Some(0), None]))
             };
-            let [earlier, own] = [0, gap].map(|start| Expr::from(sums.slice(0, start, count - gap)));
-            let more = self
-                .apply(Select, &[&self.apply(Equal, &[&key(0), &key(gap)])?, &earlier, &own.filled(start)])?;
+            let [earlier, later] = [0, gap].map(|start| Expr::from(sums.slice(0, start, count - gap)));
+            let more = self.apply(
+                Select,
+                &[&self.apply(Equal, &[&key(0), &key(gap)])?, &earlier, &later.filled(start)],
+            )?;
             let next = self.dense_temporary(updates.dtype, &[count, width])?;
             self.write(&sums.slice(0, 0, gap).into(), &next.slice(0, 0, gap))?;
-            self.write(&self.apply(kind.step(), &[&own, &more])?, &next.slice(0, gap, count - gap))?;
+            self.write(&self.apply(kind.step(), &[&later, &more])?, &next.slice(0, gap, count - gap))?;
             sums = next;
         }
         let nowhere = u64::from(u32::MAX);
-        let [own, following] =
+        let [current, following] =
             [keys.clone(), self.padded(&keys, &[(0, 1)], nowhere)?.slice(0, 1, count)].map(Expr::from);
-        let targets = self.store(
-            &self.apply(Select, &[&self.apply(Equal, &[&own, &following])?, &own.filled(nowhere), &own])?,
-        )?;
+        let targets = self.store(&self.apply(
+            Select,
+            &[&self.apply(Equal, &[&current, &following])?, &current.filled(nowhere), &current],
+        )?)?;
         let result = self.dense(&View::scalar(updates.dtype, start, &[rows, width]).into())?;
         self.put_rows(&result, &targets, &sums).and(Ok(result.into()))
     }
@@ -170,16 +173,16 @@ impl Builder {
         for merge in 0..shape[1].ilog2() {
             for level in (0..=merge).rev() {
                 let halves = [(rows * shape[1]) >> (level + 1), 2, 1 << level];
-                let own = entries.each_ref().map(|view| view.reshaped(&halves));
+                let paired = entries.each_ref().map(|view| view.reshaped(&halves));
                 let mirrored = |view: &View| {
                     if level == merge { view.reversed(1).reversed(2) } else { view.reversed(1) }
                 };
-                let (partner, own) =
-                    (own.each_ref().map(|view| Expr::from(mirrored(view))), own.map(Expr::from));
+                let (partner, paired) =
+                    (paired.each_ref().map(|view| Expr::from(mirrored(view))), paired.map(Expr::from));
                 let second = self.apply(Cast(DType::Bool), &[&View::coordinate(&halves, 1).into()])?;
-                let stays = self.apply(BitXor, &[&self.precedes(&own, &partner)?, &second])?;
+                let stays = self.apply(BitXor, &[&self.precedes(&paired, &partner)?, &second])?;
                 for (index, entry) in entries.iter_mut().enumerate() {
-                    *entry = self.dense(&self.apply(Select, &[&stays, &own[index], &partner[index]])?)?;
+                    *entry = self.dense(&self.apply(Select, &[&stays, &paired[index], &partner[index]])?)?;
                 }
             }
         }

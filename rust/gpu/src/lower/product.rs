@@ -58,8 +58,9 @@ impl Builder {
             return Ok(None);
         }
         let matrices = |x: &View| {
-            let (batch, own) = (x.layout.select(0..rank - 2).merged(), x.layout.select(rank - 2..rank));
-            let (shape, strides) = ([batch.shape, own.shape].concat(), [batch.strides, own.strides].concat());
+            let (batch, matrix) = (x.layout.select(0..rank - 2).merged(), x.layout.select(rank - 2..rank));
+            let (shape, strides) =
+                ([batch.shape, matrix.shape].concat(), [batch.strides, matrix.strides].concat());
             (shape.len() == 3).then(|| x.strided(&shape, strides))
         };
         let (Some(mut a), Some(mut b)) = (matrices(a), matrices(b)) else { return Ok(None) };
@@ -98,14 +99,15 @@ impl Builder {
         let (filters, channels) = (weights.shape()[0] / conv.groups, weights.shape()[1]);
         let positions = output.select(order[..=spatial].iter().copied()).shape;
         let whole = [&positions[..], &[conv.groups, filters, channels], kernel].concat();
-        let (strides, own) = (&x.layout.strides, &weights.layout.strides);
+        let (strides, weight_strides) = (&x.layout.strides, &weights.layout.strides);
         let spaced = |steps: &Shape| {
             (0..spatial).map(|axis| strides[axis + 1].wrapping_mul(steps[axis] as isize)).collect()
         };
         let (steps, taps, channel): (Vec<_>, Vec<_>, _) =
             (spaced(&conv.strides), spaced(&conv.dilations), strides[spatial + 1]);
         let windows = [&strides[..1], &steps, &[channel * channels as isize, 0, channel], &taps].concat();
-        let filter = [&vec![0; spatial + 1][..], &[own[0] * filters as isize], own].concat();
+        let filter =
+            [&vec![0; spatial + 1][..], &[weight_strides[0] * filters as isize], weight_strides].concat();
         let sums = self.contract(x.strided(&whole, windows), weights.strided(&whole, filter), spatial + 3)?;
         Ok(self.dense(&self.conclude(sums, operands.get(2), 2, product)?)?.with(output.clone()))
     }
@@ -170,7 +172,7 @@ fn matrix(x: &View) -> Option<Matrix<usize>> {
         i32::try_from(leading).ok().filter(|_| dense && strides[0] >= 0)
     };
     let (leading, transposed) =
-        leading(1, 2).map(|own| (own, false)).or(leading(2, 1).map(|own| (own, true)))?;
+        leading(1, 2).map(|stride| (stride, false)).or(leading(2, 1).map(|stride| (stride, true)))?;
     Some(Matrix {
         memory: x.slot()?,
         start: offset * x.dtype.size(),

@@ -97,7 +97,7 @@ impl Builder {
     ) -> Result<Expr> {
         let (rank, size) = (x.shape.len(), x.shape[axis]);
         let left = other_axes(rank, &inner);
-        let place = |axis: usize| left.iter().take_while(|&&own| own < axis).count();
+        let place = |axis: usize| left.iter().take_while(|&&other| other < axis).count();
         let mut shape = sizes(&x.shape, &left);
         shape[place(axis)] = size.div_ceil(chunk);
         // The parts of one result are neighbours, so that the next pass fits in a binding.
@@ -125,7 +125,8 @@ impl Builder {
     pub fn arg_extreme(&self, kind: Reduction, x: &View, axes: &[usize]) -> Result<Expr> {
         use Elementwise::*;
         let (shape, values) = (x.shape(), Expr::from(x.clone()));
-        let within = |axes: Axes| (0..shape.len()).map(move |axis| axes.iter().position(|&own| own == axis));
+        let within =
+            |axes: Axes| (0..shape.len()).map(move |axis| axes.iter().position(|&other| other == axis));
         let kind = if kind == Reduction::ArgMax { Reduction::Max } else { Reduction::Min };
         let extreme = self.fold(kind, &values, axes)?;
         let extreme =
@@ -156,9 +157,11 @@ impl Builder {
         let ([outer, size, inner], start) = ([0, 1, 2].map(|axis| x.shape()[axis]), identity(kind, x.dtype));
         if size <= SCANNED {
             let shape = [outer, size, inner, size];
-            let [own, other] = [1, 3].map(|axis| Expr::from(View::coordinate(&shape, axis)));
-            let counts = self
-                .apply(if exclusive { Elementwise::Less } else { Elementwise::LessEqual }, &[&other, &own])?;
+            let [position, other] = [1, 3].map(|axis| Expr::from(View::coordinate(&shape, axis)));
+            let counts = self.apply(
+                if exclusive { Elementwise::Less } else { Elementwise::LessEqual },
+                &[&other, &position],
+            )?;
             let values = Expr::from(x.arranged(&shape, [Some(0), None, Some(2), Some(1)]));
             return self.fold(
                 kind,

@@ -27,11 +27,11 @@ pub(crate) fn adapters() -> &'static [Adapter] {
 
 /// Whether it has what WebGPU promises to compute shaders, which kernels rely on.
 fn suffices(adapter: &Adapter) -> bool {
-    let (own, least) = (adapter.limits(), wgpu::Limits::default());
-    own.max_compute_invocations_per_workgroup >= least.max_compute_invocations_per_workgroup
-        && own.max_compute_workgroup_size_x >= least.max_compute_workgroup_size_x
-        && own.max_compute_workgroup_storage_size >= least.max_compute_workgroup_storage_size
-        && own.max_storage_buffers_per_shader_stage >= least.max_storage_buffers_per_shader_stage
+    let (offered, least) = (adapter.limits(), wgpu::Limits::default());
+    offered.max_compute_invocations_per_workgroup >= least.max_compute_invocations_per_workgroup
+        && offered.max_compute_workgroup_size_x >= least.max_compute_workgroup_size_x
+        && offered.max_compute_workgroup_storage_size >= least.max_compute_workgroup_storage_size
+        && offered.max_storage_buffers_per_shader_stage >= least.max_storage_buffers_per_shader_stage
 }
 
 pub(crate) fn is_hardware(adapter: &Adapter) -> bool {

@@ -187,12 +187,12 @@ impl Driver for Wgpu {
     type Pipeline = Pipeline;
 
     fn limits(&self) -> Limits {
-        let (own, features) = (self.device.limits(), self.device.features());
+        let (granted, features) = (self.device.limits(), self.device.features());
         Limits {
-            block: own.max_buffer_size.min(1 << 40) as usize & !7,
-            binding: own.max_storage_buffer_binding_size as usize,
-            alignment: own.min_storage_buffer_offset_alignment.max(8) as usize,
-            bindings: own.max_storage_buffers_per_shader_stage as usize,
+            block: granted.max_buffer_size.min(1 << 40) as usize & !7,
+            binding: granted.max_storage_buffer_binding_size as usize,
+            alignment: granted.min_storage_buffer_offset_alignment.max(8) as usize,
+            bindings: granted.max_storage_buffers_per_shader_stage as usize,
             int64: features.contains(wgpu::Features::SHADER_INT64),
             float64: features.contains(wgpu::Features::SHADER_F64),
             blas: false,

@@ -132,26 +132,26 @@ fn unbroadcast<'a>(dx: Val<'a>, x: Val<'a>, others: &[Val<'a>]) -> Val<'a> {
         if others.iter().all(|dims| dims.is_empty()) {
             return Some(dx);
         }
-        let own = x.fact().dims?;
-        let rank = others.iter().map(|dims| dims.len()).fold(own.len(), usize::max);
+        let x_dims = x.fact().dims?;
+        let rank = others.iter().map(|dims| dims.len()).fold(x_dims.len(), usize::max);
         let at = |dims: &[Dim], axis: usize| {
             (axis + dims.len()).checked_sub(rank).map_or(1.into(), |axis| dims[axis])
         };
         let wider: Vec<usize> =
             (0..rank).filter(|&axis| others.iter().any(|dims| at(dims, axis) != 1)).collect();
         let may_stretch = |&axis: &usize| {
-            let (size, is_beside) = (at(&own, axis), |size: Dim, other: Dim| other == 1 || other.is(size));
+            let (size, is_beside) = (at(&x_dims, axis), |size: Dim, other: Dim| other == 1 || other.is(size));
             size.get().is_none() && !others.iter().all(|dims| is_beside(size, at(dims, axis)))
         };
         if wider.iter().any(may_stretch) {
             return None;
         }
-        let axes: Vec<usize> = wider.into_iter().filter(|&axis| at(&own, axis) == 1).collect();
+        let axes: Vec<usize> = wider.into_iter().filter(|&axis| at(&x_dims, axis) == 1).collect();
         let summed = if axes.is_empty() { dx } else { dx.reduce_keeping(Reduction::Sum, &axes) };
-        Some(if rank == own.len() {
+        Some(if rank == x_dims.len() {
             summed
         } else {
-            summed.squeeze(&(0..rank - own.len()).collect::<Vec<_>>())
+            summed.squeeze(&(0..rank - x_dims.len()).collect::<Vec<_>>())
         })
     };
     settled().unwrap_or_else(|| dx.then(Prim::SumTo, &[x.shape()]))

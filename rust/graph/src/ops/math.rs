@@ -113,12 +113,13 @@ pub(super) fn rule(op_type: &str, attrs: &mut Attrs) -> Result<Option<Rule>> {
         // TensorFlow 1's `where`: the condition has the values' shape, or picks rows, or picks the whole.
         "Select" => Rule::new(3..=3, |args| {
             let (condition, then, otherwise) = (args[0], args[1], args[2]);
-            let (rank, own) = (then.rank()?, condition.rank()?);
-            let picked = if own <= 1 { then.shape().part(0, own as i64) } else { then.shape() };
+            let (rank, condition_rank) = (then.rank()?, condition.rank()?);
+            let picked =
+                if condition_rank <= 1 { then.shape().part(0, condition_rank as i64) } else { then.shape() };
             let suits = then.shape().same_sizes(otherwise.shape()) & condition.shape().same_sizes(picked);
             let condition = condition
                 .check(suits, "x and y must have one shape, and the condition that or their first size");
-            Ok(condition.unsqueeze(&(own..rank).collect::<Vec<_>>()).select(then, otherwise))
+            Ok(condition.unsqueeze(&(condition_rank..rank).collect::<Vec<_>>()).select(then, otherwise))
         })
         .like(1),
 

@@ -80,12 +80,12 @@ impl Importer<'_> {
             // One that is also an input is a default, for which any value of the declared shape can be fed.
             let wider = declared.get(name).and_then(|input| Some(values::declared(input).ok()?.0));
             let op = op.map(|(op, fact)| {
-                let own = fact.clone().or_else(|| self.graph.infer(&op, &[]).ok()?.pop());
+                let inferred = fact.clone().or_else(|| self.graph.infer(&op, &[]).ok()?.pop());
                 let widens = |wider: &Fact| {
-                    own.as_ref().is_some_and(|own| {
-                        own.dtype == wider.dtype
-                            && own.dims != wider.dims
-                            && own.either(wider).dims == wider.dims
+                    inferred.as_ref().is_some_and(|inferred| {
+                        inferred.dtype == wider.dtype
+                            && inferred.dims != wider.dims
+                            && inferred.either(wider).dims == wider.dims
                     })
                 };
                 Described::single(op, wider.filter(widens).or(fact), None)

@@ -62,8 +62,8 @@ impl Importer<'_> {
         }
         // A result that cannot be computed says nothing of what the other branch gives.
         let sure = |side: usize| {
-            let other = |(index, own)| {
-                *results[1 - side].get(index).filter(|_| self.unsure.contains(own)).unwrap_or(own)
+            let other = |(index, id)| {
+                *results[1 - side].get(index).filter(|_| self.unsure.contains(id)).unwrap_or(id)
             };
             results[side].iter().enumerate().map(other).collect()
         };
@@ -132,7 +132,7 @@ impl Importer<'_> {
         let outputs = &subgraph_of(node, "body")?.1.output;
         let declared = outputs[outputs.len() - lists.len()..].iter().map(values::declared);
         let stack = |((list, item), declared): (_, Result<(Fact, _)>)| {
-            self.step(node, "Stack", ops::stack(item, declared.ok().map(|own| own.0)), &[list])
+            self.step(node, "Stack", ops::stack(item, declared.ok().map(|declared| declared.0)), &[list])
         };
         lists.into_iter().zip(declared).map(stack).collect()
     }
@@ -203,8 +203,8 @@ impl Importer<'_> {
     /// The loop carries the step, the condition, the body's own values and the lists. What stays the same is
     /// the number of steps, the scanned inputs, and what the body reads from around it.
     fn repeat(&mut self, node: &proto::Node, given: Repetition) -> Result<(Vec<TensorId>, Lists)> {
-        let (body, own) = (subgraph_of(node, "body")?.1, given.carried.len());
-        let lists = body.output.len().checked_sub(own + usize::from(given.condition.is_some()));
+        let (body, carried_count) = (subgraph_of(node, "body")?.1, given.carried.len());
+        let lists = body.output.len().checked_sub(carried_count + usize::from(given.condition.is_some()));
         let lists =
             lists.ok_or_else(|| error!(InvalidArgument, "the body gives less than the loop carries"))?;
         ensure!(self.setting.depth + LOOP_DEPTH <= MAX_DEPTH, "loops and calls are nested too deep");
@@ -228,7 +228,7 @@ impl Importer<'_> {
             .or_else(|| read(false).transpose())
             .ok_or_else(|| error!(Internal, "a loop has no body"))??;
         let results = self.part(node, NewNode::new("While", Op::Loop(Arc::new(repeated)), &operands))?;
-        let mut last = results[2..2 + own].to_vec();
+        let mut last = results[2..2 + carried_count].to_vec();
         for ((id, first), (_, holder)) in last.iter_mut().zip(&given.carried).zip(carried) {
             if let (Some(outer @ Holder::Optional(..)), false) =
                 (self.holders.get(first), matches!(holder, Some(Holder::Optional(..))))
@@ -243,7 +243,14 @@ impl Importer<'_> {
             }
             self.holders.extend(holder.map(|holder| (*id, holder.loosened())));
         }
-        Ok((last, results[2 + own..].iter().copied().zip(items.into_iter().map(|(item, _)| item)).collect()))
+        Ok((
+            last,
+            results[2 + carried_count..]
+                .iter()
+                .copied()
+                .zip(items.into_iter().map(|(item, _)| item))
+                .collect(),
+        ))
     }
 
     /// `None` if it is `ranked`, and the body may change a rank.
@@ -255,7 +262,7 @@ impl Importer<'_> {
         captured: &[(&str, Option<usize>)],
         ranked: bool,
     ) -> Result<Option<Body>> {
-        let (body, own) = (subgraph_of(node, "body")?.1, given.carried.len());
+        let (body, carried_count) = (subgraph_of(node, "body")?.1, given.carried.len());
         let trips = 2 + body.output.len() - usize::from(given.condition.is_some());
         let setting = Setting {
             call: self.setting.call.clone(),
@@ -266,19 +273,19 @@ impl Importer<'_> {
         for (index, id) in operands.iter().enumerate() {
             let (mut fact, holder) = (self.graph.fact(*id), self.holders.get(id));
             if index < trips {
-                let dims = fact.dims.filter(|_| ranked || !(2..2 + own).contains(&index));
+                let dims = fact.dims.filter(|_| ranked || !(2..2 + carried_count).contains(&index));
                 fact = Fact::new(fact.dtype, dims.map(|dims| dims.iter().map(|_| UNKNOWN).collect()));
             }
             params.push(inner.part(node, NewNode::placeholder(fact))?[0]);
-            inner.holders.extend(
-                holder.map(|own| (params[index], if index < trips { own.loosened() } else { own.clone() })),
-            );
+            inner.holders.extend(holder.map(|holder| {
+                (params[index], if index < trips { holder.loosened() } else { holder.clone() })
+            }));
             inner.unsure.extend(self.unsure.contains(id).then_some(params[index]));
         }
         let tensors = captured.iter().map(|(name, at)| (name.to_string(), at.map(|at| params[at])));
         inner.scopes.push(Scope { tensors: tensors.collect(), ..Scope::default() });
 
-        let count = 2 * usize::from(given.condition.is_some()) + own + given.scanned.len();
+        let count = 2 * usize::from(given.condition.is_some()) + carried_count + given.scanned.len();
         let (inputs, mut args) = (parameters(body, count), Vec::new());
         for (&param, input) in params[..2].iter().zip(&inputs).filter(|_| given.condition.is_some()) {
             let is_vector = values::declared(input).is_ok_and(|(fact, _)| fact.rank() == Some(1));
@@ -288,7 +295,7 @@ impl Importer<'_> {
                 param
             });
         }
-        args.extend(&params[2..2 + own]);
+        args.extend(&params[2..2 + carried_count]);
         for ((_, pick), &whole) in given.scanned.iter().zip(&params[trips + 1..]) {
             args.push(inner.step(node, "Gather", pick.clone(), &[whole, params[0]])?);
         }
@@ -304,11 +311,11 @@ impl Importer<'_> {
         }
         let known = |id: &TensorId| (inner.graph.fact(*id).without_value(), inner.holders.get(id).cloned());
         let facts: [Vec<_>; 2] =
-            [&outputs[..own], &outputs[own..]].map(|ids| ids.iter().map(known).collect());
+            [&outputs[..carried_count], &outputs[carried_count..]].map(|ids| ids.iter().map(known).collect());
         for (index, (&param, &output)) in params[2..trips].iter().zip(&outputs).enumerate() {
             let is_optional = |id| matches!(inner.holders.get(&id), Some(Holder::Optional(..)));
             let rank = inner.graph.fact(param).rank();
-            results.push(match index < own {
+            results.push(match index < carried_count {
                 false => inner.step(node, "SequenceInsert", ops::append(), &[param, output])?,
                 true if is_optional(param) && !is_optional(output) => {
                     inner.step(node, "Optional", ops::list_of(), &[output])?

@@ -21,8 +21,8 @@ pub(super) struct Call {
     attributes: Vec<proto::Attribute>,
 }
 
-pub(super) fn key(own_domain: &str, name: &str, overload: &str) -> [String; 3] {
-    [domain(own_domain), name, overload].map(String::from)
+pub(super) fn key(domain_name: &str, name: &str, overload: &str) -> [String; 3] {
+    [domain(domain_name), name, overload].map(String::from)
 }
 
 impl<'a> Importer<'a> {
@@ -40,14 +40,14 @@ impl<'a> Importer<'a> {
         if node.attribute.iter().all(|attribute| attribute.ref_attr_name.is_empty()) {
             return Cow::Borrowed(node);
         }
-        let bind = |own: &proto::Attribute| {
+        let bind = |written: &proto::Attribute| {
             let mut given = self.setting.call.iter().flat_map(|call| &call.attributes);
-            let value = if own.ref_attr_name.is_empty() {
-                own
+            let value = if written.ref_attr_name.is_empty() {
+                written
             } else {
-                given.find(|given| given.name == own.ref_attr_name)?
+                given.find(|given| given.name == written.ref_attr_name)?
             };
-            Some(proto::Attribute { name: own.name.clone(), ..value.clone() })
+            Some(proto::Attribute { name: written.name.clone(), ..value.clone() })
         };
         Cow::Owned(proto::Node {
             attribute: node.attribute.iter().filter_map(bind).collect(),
@@ -68,7 +68,7 @@ impl<'a> Importer<'a> {
         ensure!(inputs.len() <= function.input.len(), "expected at most {} inputs", function.input.len());
         for proto::Attribute { name, .. } in &node.attribute {
             let known = function.attribute.contains(name)
-                || function.attribute_proto.iter().any(|own| own.name == *name);
+                || function.attribute_proto.iter().any(|attribute| attribute.name == *name);
             ensure!(known, Unimplemented, "attribute {name:?} is not supported");
         }
         let attributes = [&node.attribute[..], &function.attribute_proto].concat();

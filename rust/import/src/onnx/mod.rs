@@ -167,8 +167,9 @@ impl<'a> Importer<'a> {
 
     /// The version of domain `name` here, or 0. Of several, the last counts.
     fn opset(&self, name: &str) -> i64 {
-        let own = self.setting.call.iter().flat_map(|call| call.opsets.iter().rev());
-        own.chain(self.file.opsets.iter().rev())
+        let of_call = self.setting.call.iter().flat_map(|call| call.opsets.iter().rev());
+        of_call
+            .chain(self.file.opsets.iter().rev())
             .find(|opset| domain(&opset.domain) == domain(name))
             .map_or(0, |opset| opset.version)
     }

@@ -30,7 +30,7 @@ impl Importer<'_> {
         let (opset, is_standard) = (self.opset(&node.domain), domain(&node.domain) == domain(""));
         let described = match (self.function(node), &*node.op_type) {
             (Some(function), _) => {
-                self.expanded(node, &mut inputs, |own, given| own.call(function, node, given))
+                self.expanded(node, &mut inputs, |reader, given| reader.call(function, node, given))
             }
             _ if !is_standard => Err(error!(Unimplemented, "{}", ops::UNKNOWN_OP)),
             _ if !ops::OPSETS.contains(&opset) => {
@@ -40,7 +40,7 @@ impl Importer<'_> {
                 .map(|(op, fact)| Described::single(op, fact, None)),
             (_, "If") => self.choice(node, &inputs),
             (_, "Loop" | "Scan" | "SequenceMap") => {
-                self.expanded(node, &mut inputs, |own, given| own.repetition(node, given))
+                self.expanded(node, &mut inputs, |reader, given| reader.repetition(node, given))
             }
             _ => self.operator(node, &mut inputs),
         };
@@ -111,9 +111,11 @@ impl Importer<'_> {
     }
 
     fn lacking(&self, node: &proto::Node, cause: &Error) -> Op {
-        let [op_type, own] = [&node.op_type, domain(&node.domain)].map(str::escape_debug);
+        let [op_type, domain_name] = [&node.op_type, domain(&node.domain)].map(str::escape_debug);
         let cause = if cause.to_string() == ops::UNKNOWN_OP { String::new() } else { format!(": {cause}") };
-        Op::Missing(format!("{op_type} (domain {own}, version {}{cause})", self.opset(&node.domain)).into())
+        Op::Missing(
+            format!("{op_type} (domain {domain_name}, version {}{cause})", self.opset(&node.domain)).into(),
+        )
     }
 
     pub(super) fn add(
@@ -131,8 +133,8 @@ impl Importer<'_> {
         let (tainted, mut holders) = (self.is_tainted(&inputs), Vec::new());
         let given: Vec<Option<Fact>> =
             inputs.iter().map(|input| input.map(|id| self.graph.fact(id))).collect();
-        let inferred = described.and_then(|Described { op, facts, holders: own }| {
-            holders = own;
+        let inferred = described.and_then(|Described { op, facts, holders: found }| {
+            holders = found;
             match (facts.map_or_else(|| self.graph.infer(&op, &given), Ok), &op) {
                 (Ok(facts), _) => Ok((op, facts, tainted)),
                 (Err(error), Op::Rule(rule))
@@ -183,7 +185,7 @@ impl Importer<'_> {
         })?;
         self.unsure.extend((0..has).filter(|&index| guessed[index]).map(|index| id.output(index)));
         self.holders.extend(
-            holders.into_iter().enumerate().filter_map(|(index, own)| Some((id.output(index), own?))),
+            holders.into_iter().enumerate().filter_map(|(index, holder)| Some((id.output(index), holder?))),
         );
         for (index, output) in outputs.iter().enumerate().filter(|(_, output)| !output.is_empty()) {
             let earlier = self.scopes[scope].tensors.insert(output.clone(), Some(id.output(index)));

@@ -10,8 +10,11 @@ use crate::sort;
 
 /// The names that `graph` reads from around it, each once.
 fn captures(graph: &Graph) -> Vec<&str> {
-    let given =
-        graph.input.iter().map(|input| &input.name).chain(graph.initializer.iter().map(|own| &own.name));
+    let given = graph
+        .input
+        .iter()
+        .map(|input| &input.name)
+        .chain(graph.initializer.iter().map(|tensor| &tensor.name));
     let sparse = graph.sparse_initializer.iter().map(Sparse::name);
     let made = graph.node.iter().flat_map(|node| &node.output);
     let mut known: HashSet<&str> = given.chain(made).map(String::as_str).chain(sparse).collect();

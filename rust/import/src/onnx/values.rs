@@ -40,7 +40,7 @@ pub fn typed(kind: &proto::Type) -> Result<(Fact, Option<Holder>)> {
         (Some(tensor), ..) => return Ok((tensor_fact(tensor)?, None)),
         (_, Some(sequence), _) => Holder::Sequence(inner(sequence)?.0),
         (.., Some(optional)) => {
-            inner(optional).map(|(item, own)| Holder::Optional(item, own.map(Box::new)))?
+            inner(optional).map(|(item, holder)| Holder::Optional(item, holder.map(Box::new)))?
         }
         _ => return Err(error!(Unimplemented, "only tensors, sequences and optionals are supported")),
     };
@@ -168,8 +168,8 @@ pub fn sparse(proto: &proto::Sparse, source: &Source) -> Result<(Op, Option<Fact
         _ => return Err(error!(InvalidArgument, "{indices:?} cannot be the indices of {values:?}")),
     };
     let position = |index: &[i64]| {
-        index.iter().zip(sizes).try_fold(0, |position, (&own, &size)| {
-            Some(position * size + usize::try_from(own).ok().filter(|&own| own < size)?)
+        index.iter().zip(sizes).try_fold(0, |position, (&at, &size)| {
+            Some(position * size + usize::try_from(at).ok().filter(|&at| at < size)?)
         })
     };
     let indices = if indices.dtype() == DType::I64 { indices.to_vec() } else { indices.to_ints() }?;

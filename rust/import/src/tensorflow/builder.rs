@@ -34,13 +34,13 @@ pub struct Place {
     /// The calls and loops around it.
     pub depth: usize,
     /// Whether `name` is one of the outermost graph's.
-    pub is_own: bool,
+    pub is_outermost: bool,
 }
 
 impl Place {
     /// The place of a node that does a part of this one's work.
     pub fn part(&self, what: &str) -> Place {
-        Place { name: format!("{}/{what}", self.name), is_own: false, ..self.clone() }
+        Place { name: format!("{}/{what}", self.name), is_outermost: false, ..self.clone() }
     }
 
     pub fn after(mut self, nodes: &[NodeId]) -> Place {
@@ -85,7 +85,7 @@ impl<'a> Builder<'a> {
 
     pub fn add(&self, place: &Place, new: NewNode) -> Result<NodeId> {
         let (File { site, reserved, .. }, mut name) = (self.file, place.name.clone());
-        while !place.is_own && reserved.contains_key(&name) {
+        while !place.is_outermost && reserved.contains_key(&name) {
             name.push('_');
         }
         let mut controls = place.controls.clone();
@@ -183,10 +183,10 @@ impl<'a> Builder<'a> {
         for index in 0..lacks.len() {
             let node = self.graph.node(NodeId((first + index) as u32));
             let inherits =
-                self.graph.needs(&node).iter().any(|need| at(need.node()).is_some_and(|own| lacks[own]));
+                self.graph.needs(&node).iter().any(|need| at(need.node()).is_some_and(|index| lacks[index]));
             lacks[index] |= inherits || matches!(node.op, Op::Missing(_));
         }
-        move |id| at(id).is_some_and(|own| lacks[own])
+        move |id| at(id).is_some_and(|index| lacks[index])
     }
 
     /// A node with outputs of these `dtypes` that fails when it is needed, because of `error`.

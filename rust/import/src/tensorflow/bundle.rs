@@ -197,13 +197,13 @@ impl Bundle {
         let (wanted, whole) = (ranges(&wanted, &shape)?, [proto::Slice::default()]);
         let (mut parts, mut covered) = (Vec::new(), 0usize);
         for part in if entry.slices.is_empty() { &whole[..] } else { &entry.slices } {
-            let own = ranges(part, &shape)?;
-            let common = own.iter().zip(&wanted).map(|(a, b)| a.start.max(b.start)..a.end.min(b.end));
+            let stored = ranges(part, &shape)?;
+            let common = stored.iter().zip(&wanted).map(|(a, b)| a.start.max(b.start)..a.end.min(b.end));
             let common: Vec<_> = common.collect();
             if !common.iter().any(Range::is_empty) {
                 let key = if entry.slices.is_empty() { name.clone().into() } else { part_key(name, part) };
-                let fact = Fact::shaped(dtype, &own.iter().map(Range::len).collect::<Vec<_>>());
-                let (from, to) = (within(&common, &own), within(&common, &wanted));
+                let fact = Fact::shaped(dtype, &stored.iter().map(Range::len).collect::<Vec<_>>());
+                let (from, to) = (within(&common, &stored), within(&common, &wanted));
                 covered = covered.saturating_add(to.len());
                 parts.push((self.stored(&self.entry(&key, name)?, name)?, fact, from, to));
             }

@@ -70,10 +70,14 @@ impl Builder<'_> {
     ) -> Result<Made> {
         let (mut facts, mut kinds) = (Vec::new(), Vec::new());
         for (a, b) in sides[0].iter().zip(sides[1]) {
-            let [own, other] = [a, b].map(|side| self.graph.fact(side.id));
+            let [first, second] = [a, b].map(|side| self.graph.fact(side.id));
             // If they differ, one is a guess about a node that cannot run.
-            let surer = if own.dims.is_some() { own.dtype } else { other.dtype };
-            facts.push(if own.dtype == other.dtype { own.either(&other) } else { Fact::new(surer, None) });
+            let surer = if first.dims.is_some() { first.dtype } else { second.dtype };
+            facts.push(if first.dtype == second.dtype {
+                first.either(&second)
+            } else {
+                Fact::new(surer, None)
+            });
             kinds.push(a.kind.either(&b.kind));
         }
         let new = NewNode::new(op_type, Op::If(cond, sides.map(ids)), &[self.graph.cond(cond).predicate]);

@@ -38,8 +38,9 @@ impl Choice {
     }
 
     pub fn branch(&self, side: usize) -> Option<Branch> {
-        let own = self.tests.iter().find(|test| test.0 == side).map(|&(_, cond)| Branch { cond, when: true });
-        own.or(self.tests.last().map(|&(_, cond)| Branch { cond, when: false })).or(self.around)
+        let tested =
+            self.tests.iter().find(|test| test.0 == side).map(|&(_, cond)| Branch { cond, when: true });
+        tested.or(self.tests.last().map(|&(_, cond)| Branch { cond, when: false })).or(self.around)
     }
 
     /// Each output is a node in its own branch.
@@ -77,7 +78,7 @@ impl Choice {
             if waiting.controls.is_empty() {
                 Ok(vec![value])
             } else {
-                builder.pass(&waiting, "Identity", &[value]).map(|own| own.outputs)
+                builder.pass(&waiting, "Identity", &[value]).map(|passed| passed.outputs)
             }
         };
         let untested = (0..positions.len()).find(|&side| self.tests.iter().all(|test| test.0 != side));

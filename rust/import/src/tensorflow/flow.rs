@@ -119,7 +119,7 @@ impl Flow {
         }
         for frame in 0..flow.frames.len() {
             let needs = |step| {
-                let own = match step {
+                let sources = match step {
                     Step::Node(node) if flow.strays.contains_key(&node) => Vec::new(),
                     Step::Node(node) => forward(node),
                     Step::Loop(inner) => {
@@ -128,7 +128,7 @@ impl Flow {
                 };
                 let is_step =
                     |&source: &usize| role(&nodes[source]) != "Enter" || flow.strays.contains_key(&source);
-                own.into_iter().filter(is_step).map(|source| homes[source].1).collect()
+                sources.into_iter().filter(is_step).map(|source| homes[source].1).collect()
             };
             let steps = sorted(&flow.frames[frame].steps, needs).map_err(|step| match step {
                 Step::Node(node) => cycle(node),
@@ -152,8 +152,7 @@ impl Flow {
 
     /// Whether `node` is a `Switch` that makes a choice, rather than ending a loop.
     pub fn chooses(&self, nodes: &[Node], links: &[Links], node: usize) -> bool {
-        let ends_loop =
-            |port| matches!(self.origin(nodes, port), Port::Output(own, _) if nodes[own].op == "LoopCond");
+        let ends_loop = |port| matches!(self.origin(nodes, port), Port::Output(source, _) if nodes[source].op == "LoopCond");
         role(&nodes[node]) == "Switch"
             && matches!(links[node].inputs[..], [_, predicate] if !ends_loop(predicate))
     }
@@ -195,19 +194,20 @@ impl Flow {
         let mut guard = self.guard_of(nodes, links, links[node].inputs[0]);
         let (switch, mut sides) = (guard.pop()?.0, Vec::new());
         for &port in &links[node].inputs {
-            let mut own = self.guard_of(nodes, links, port);
-            let (other, side) = own.pop()?;
-            (own.len() == guard.len() && self.join(nodes, links, [switch, other])).then_some(())?;
-            guard = self.both(nodes, links, guard, own)?;
+            let mut input_guard = self.guard_of(nodes, links, port);
+            let (other, side) = input_guard.pop()?;
+            (input_guard.len() == guard.len() && self.join(nodes, links, [switch, other])).then_some(())?;
+            guard = self.both(nodes, links, guard, input_guard)?;
             sides.push(side);
         }
         for &control in &links[node].controls {
-            let mut own = self.guards[control].clone();
-            if own.len() > guard.len() {
-                let (other, _) = own.pop()?;
-                (own.len() == guard.len() && self.join(nodes, links, [switch, other])).then_some(())?;
+            let mut control_guard = self.guards[control].clone();
+            if control_guard.len() > guard.len() {
+                let (other, _) = control_guard.pop()?;
+                (control_guard.len() == guard.len() && self.join(nodes, links, [switch, other]))
+                    .then_some(())?;
             }
-            guard = self.both(nodes, links, guard, own)?;
+            guard = self.both(nodes, links, guard, control_guard)?;
         }
         self.merges.insert(node, (switch, sides));
         Some(guard)
@@ -221,7 +221,7 @@ impl Flow {
             Step::Loop(frame) => self.frames[frame].enters.clone(),
         };
         let repeats =
-            |port: &Port| matches!(*port, Port::Output(own, _) if role(&nodes[own]) == "NextIteration");
+            |port: &Port| matches!(*port, Port::Output(source, _) if role(&nodes[source]) == "NextIteration");
         let guard = match (role(&nodes[members[0]]), &links[members[0]].inputs[..]) {
             ("Merge", inputs) if inputs.iter().any(repeats) => Some(Guard::new()),
             ("Merge", [_, _, ..]) => self.merge(nodes, links, members[0]),

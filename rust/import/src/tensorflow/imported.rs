@@ -78,7 +78,7 @@ pub struct Imported {
 
 fn collection(name: &str, stored: proto::Collection) -> Option<Collection> {
     let variable = |bytes: &prost::bytes::Bytes| {
-        proto::Variable::decode(bytes.clone()).ok().map(|own| (own.variable_name, own.initializer_name))
+        proto::Variable::decode(bytes.clone()).ok().map(|saved| (saved.variable_name, saved.initializer_name))
     };
     Some(match stored {
         _ if INTERNAL.contains(&name) => return None,
@@ -129,9 +129,9 @@ impl Imported {
         // Without a saver, TensorFlow makes one that has each variable under its own name.
         let listed = meta.collection_def.get("variables").filter(|_| meta.saver_def.is_none());
         if let Some(Collection::Variables(listed)) =
-            listed.and_then(|own| collection("variables", own.clone()))
+            listed.and_then(|entry| collection("variables", entry.clone()))
         {
-            let handles: HashMap<NodeId, TensorId> = variables.iter().map(|own| (own.1, own.0)).collect();
+            let handles: HashMap<NodeId, TensorId> = variables.iter().map(|pair| (pair.1, pair.0)).collect();
             let key = |name: &str| {
                 Some((*handles.get(nodes.get(name)?)?, Key { name: name.into(), slice: String::new() }))
             };
@@ -148,20 +148,24 @@ impl Imported {
         let names = |ends: BTreeMap<String, proto::TensorInfo>| {
             ends.into_iter().map(|(key, info)| (key, info.name)).collect()
         };
-        let signature = |own: proto::Signature| Signature {
-            inputs: names(own.inputs),
-            outputs: names(own.outputs),
-            method: own.method_name,
+        let signature = |stored: proto::Signature| Signature {
+            inputs: names(stored.inputs),
+            outputs: names(stored.outputs),
+            method: stored.method_name,
         };
         let [inputs, outputs] = ends(graph, format, wiring, reader, &restoring);
         Imported {
             nodes,
             variables: variables.into_iter().map(variable).collect(),
-            signatures: meta.signature_def.into_iter().map(|(name, own)| (name, signature(own))).collect(),
+            signatures: meta
+                .signature_def
+                .into_iter()
+                .map(|(name, stored)| (name, signature(stored)))
+                .collect(),
             collections: meta
                 .collection_def
                 .into_iter()
-                .filter_map(|(name, own)| Some((name.clone(), collection(&name, own)?)))
+                .filter_map(|(name, entry)| Some((name.clone(), collection(&name, entry)?)))
                 .collect(),
             inputs,
             outputs,
@@ -241,9 +245,7 @@ fn ends(
     let mut is_used = vec![false; wiring.nodes.len()];
     let is_auxiliary = |node: &proto::Node| {
         let scopes = || {
-            node.name
-                .split('/')
-                .map(|scope| scope.trim_end_matches(|own: char| own == '_' || own.is_ascii_digit()))
+            node.name.split('/').map(|scope| scope.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit()))
         };
         node.op.contains("Summary")
             || (format != Format::GraphDef && scopes().any(|scope| matches!(scope, "gradients" | "save")))
@@ -255,21 +257,21 @@ fn ends(
     let mut depends = vec![[false; 2]; if format == Format::GraphDef { 0 } else { graph.node_count() }];
     for id in 0..depends.len() {
         let node = graph.node(NodeId(id as u32));
-        let own = [matches!(node.op, Op::Placeholder), matches!(node.op, Op::Missing(_))];
-        let inherit = |own: [bool; 2], need: &Target| {
-            [0, 1].map(|kind| own[kind] | depends[need.node().0 as usize][kind])
+        let kinds = [matches!(node.op, Op::Placeholder), matches!(node.op, Op::Missing(_))];
+        let inherit = |kinds: [bool; 2], need: &Target| {
+            [0, 1].map(|kind| kinds[kind] | depends[need.node().0 as usize][kind])
         };
-        depends[id] = graph.needs(&node).iter().fold(own, inherit);
+        depends[id] = graph.needs(&node).iter().fold(kinds, inherit);
     }
     let is_useful = |id: &TensorId| {
         graph.fact(*id).dtype != DType::Resource
-            && depends.get(id.node.0 as usize).is_none_or(|&own| own == [true, false])
+            && depends.get(id.node.0 as usize).is_none_or(|&kinds| kinds == [true, false])
     };
     let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
     for (at, node) in wiring.nodes.iter().enumerate().filter(|(_, node)| !is_auxiliary(node)) {
         let Some(first) = reader.made.get(&at).and_then(|made| made.outputs.first()) else { continue };
-        let own = graph.node(first.id.node);
-        let is_result = match &own.op {
+        let producer = graph.node(first.id.node);
+        let is_result = match &producer.op {
             Op::Placeholder => {
                 inputs.extend((!restoring.contains(&first.id.node)).then_some(first.id));
                 false
@@ -277,9 +279,9 @@ fn ends(
             Op::Effect(_) => false,
             Op::Missing(_) => true,
             _ => {
-                own.outputs.first().is_some_and(|output| output.fact.elements.is_none())
-                    && !own.inputs.is_empty()
-                    && own.branch.is_none()
+                producer.outputs.first().is_some_and(|output| output.fact.elements.is_none())
+                    && !producer.inputs.is_empty()
+                    && producer.branch.is_none()
                     && !node.name.ends_with("/read")
             }
         };

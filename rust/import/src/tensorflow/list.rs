@@ -100,8 +100,8 @@ impl TensorList {
             "{rows:?} is not rows of {}",
             self.item
         );
-        if let Some(indices) = indices.filter(|own| {
-            !own.iter().copied().eq(0..count as i64) || self.whole.is_some() || !self.set.is_empty()
+        if let Some(indices) = indices.filter(|indices| {
+            !indices.iter().copied().eq(0..count as i64) || self.whole.is_some() || !self.set.is_empty()
         }) {
             return (0..count).try_fold(self, |list, row| list.with(indices[row], rows.row(row), true));
         }

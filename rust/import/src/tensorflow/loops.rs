@@ -45,7 +45,7 @@ impl Assumption {
 /// A reference goes through a loop as its variable's handle.
 fn carried(tensor: &Known) -> Known {
     match &tensor.kind {
-        Kind::Reference(own) => Known::new(own.handle, Kind::Variable(own.holds.clone())),
+        Kind::Reference(reference) => Known::new(reference.handle, Kind::Variable(reference.holds.clone())),
         _ => tensor.clone(),
     }
 }
@@ -80,7 +80,7 @@ impl Builder<'_> {
             branch: None,
             controls: Vec::new(),
             depth: place.depth + 1,
-            is_own: false,
+            is_outermost: false,
             ..place.clone()
         };
         loop {
@@ -88,12 +88,13 @@ impl Builder<'_> {
             let mut inner = Builder::new(self.file, &graph);
             self.file.library.spend(operands.len() + 1)?;
             let (mut params, mut given) = (Vec::new(), Vec::new());
-            for (own, operand) in assumed.iter().zip(operands) {
-                let id =
-                    inner.add(&within.part("Argument"), NewNode::placeholder(own.fact.clone()))?.output(0);
+            for (assumption, operand) in assumed.iter().zip(operands) {
+                let id = inner
+                    .add(&within.part("Argument"), NewNode::placeholder(assumption.fact.clone()))?
+                    .output(0);
                 given.push(inner.uncarried(
                     &within,
-                    Known::new(id, own.kind.clone()),
+                    Known::new(id, assumption.kind.clone()),
                     operand,
                     Vec::new(),
                 )?);
@@ -102,7 +103,7 @@ impl Builder<'_> {
             let mut round = body(&mut inner, &within, &given)?;
             ensure!(round.results.len() == params.len(), "the body does not give what it takes");
             let mut has_widened = false;
-            for (index, own) in assumed.iter_mut().enumerate() {
+            for (index, assumption) in assumed.iter_mut().enumerate() {
                 let result = &mut round.results[index];
                 if let Kind::Reference(reference) = &result.kind {
                     round.effects.extend(&reference.after);
@@ -110,8 +111,8 @@ impl Builder<'_> {
                 if matches!(operands[index].kind, Kind::Reference(_)) {
                     *result = carried(result);
                 }
-                if own.changes || result.origin != params[index] {
-                    has_widened |= own.widen(&graph.fact(result.id), &result.kind);
+                if assumption.changes || result.origin != params[index] {
+                    has_widened |= assumption.widen(&graph.fact(result.id), &result.kind);
                 }
             }
             if !has_widened {
@@ -161,9 +162,9 @@ impl Builder<'_> {
             .collect();
 
         let mut made = Made { outputs: operands.iter().map(carried).collect(), ..Made::default() };
-        let waits = operands
-            .iter()
-            .filter_map(|own| if let Kind::Reference(own) = &own.kind { Some(&own.after) } else { None });
+        let waits = operands.iter().filter_map(|known| {
+            if let Kind::Reference(reference) = &known.kind { Some(&reference.after) } else { None }
+        });
         let place = &waits.fold(place.clone(), |place, after| place.after(after));
         let inputs: Vec<TensorId> = kept.iter().map(|&index| made.outputs[index].id).collect();
         if runs {

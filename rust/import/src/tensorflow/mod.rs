@@ -112,7 +112,7 @@ impl Definition {
             .iter()
             .map(|meta| sorted(meta.meta_info_def.as_ref().map_or(&[], |info| &info.tags)))
             .collect();
-        let found = all.iter().position(|own| *own == sorted(tags.unwrap_or(&["serve".into()])));
+        let found = all.iter().position(|listed| *listed == sorted(tags.unwrap_or(&["serve".into()])));
         let found = found.or(tags.is_none().then_some(0));
         let found = found.ok_or_else(|| {
             error!(NotFound, "no graph has the tags {:?}, only {all:?}", tags.unwrap_or_default())
@@ -178,8 +178,11 @@ impl Definition {
     fn add_to(&mut self, graph: &Graph, site: Site, input_map: &[(String, TensorId)]) -> Result<Imported> {
         let proto::Graph { node, library, versions } = self.meta.graph_def.take().unwrap_or_default();
         let names: std::collections::HashSet<&str> = node.iter().map(|node| &*node.name).collect();
-        let ends =
-            self.meta.signature_def.values().flat_map(|own| own.inputs.values().chain(own.outputs.values()));
+        let ends = self
+            .meta
+            .signature_def
+            .values()
+            .flat_map(|signature| signature.inputs.values().chain(signature.outputs.values()));
         let ends: Vec<&str> = ends
             .map(|info| &*info.name)
             .filter(|name| name.contains(':') && names.contains(wiring::split(name).0))
@@ -191,10 +194,10 @@ impl Definition {
             branch: site.branch,
             controls: site.controls.clone(),
             depth: 0,
-            is_own: true,
+            is_outermost: true,
         };
         let (library, producer) =
-            (Library::new(library.unwrap_or_default())?, versions.map_or(0, |own| own.producer));
+            (Library::new(library.unwrap_or_default())?, versions.map_or(0, |versions| versions.producer));
         let file = File { source: &self.source, library, producer, site, reserved: &wiring.positions };
         let given: Vec<Known> = input_map.iter().map(|&(_, id)| Known::new(id, Kind::Plain)).collect();
         let (mut builder, mut reader) = (Builder::new(&file, graph), Reader::new(&wiring, &given, around));

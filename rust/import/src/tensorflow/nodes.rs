@@ -92,7 +92,7 @@ impl Builder<'_> {
             inputs.iter().map(|input| self.value(place, input, &inputs)).collect::<Result<Vec<_>>>()?;
         let flow = inputs
             .last()
-            .filter(|own| op_type.starts_with("TensorArray") && matches!(own.kind, Kind::List(_)));
+            .filter(|last| op_type.starts_with("TensorArray") && matches!(last.kind, Kind::List(_)));
         let earlier = || inputs.iter().map(|input| input.id.node).chain(place.controls.iter().copied());
         let flow = flow.map(|flow| self.flows.latest(self.graph, flow, earlier().collect())).transpose()?;
         inputs.last_mut().into_iter().zip(&flow).for_each(|(last, flow)| *last = flow.clone());

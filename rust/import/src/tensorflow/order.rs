@@ -40,12 +40,12 @@ impl Writes {
     /// Takes in a node that has just been added.
     pub fn note(&self, graph: &Graph, id: NodeId) {
         let node = graph.node(id);
-        let own = match (&node.op, node.inputs.first()) {
+        let direct = match (&node.op, node.inputs.first()) {
             (op, _) if !op.writes() => 0,
             (Op::Effect(_), Some(&Some(handle))) => variables_of(graph, handle),
             _ => ANY,
         };
-        let all = graph.needs(&node).iter().fold(own, |all, need| all | self.of(need.node()));
+        let all = graph.needs(&node).iter().fold(direct, |all, need| all | self.of(need.node()));
         self.0.borrow_mut().extend((all != 0).then_some((id, all)));
     }
 

@@ -96,8 +96,8 @@ impl<'w> Reader<'w> {
             |node: usize, names: &[&str]| names.iter().find_map(|&name| nodes[node].attr.get(name)?.dtype);
         let dtype = |index: usize| {
             let taken = || single((*links[node].readers.get(index)?)?, &["SrcT", "Tparams", "T"]);
-            let own = || single(node, &["dtype", "out_type", "T"]);
-            let code = listed.get(index).copied().or_else(taken).or_else(own);
+            let stated = || single(node, &["dtype", "out_type", "T"]);
+            let code = listed.get(index).copied().or_else(taken).or_else(stated);
             code.and_then(|code| values::dtype(code).ok()).unwrap_or(DType::F32)
         };
         (0..links[node].readers.len().max(listed.len()).max(1)).map(dtype).collect()
@@ -167,8 +167,9 @@ impl<'w> Reader<'w> {
         let (switch, sides) =
             found.ok_or_else(|| error!(Unimplemented, "it is in no loop that can be read"))?;
         let controls_in = |side: Option<usize>| {
-            let is_there =
-                |control: &&usize| flow.guards[**control].get(flow.guards[at].len()).map(|own| own.1) == side;
+            let is_there = |control: &&usize| {
+                flow.guards[**control].get(flow.guards[at].len()).map(|test| test.1) == side
+            };
             self.effects(&links[at].controls.iter().filter(is_there).copied().collect::<Vec<_>>())
         };
         let inputs: Vec<_> = sides
@@ -186,22 +187,22 @@ impl<'w> Reader<'w> {
 
     fn frame(&mut self, builder: &mut Builder, frame: usize) -> Result<()> {
         let Wiring { nodes, links, flow, .. } = self.wiring;
-        let own = &flow.frames[frame];
-        let name = nodes[own.enters[0]].name.rsplit_once('/').map_or("while", |(scope, _)| scope);
-        let controls = own.enters.iter().flat_map(|&enter| self.effects(&links[enter].controls)).collect();
+        let looped = &flow.frames[frame];
+        let name = nodes[looped.enters[0]].name.rsplit_once('/').map_or("while", |(scope, _)| scope);
+        let controls = looped.enters.iter().flat_map(|&enter| self.effects(&links[enter].controls)).collect();
         let place = Place {
             name: format!("{}{name}", self.around.name),
             controls,
-            is_own: false,
-            ..self.place(own.enters[0], &own.guard)
+            is_outermost: false,
+            ..self.place(looped.enters[0], &looped.guard)
         };
         let results = self.repeat(builder, frame, &place.clone().after(&self.around.controls));
-        for &exit in &own.exits {
-            let place = Place { controls: Vec::new(), ..self.place(exit, &own.guard) };
+        for &exit in &looped.exits {
+            let place = Place { controls: Vec::new(), ..self.place(exit, &looped.guard) };
             let made = results.clone().and_then(|(results, effects)| {
                 let last = self
                     .entry_of(links[exit].inputs[0])
-                    .and_then(|enter| own.enters.iter().position(|&own| own == enter));
+                    .and_then(|enter| looped.enters.iter().position(|&other| other == enter));
                 let last = last.ok_or_else(|| error!(Unimplemented, "it does not give a loop variable"))?;
                 builder.identity(&place.clone().after(&effects), &nodes[exit], &results[last..=last])
             });
@@ -241,27 +242,32 @@ impl<'w> Reader<'w> {
         place: &Place,
     ) -> Result<(Vec<Known>, Vec<NodeId>)> {
         let Wiring { nodes, links, flow, .. } = self.wiring;
-        let own = &flow.frames[frame];
-        own.enters
+        let looped = &flow.frames[frame];
+        looped
+            .enters
             .iter()
             .find_map(|enter| flow.strays.get(enter))
             .map_or(Ok(()), |why| Err(error!(Unimplemented, "{why}")))?;
         let members = || {
-            own.steps.iter().filter_map(|step| if let Step::Node(node) = *step { Some(node) } else { None })
+            looped
+                .steps
+                .iter()
+                .filter_map(|step| if let Step::Node(node) = *step { Some(node) } else { None })
         };
         let mut conditions = members().filter(|&node| nodes[node].op == "LoopCond");
         let (Some(condition), None) = (conditions.next(), conditions.next()) else {
             return Err(error!(Unimplemented, "its loop does not have one LoopCond"));
         };
         let merges: Vec<_> = members().filter_map(|merge| Some((merge, self.ends(merge)?))).collect();
-        let inputs = own
+        let inputs = looped
             .enters
             .iter()
             .map(|&enter| self.tensor(links[enter].inputs[0]))
             .collect::<Result<Vec<_>>>()?;
-        let entering = || own.enters.iter().map(|&enter| &nodes[enter]).zip(&inputs);
-        let handle =
-            |input: &Known| if let Kind::Reference(own) = &input.kind { Some(own.handle) } else { None };
+        let entering = || looped.enters.iter().map(|&enter| &nodes[enter]).zip(&inputs);
+        let handle = |input: &Known| {
+            if let Kind::Reference(reference) = &input.kind { Some(reference.handle) } else { None }
+        };
         let written: Vec<_> = entering()
             .filter(|(node, _)| node.op == "RefEnter")
             .filter_map(|(_, input)| handle(input))
@@ -269,7 +275,7 @@ impl<'w> Reader<'w> {
         // A constant that is a variable's own memory changes when the loop assigns to that.
         let operand = |(node, input): (&Node, &Known)| {
             let is_constant = node.attr.get("is_constant").is_some_and(|attr| attr.b == Some(true));
-            match is_constant && handle(input).is_some_and(|own| written.contains(&own)) {
+            match is_constant && handle(input).is_some_and(|handle| written.contains(&handle)) {
                 true => builder.alias(place, input),
                 false if node.op == "Enter" => builder.value(place, input, &inputs),
                 false => builder.handed_on(place, node, input),
@@ -279,18 +285,18 @@ impl<'w> Reader<'w> {
         let place =
             &place.clone().after(&builder.writes.among(inputs.iter().map(|input| input.id.node), ANY));
         let made = builder.repeat(place, &operands, &|inner, around, params| {
-            inner.file.library.spend(own.steps.len())?;
+            inner.file.library.spend(looped.steps.len())?;
             let mut body =
                 Reader::new(self.wiring, &[], Place { name: self.around.name.clone(), ..around.clone() });
             let given = |param: &Known| Made { outputs: vec![param.clone()], ..Made::default() };
-            body.made.extend(own.enters.iter().copied().zip(params.iter().map(given)));
+            body.made.extend(looped.enters.iter().copied().zip(params.iter().map(given)));
             for &(merge, (enter, _)) in &merges {
                 body.made.insert(merge, body.made.get(&enter).cloned().unwrap_or_default());
             }
             body.read(inner, frame)?;
             let next: HashMap<usize, usize> = merges.iter().map(|(_, ends)| *ends).collect();
             let result = |enter: &usize| body.tensor(Port::Output(*next.get(enter).unwrap_or(enter), 0));
-            let results = own.enters.iter().map(result).collect::<Result<_>>()?;
+            let results = looped.enters.iter().map(result).collect::<Result<_>>()?;
             Ok(Round { condition: body.tensor(Port::Output(condition, 0))?.id, results, effects: Vec::new() })
         })?;
         Ok((made.outputs, made.effects))

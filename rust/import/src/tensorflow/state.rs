@@ -77,8 +77,8 @@ impl Builder<'_> {
         ensure!(!matches!(kind, Kind::Complex), Unimplemented, "complex numbers are not supported");
         let (resource, is_reference) =
             (ResourceKind::Variable(holds.clone(), saved.clone()), node.op != "VarHandleOp");
-        let own = if is_reference { &place.part("handle") } else { place };
-        let handle = self.open(own, place, "VarHandleOp", attrs, resource)?.output(0);
+        let handle_place = if is_reference { &place.part("handle") } else { place };
+        let handle = self.open(handle_place, place, "VarHandleOp", attrs, resource)?.output(0);
         let (id, kind) = match is_reference {
             true => (
                 self.effect(

@@ -139,7 +139,10 @@ pub fn attrs(node: &proto::Node) -> Result<Attrs> {
                     Attr::Texts(func.iter().map(|callee| callee.name.clone()).collect())
                 }
                 proto::List { shape, .. } if !shape.is_empty() => Attr::Facts(
-                    shape.iter().map(|own| Fact::declared(DType::Bool, dims(own))).collect::<Result<_>>()?,
+                    shape
+                        .iter()
+                        .map(|shape| Fact::declared(DType::Bool, dims(shape)))
+                        .collect::<Result<_>>()?,
                 ),
                 proto::List { s, .. } if !s.is_empty() => {
                     Attr::Texts(s.iter().map(|text| String::from_utf8_lossy(text).into_owned()).collect())

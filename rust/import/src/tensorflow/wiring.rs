@@ -132,7 +132,7 @@ impl Wiring {
             let first = match library.signature(op) {
                 Some(callee) => callee.output_arg.iter().position(|arg| arg.name == group),
                 None => ops::output_names(op)
-                    .map_or(Some(0), |names| names.split(' ').position(|own| own == group)),
+                    .map_or(Some(0), |names| names.split(' ').position(|name| name == group)),
             };
             let first = first.ok_or_else(|| error!(InvalidArgument, "there is no output {name:?}"))?;
             Ok(Port::Output(node, first.saturating_add(index)))

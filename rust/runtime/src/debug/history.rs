@@ -42,8 +42,8 @@ fn overtaken(access: &Access) -> Error {
 impl History {
     /// An observer for a step of node `id`, which replays what that has already done.
     pub fn observer<'a>(&'a self, id: NodeId, sandbox: Option<&'a Sandbox>, tainted: bool) -> Observer<'a> {
-        let own = self.spent_by.get(&id).into_iter().flatten().map(|&index| &self.spent[index].1);
-        Observer::new(own, &self.shared, sandbox, tainted)
+        let replayed = self.spent_by.get(&id).into_iter().flatten().map(|&index| &self.spent[index].1);
+        Observer::new(replayed, &self.shared, sandbox, tainted)
     }
 
     /// The same for a run of all the nodes that `runs` accepts.
@@ -53,8 +53,8 @@ impl History {
         sandbox: Option<&'a Sandbox>,
         tainted: bool,
     ) -> Observer<'a> {
-        let own = self.spent.iter().filter(|(id, _)| runs(*id)).map(|(_, spent)| spent);
-        Observer::new(own, &self.shared, sandbox, tainted)
+        let replayed = self.spent.iter().filter(|(id, _)| runs(*id)).map(|(_, spent)| spent);
+        Observer::new(replayed, &self.shared, sandbox, tainted)
     }
 
     /// Keeps the effects of a run that is no step, for the steps that will reach them.
@@ -67,11 +67,11 @@ impl History {
     /// A step that failed leaves its variables as they were, if it can, as it may be tried again.
     pub fn record(&mut self, step: Step, observed: Observed, tainted: bool, succeeded: bool) {
         if let Some(id) = step {
-            let mut own = Vec::new();
+            let mut claimed = Vec::new();
             for (place, count) in observed.found_ahead {
-                own.extend(self.shared.ahead.entry(place).or_default().drain(..count));
+                claimed.extend(self.shared.ahead.entry(place).or_default().drain(..count));
             }
-            for spent in own.into_iter().chain(observed.spent) {
+            for spent in claimed.into_iter().chain(observed.spent) {
                 self.spent_by.entry(id).or_default().push(self.spent.len());
                 self.spent.push((id, spent));
             }

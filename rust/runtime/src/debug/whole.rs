@@ -116,7 +116,7 @@ impl Stepper {
         tainted: bool,
         cancel: &Cancel,
     ) -> Result<()> {
-        if self.route.queue_users.iter().all(|own| *own == id || self.ran.contains_key(own)) {
+        if self.route.queue_users.iter().all(|user| *user == id || self.ran.contains_key(user)) {
             return Ok(());
         }
         let nested = || self.sandbox.as_ref().map(Sandbox::nested).unwrap_or_default();

@@ -39,9 +39,10 @@ impl Origin {
         parts.sort_unstable_by_key(Arc::as_ptr);
         parts.dedup_by_key(|part| Arc::as_ptr(part));
         let covers = |whole: &&Arc<Origin>| {
-            let own = &lock(&whole.0).1;
-            let is_known = |part| Arc::ptr_eq(whole, part) || own.iter().any(|own| Arc::ptr_eq(own, part));
-            parts.len() == 1 || (own.len() <= FEW && parts.iter().all(is_known))
+            let covered = &lock(&whole.0).1;
+            let is_known =
+                |part| Arc::ptr_eq(whole, part) || covered.iter().any(|other| Arc::ptr_eq(other, part));
+            parts.len() == 1 || (covered.len() <= FEW && parts.iter().all(is_known))
         };
         let whole = parts.iter().take(FEW).find(covers).cloned();
         whole.or_else(|| (!parts.is_empty()).then(|| Arc::new(Origin(Mutex::new((None, parts))))))
@@ -124,7 +125,7 @@ impl Dequeued {
         if all.len() == all.capacity() || total > KEPT_FROM_LOOPS {
             // Once that is full of unused ones, each new one only displaces the oldest.
             if self.released.get() == 0 || all.len() == all.capacity() {
-                all.retain(|(own, _)| !own.is_used());
+                all.retain(|(origin, _)| !origin.is_used());
                 total = all.iter().map(|(_, bytes)| bytes).sum();
                 all.reserve(all.len());
             }

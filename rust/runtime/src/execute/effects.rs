@@ -56,12 +56,16 @@ impl<'a> Executor<'a> {
                 smallvec![handle.to_scalar(effect.results[0].dtype)?]
             }
             Action::StoreVariable => {
-                let handle =
-                    self.store.store_variable(&self.own(resources.find(&inputs[0])?, false), name())?;
+                let handle = self
+                    .store
+                    .store_variable(&self.for_this_run(resources.find(&inputs[0])?, false), name())?;
                 smallvec![handle.to_scalar(effect.results[0].dtype)?]
             }
             Action::ReadHandle => {
-                smallvec![self.store.read(&inputs[0], entry.device, |variable| self.own(variable, false))?]
+                smallvec![
+                    self.store
+                        .read(&inputs[0], entry.device, |variable| self.for_this_run(variable, false))?
+                ]
             }
             Action::DeleteHandle => self.store.delete(&inputs[0]).map(|()| Tensors::new())?,
             // To hold a new value for even a moment would make another thread's update copy it.
@@ -106,7 +110,7 @@ impl<'a> Executor<'a> {
     }
 
     /// What this run uses for `variable`.
-    fn own(&self, variable: Ref<Variable>, writes: bool) -> Ref<Variable> {
+    fn for_this_run(&self, variable: Ref<Variable>, writes: bool) -> Ref<Variable> {
         match self.sandbox() {
             Some(sandbox) => sandbox.variable(variable, writes),
             None => variable,
@@ -114,7 +118,7 @@ impl<'a> Executor<'a> {
     }
 
     fn write(&self, variable: Ref<Variable>, write: Write, is_read: bool) -> Result<Option<Tensor>> {
-        let variable = self.own(variable, true);
+        let variable = self.for_this_run(variable, true);
         let mut undo = self.observer.map(|observer| observer.access(&variable));
         variable.write(self.context.devices(), write, is_read, undo.as_deref_mut())
     }
@@ -151,7 +155,7 @@ impl<'a> Executor<'a> {
             (VariableOp::Override, ..) => {
                 variable.to_device(devices, true)?;
                 let mut overrides = self.overrides.borrow_mut();
-                overrides.retain(|(own, _)| !own.is(&variable));
+                overrides.retain(|(overridden, _)| !overridden.is(&variable));
                 overrides.push((variable, operands.swap_remove(0)));
                 return Ok(None);
             }
@@ -161,9 +165,13 @@ impl<'a> Executor<'a> {
     }
 
     fn read(&self, op: VariableOp, variable: Ref<Variable>, device: Device) -> Result<Tensor> {
-        let fed =
-            self.overrides.borrow().iter().find(|(own, _)| own.is(&variable)).map(|(_, value)| value.clone());
-        let (devices, variable) = (self.context.devices(), self.own(variable, false));
+        let fed = self
+            .overrides
+            .borrow()
+            .iter()
+            .find(|(overridden, _)| overridden.is(&variable))
+            .map(|(_, value)| value.clone());
+        let (devices, variable) = (self.context.devices(), self.for_this_run(variable, false));
         variable.to_device(devices, false)?;
         self.observer.inspect(|observer| drop(observer.access(&variable)));
         match op {

@@ -23,8 +23,8 @@ impl Sandbox {
 
     /// A sandbox whose variables start as this one's are, and that shares its draws.
     pub fn nested(&self) -> Sandbox {
-        let copy = |(&key, [own, stand_in]): (&usize, &[Ref<Variable>; 2])| {
-            (key, [own.clone(), stand_in.stand_in()])
+        let copy = |(&key, [original, stand_in]): (&usize, &[Ref<Variable>; 2])| {
+            (key, [original.clone(), stand_in.stand_in()])
         };
         Sandbox {
             variables: RefCell::new(self.variables.borrow().iter().map(copy).collect()),

@@ -182,8 +182,12 @@ impl Manager {
         let container = if spec.container.is_empty() { "localhost" } else { &spec.container };
         let key = (format!("{container};{:016x}", self.id), name, kind.hash);
         if let Some(held) = all.get(&key).and_then(Weak::upgrade) {
-            let (own, wanted) = (held.resource.settings(), resource.settings());
-            ensure!(own == wanted, "{} exists with {own}, so it cannot be opened with {wanted}", held.label);
+            let (existing, wanted) = (held.resource.settings(), resource.settings());
+            ensure!(
+                existing == wanted,
+                "{} exists with {existing}, so it cannot be opened with {wanted}",
+                held.label
+            );
             return Ref::<T>::new(held)?.to_scalar();
         }
         let describe = |fact: &Fact| DTypeAndShape { dtype: fact.dtype.code(), shape: fact.declared_dims() };

@@ -57,14 +57,18 @@ impl Taken {
     /// About how much memory it holds.
     pub fn bytes(&self) -> usize {
         const RECORDS: usize = 512;
-        self.elements.iter().flat_map(|(_, components)| components).map(|own| own.nbytes() + RECORDS).sum()
+        self.elements
+            .iter()
+            .flat_map(|(_, components)| components)
+            .map(|component| component.nbytes() + RECORDS)
+            .sum()
     }
 
     /// Gives each element the place that it had, even in a queue that is full or closed by now.
     pub fn put_back(self) {
         let contents = &mut *self.queue.contents();
         for element in self.elements.into_iter().rev().filter(|_| contents.status != Status::Ended) {
-            contents.elements.insert(contents.elements.partition_point(|own| own.0 < element.0), element);
+            contents.elements.insert(contents.elements.partition_point(|other| other.0 < element.0), element);
         }
         contents.changed();
     }
@@ -266,8 +270,8 @@ impl Turn {
             .elements
             .iter()
             .rev()
-            .take_while(|own| own.0 >= numbers.start)
-            .filter(|own| is_own(own))
+            .take_while(|element| element.0 >= numbers.start)
+            .filter(|element| is_own(element))
             .count()
             == *next;
         if is_intact {
@@ -371,7 +375,7 @@ impl Future for Turn {
         let outcome = Turn::advance(queue, work, count, *ticket, contents).transpose();
         let next_ticket = contents.tickets;
         let line = work.line(contents);
-        let place = ticket.and_then(|own| line.iter().position(|waiter| waiter.ticket == own));
+        let place = ticket.and_then(|ticket| line.iter().position(|waiter| waiter.ticket == ticket));
         match (&outcome, place) {
             (Some(_), _) => {
                 place.into_iter().for_each(|place| _ = line.remove(place));

@@ -206,14 +206,14 @@ impl Ref<Variable> {
             slot.contents = Contents::Value(self.resident(devices, saved)?);
         }
         let (value, _freed_outside_the_lock) = match (write, &mut slot.contents) {
-            (Write::Initialize(_), Contents::Value(own)) => return Ok(is_read.then(|| own.clone())),
-            (Write::Update(program, operands), Contents::Value(own)) => {
-                self.update(devices, own, program, operands)?;
-                (own.clone(), None)
+            (Write::Initialize(_), Contents::Value(current)) => return Ok(is_read.then(|| current.clone())),
+            (Write::Update(program, operands), Contents::Value(current)) => {
+                self.update(devices, current, program, operands)?;
+                (current.clone(), None)
             }
-            (Write::Scatter(op, rows, updates), Contents::Value(own)) => {
-                self.scatter(devices, own, op, rows, &updates)?;
-                (own.clone(), None)
+            (Write::Scatter(op, rows, updates), Contents::Value(current)) => {
+                self.scatter(devices, current, op, rows, &updates)?;
+                (current.clone(), None)
             }
             (Write::Update(..) | Write::Scatter(..), contents) | (_, contents @ Contents::Closed) => {
                 return Err(self.lacks_value(contents));
@@ -246,29 +246,29 @@ impl Ref<Variable> {
     fn update(
         &self,
         devices: &Devices,
-        own: &mut Tensor,
+        current: &mut Tensor,
         program: &Arc<Program>,
         operands: &[Tensor],
     ) -> Result<()> {
         for (index, operand) in operands.iter().enumerate() {
-            let fits = own.shape() == operand.shape() || (index > 0 && operand.shape().is_empty());
-            ensure!(fits, "{}: expected {own:?}, but got {operand:?}", self.label());
+            let fits = current.shape() == operand.shape() || (index > 0 && operand.shape().is_empty());
+            ensure!(fits, "{}: expected {current:?}, but got {operand:?}", self.label());
         }
-        match own.layout().is_empty() {
+        match current.layout().is_empty() {
             true => Ok(()),
-            false => devices.backend(self.device())?.update(program, own, operands, &devices.traffic),
+            false => devices.backend(self.device())?.update(program, current, operands, &devices.traffic),
         }
     }
 
     fn scatter(
         &self,
         devices: &Devices,
-        own: &mut Tensor,
+        current: &mut Tensor,
         op: Option<Elementwise>,
         rows: &[i64],
         updates: &Tensor,
     ) -> Result<()> {
-        let dtype = own.dtype();
+        let dtype = current.dtype();
         ensure!(
             updates.dtype() == dtype,
             InvalidType,
@@ -279,16 +279,16 @@ impl Ref<Variable> {
         if updates.layout().is_empty() {
             return Ok(());
         }
-        let (len, width) = (own.layout().len(), updates.layout().len() / rows.len().max(1));
+        let (len, width) = (current.layout().len(), updates.layout().len() / rows.len().max(1));
         let count = if updates.shape() == [rows.len(), width] && len % width == 0 { len / width } else { 0 };
         let outside = rows.iter().find(|row| !(0..count as i64).contains(row));
         ensure!(
             outside.is_none() && count > 0,
-            "index {} is out of range for {own:?}",
+            "index {} is out of range for {current:?}",
             outside.unwrap_or(&0)
         );
         let backend = if dtype.is_object() { &devices.cpu } else { devices.backend(self.device())? };
-        backend.scatter(op, own, rows, updates, &devices.traffic)
+        backend.scatter(op, current, rows, updates, &devices.traffic)
     }
 
     /// A number that every write changes.

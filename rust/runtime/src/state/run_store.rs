@@ -45,7 +45,8 @@ impl<'a> RunStore<'a> {
             .filter(|_| scalar.shape().is_empty())
             .and_then(TensorHandle::from_element);
         let handle = owned.map_or_else(|| self.state.find(&name_in(scalar)?), Ok)?;
-        let pending = self.pending.borrow().iter().position(|(own, _)| own.about().id == handle.about().id);
+        let pending =
+            self.pending.borrow().iter().position(|(other, _)| other.about().id == handle.about().id);
         Ok((handle, pending))
     }
 
@@ -54,13 +55,16 @@ impl<'a> RunStore<'a> {
         &self,
         scalar: &Tensor,
         device: Device,
-        own: impl Fn(Ref<Variable>) -> Ref<Variable>,
+        for_this_run: impl Fn(Ref<Variable>) -> Ref<Variable>,
     ) -> Result<Tensor> {
         let (handle, pending) = self.find(scalar)?;
         let stored = pending
             .map_or_else(|| self.state.stored(&handle), |index| Ok(self.pending.borrow()[index].1.clone()))?;
-        let tensor =
-            if handle.about().reads_variable { own(Ref::owned_by(&stored)?).read()? } else { stored };
+        let tensor = if handle.about().reads_variable {
+            for_this_run(Ref::owned_by(&stored)?).read()?
+        } else {
+            stored
+        };
         self.state.devices.transfer(tensor, handle.about().device, device)
     }
 

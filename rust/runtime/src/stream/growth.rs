@@ -26,15 +26,15 @@ pub(super) fn growing_axis(graph: &Graph, input: TensorId, output: TensorId) -> 
             Op::Rule(rule) => {
                 let trace = Trace::for_inference();
                 let given: Vec<_> =
-                    node.inputs.iter().map(|own| own.map(|own| trace.given(graph.fact(own)))).collect();
+                    node.inputs.iter().map(|input| input.map(|id| trace.given(graph.fact(id)))).collect();
                 let Ok(results) = rule.lower(&trace, &given) else { continue };
                 let result = results[id.index as usize];
                 let (source, along) = trace.with(result, |entry| match entry.def {
                     Def::Prim(Prim::Concat { axis }) => (entry.operands[0], Some(axis)),
                     _ => (result, along),
                 });
-                let passed = given.iter().position(|&own| own == Some(source));
-                paths.extend(passed.and_then(|index| node.inputs[index]).map(|own| (own, along)));
+                let passed = given.iter().position(|&value| value == Some(source));
+                paths.extend(passed.and_then(|index| node.inputs[index]).map(|id| (id, along)));
             }
             _ => {}
         }

@@ -290,7 +290,7 @@ impl Stream {
             let found = snapshot
                 .values
                 .iter()
-                .find(|(own, _)| own == name)
+                .find(|(stored, _)| stored == name)
                 .filter(|_| snapshot.values.len() == *states);
             let (tensor, input): (&Tensor, &Input) = (&found.ok_or_else(mismatch)?.1, &inputs[index]);
             self.shared.check_state(index, tensor)?;

@@ -192,8 +192,8 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 let given = given.clone().unwrap_or_else(|| (0..rank as i64).collect());
                 axes(&given, rank)?;
                 let mut sizes = given.iter().zip(args[1].entries(given.len(), "sizes, one for each axis"));
-                sizes.try_fold(args[0], |x, (&own, size)| {
-                    Ok(x.span(axis(own, rank)?, (x.dim(own) - size) / 2.0, size))
+                sizes.try_fold(args[0], |x, (&named, size)| {
+                    Ok(x.span(axis(named, rank)?, (x.dim(named) - size) / 2.0, size))
                 })
             })
         }

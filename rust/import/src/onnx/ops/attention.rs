@@ -78,8 +78,8 @@ impl Attention {
             repeated.resized(&[batch, q.dim(1), steps, size])
         });
         // Each side takes a root of the scale, so that halves do not overflow.
-        let own = q.dim(3).cast(DType::F32).sqrt().reciprocal();
-        let scale = self.scale.map_or(own, |scale| trace.number(scale, DType::F32));
+        let default = q.dim(3).cast(DType::F32).sqrt().reciprocal();
+        let scale = self.scale.map_or(default, |scale| trace.number(scale, DType::F32));
         let [left, right] =
             [scale.abs().sqrt() * scale.sign(), scale.abs().sqrt()].map(|root| root.cast(q.dtype()));
         let product = (q * left).matmul(k.transpose_matrix()? * right);
@@ -102,8 +102,8 @@ fn rotary<'a>(args: &Args<'a>, heads: Option<usize>, interleaved: bool, width: u
     let (start, end) = (trace.int(0), if width == 0 { x.dim(3) } else { trace.int(width as i64) });
     let (turned, half) = (x.slice(3, start, end, 1), end / 2.0);
     let [cos, sin] = [args[1], args[2]].map(|cache| {
-        let own = args.get(3).map_or(cache, |positions| cache.gather(positions, 0, 0, false));
-        own.check(own.dim(-1).equal(half), "the caches must be half as wide as what is turned")
+        let rows = args.get(3).map_or(cache, |positions| cache.gather(positions, 0, 0, false));
+        rows.check(rows.dim(-1).equal(half), "the caches must be half as wide as what is turned")
             .unsqueeze(&[1])
     });
     let y = if interleaved {

@@ -8,10 +8,10 @@ use super::Site;
 /// The exponent may be of another dtype than the base, which the result has.
 fn pow<'a>(base: Val<'a>, exponent: Val<'a>) -> Val<'a> {
     match (base.dtype(), exponent.dtype()) {
-        (own, other) if own == other => base.pow(exponent),
-        (own, other) if own.is_int() && other.is_int() => base.index().pow(exponent.index()).cast(own),
-        (own, _) if exponent.is_literally(2.0) => base.pow(exponent.cast(own)),
-        (own, _) => base.cast(DType::F64).pow(exponent.cast(DType::F64)).cast(own),
+        (dtype, other) if dtype == other => base.pow(exponent),
+        (dtype, other) if dtype.is_int() && other.is_int() => base.index().pow(exponent.index()).cast(dtype),
+        (dtype, _) if exponent.is_literally(2.0) => base.pow(exponent.cast(dtype)),
+        (dtype, _) => base.cast(DType::F64).pow(exponent.cast(DType::F64)).cast(dtype),
     }
 }
 

@@ -20,9 +20,9 @@ fn scatter_elements<'a>(args: &Args<'a>, axis: usize, reduction: Option<Reductio
     let (x, rank) = (args[0], args[0].rank()?);
     let indices = args[1].of_rank(rank, "the indices must have the rank of the data");
     let updates = args[2].check(args[2].shape().same_sizes(indices.shape()), "each index needs one update");
-    let positions = x.dims()?.into_iter().enumerate().fold(args.trace.int(0), |position, (own, size)| {
-        let counted = || indices.dim(own as i64).iota().along(own, rank);
-        position * size + if own == axis { indices.wrapped(size) } else { counted() }.in_range(size)
+    let positions = x.dims()?.into_iter().enumerate().fold(args.trace.int(0), |position, (along, size)| {
+        let counted = || indices.dim(along as i64).iota().along(along, rank);
+        position * size + if along == axis { indices.wrapped(size) } else { counted() }.in_range(size)
     });
     let [column, updates] = [x, updates].map(|all| all.flat().unsqueeze(&[1]));
     Ok(column.scatter_rows(positions.flat(), updates, reduction).reshape(x.shape()))
@@ -53,10 +53,10 @@ fn write_cache<'a>(args: &Args<'a>, axis: usize, circular: bool) -> Result<Val<'
     } else {
         (starts.greater_equal(0.0) & (starts + count).less_equal(size)).all()
     };
-    let own = size.iota().along(axis, rank);
-    let offset = own - starts.check(fits, "the update does not fit the cache").along(0, rank);
+    let places = size.iota().along(axis, rank);
+    let offset = places - starts.check(fits, "the update does not fit the cache").along(0, rank);
     let offset = if circular { offset.floor_mod(size) } else { offset };
-    let sources = (offset.greater_equal(0.0) & offset.less(count)).select(offset + size, own);
+    let sources = (offset.greater_equal(0.0) & offset.less(count)).select(offset + size, places);
     gather_elements(args.trace.concat(&[cache, args[1]], axis), sources.broadcast(cache.shape()), axis)
 }
 

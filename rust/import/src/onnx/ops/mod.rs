@@ -60,7 +60,7 @@ impl Site {
     /// The value of the first of `choices` that attribute `name` has; by default, of the first of all.
     fn choice<T: Clone>(&mut self, name: &str, choices: &[(&str, T)]) -> Result<T> {
         let given = self.attrs.or(name, choices[0].0.to_owned())?;
-        let found = choices.iter().find(|(own, _)| *own == given);
+        let found = choices.iter().find(|(choice, _)| *choice == given);
         found.map(|(_, value)| value.clone()).ok_or_else(|| unsupported(name, given))
     }
 

@@ -12,10 +12,11 @@ const EPSILON: f64 = 1e-5f32 as f64;
 /// Operand `index`, which has an entry for each channel of the first, ready to broadcast against that.
 fn per_channel<'a>(args: &Args<'a>, index: usize, dtype: DType) -> Result<Val<'a>> {
     let (x, given) = (args[0], args[index]);
-    let (rank, own) = (x.rank()?, given.rank()?);
-    let channels = if rank == 1 { args.trace.ints(&[1]) } else { x.shape().part(1, 1 + own.max(1) as i64) };
+    let (rank, given_rank) = (x.rank()?, given.rank()?);
+    let channels =
+        if rank == 1 { args.trace.ints(&[1]) } else { x.shape().part(1, 1 + given_rank.max(1) as i64) };
     let given = given.check(given.shape().same_sizes(channels), "each channel needs one of each parameter");
-    Ok(given.cast(dtype).unsqueeze(&(own..rank.saturating_sub(1)).collect::<Shape>()))
+    Ok(given.cast(dtype).unsqueeze(&(given_rank..rank.saturating_sub(1)).collect::<Shape>()))
 }
 
 fn batch_norm(site: &mut Site) -> Result<Rule> {
@@ -31,11 +32,11 @@ fn batch_norm(site: &mut Site) -> Result<Rule> {
         if training {
             let others: Shape = (0..x.rank()?).filter(|&axis| axis != 1).collect();
             let mean = x.mean(&others).reshape(scale.shape());
-            let own = [mean, ((x - mean) * (x - mean)).mean(&others).reshape(scale.shape())];
-            for (index, (old, new)) in moments.iter().zip(own).enumerate() {
+            let of_batch = [mean, ((x - mean) * (x - mean)).mean(&others).reshape(scale.shape())];
+            for (index, (old, new)) in moments.iter().zip(of_batch).enumerate() {
                 running.push((*old * momentum + new * (1.0 - momentum)).flat().cast(args[3 + index].dtype()));
             }
-            moments = own;
+            moments = of_batch;
         }
         let factor = scale / (moments[1] + epsilon).sqrt();
         Ok([vec![(x * factor + (bias - moments[0] * factor)).cast(args[0].dtype())], running].concat())

@@ -136,7 +136,7 @@ fn lower<'a>(
         let zeros = trace.zero(DType::F32).broadcast(block(0).shape());
         match kind {
             Kind::Lstm { .. } => all,
-            _ => trace.concat(&kind.blocks()[side].map(|own| own.map_or(zeros, block)), 0),
+            _ => trace.concat(&kind.blocks()[side].map(|gate| gate.map_or(zeros, block)), 0),
         }
     };
     // An operand that is left out is zeros.
@@ -161,14 +161,16 @@ fn lower<'a>(
 
     let mut outputs = [Vec::new(), Vec::new(), Vec::new()];
     for (index, variants) in directions.iter().enumerate() {
-        let own = |x: Val<'a>| x.at(index as i64);
-        let halves = own(biases).split(0, &[rows; 2]);
-        let projected = x.matmul(as_gates(own(w), 0).transpose([1, 0]))
+        let directed = |x: Val<'a>| x.at(index as i64);
+        let halves = directed(biases).split(0, &[rows; 2]);
+        let projected = x.matmul(as_gates(directed(w), 0).transpose([1, 0]))
             + (as_gates(halves[0], 0) + as_gates(halves[1], 1));
         let prim = Prim::Lstm(variants[usize::from(args.get(7).is_some())].clone(), Product::default());
-        let peepholes = own(peepholes).resized(&[trace.int(3), units]);
-        let all = projected
-            .then(prim, &[as_gates(own(r), 1).transpose([1, 0]), own(h), own(c), lengths, peepholes]);
+        let peepholes = directed(peepholes).resized(&[trace.int(3), units]);
+        let all = projected.then(
+            prim,
+            &[as_gates(directed(r), 1).transpose([1, 0]), directed(h), directed(c), lengths, peepholes],
+        );
         outputs[0].push(all.part(0, -2).unsqueeze(&[1]));
         for (last, start) in outputs[1..].iter_mut().zip([-2, -1]) {
             let state = all.at(start).unsqueeze(&[0]);

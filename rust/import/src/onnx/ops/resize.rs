@@ -184,7 +184,7 @@ impl Resize {
             Some(Some(all)) if listed.len() < rank && all.size().demand_one()? == 2 * rank as i64 => {
                 Some(all.reshape(trace.ints(&[2, -1])).gather(trace.ints(&listed), 1, 0, true))
             }
-            Some(Some(own)) => Some(own.resized(&[trace.int(2), count])),
+            Some(Some(region)) => Some(region.resized(&[trace.int(2), count])),
         };
         let region = region.map(|region| region.cast(DType::F32));
 
@@ -203,8 +203,8 @@ impl Resize {
         if is_fixed || !self.antialias {
             passes.reverse();
         }
-        for (index, own) in passes {
-            let (len, scale) = (given.dim(own), scales.at(index));
+        for (index, named) in passes {
+            let (len, scale) = (given.dim(named), scales.at(index));
             let size = sizes.map_or((len.cast(DType::F32) * scale).cast(DType::I64), |sizes| sizes.at(index));
             let is_same =
                 if sizes.is_some() && self.common.is_none() { size.equal(len) } else { scale.equal(1.0) };
@@ -214,7 +214,7 @@ impl Resize {
             if is_same.demand_one().is_ok_and(|same| same == 1) {
                 continue;
             }
-            let axis = match axis(own, rank)? {
+            let axis = match axis(named, rank)? {
                 1 => last,
                 axis => axis - usize::from(axis > 1),
             };

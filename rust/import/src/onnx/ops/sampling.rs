@@ -95,8 +95,8 @@ fn affine_grid<'a>(theta: Val<'a>, sizes: Val<'a>, corners: bool) -> Result<Val<
     let grid = (0..spatial).fold(column(spatial), |grid, index| {
         let size = sizes.at(spatial + 1 - index);
         let [at, size] = [size.iota(), size].map(|x| x.cast(matrices.dtype()));
-        let own = if corners { at * 2.0 / (size - 1.0).max(1.0) } else { (at * 2.0 + 1.0) / size } - 1.0;
-        grid + own.along((spatial - index) as usize, rank) * column(index)
+        let scaled = if corners { at * 2.0 / (size - 1.0).max(1.0) } else { (at * 2.0 + 1.0) / size } - 1.0;
+        grid + scaled.along((spatial - index) as usize, rank) * column(index)
     });
     Ok(grid.cast(theta.dtype()))
 }
@@ -200,7 +200,7 @@ fn deform_conv<'a>(args: &Args<'a>, sliding: &Sliding, sets: usize) -> Result<Va
         let offsets = offsets.check(fits, "the offsets must have the size of the result");
         let starts = coordinate(space) * int(conv.strides[axis]) - int(pads[axis].0);
         let [starts, steps] =
-            [starts, coordinate(kernel) * int(conv.dilations[axis])].map(|own| own.cast(x.dtype()));
+            [starts, coordinate(kernel) * int(conv.dilations[axis])].map(|part| part.cast(x.dtype()));
         neighbours(starts.along(0, 3) + steps + offsets.at(axis as i64), Filter::Linear)
     };
     let images = x.reshape(

@@ -68,7 +68,7 @@ pub fn append() -> Rule {
 /// what is `declared` of an item can give the sizes that were not inferred.
 pub fn stack(item: Fact, declared: Option<Fact>) -> Rule {
     let stated =
-        declared.and_then(|own| own.dims).filter(|own| item.rank().is_none_or(|rank| rank == own.len()));
+        declared.and_then(|fact| fact.dims).filter(|dims| item.rank().is_none_or(|rank| rank == dims.len()));
     let size = |(axis, dim): (usize, &Dim)| dim.size().or_else(|| stated.as_ref()?[axis].size()).unwrap_or(0);
     let sizes = item.dims.as_ref().or(stated.as_ref()).into_iter().flatten().enumerate().map(size);
     let empty: Vec<usize> = [0].into_iter().chain(sizes).collect();
@@ -121,7 +121,11 @@ fn split(call: &Hosted, along: i64, keeps_axis: bool) -> Result<List> {
     List::new(sizes.into_iter().map(|size| {
         let part = x.layout().slice(axis, start, size as usize, 1);
         start += size as usize;
-        x.view(if keeps_axis { part } else { part.select((0..x.shape().len()).filter(|&own| own != axis)) })
+        x.view(if keeps_axis {
+            part
+        } else {
+            part.select((0..x.shape().len()).filter(|&other| other != axis))
+        })
     }))
 }
 
@@ -151,7 +155,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
         }
         "SequenceConstruct" => {
             let common =
-                site.inputs.iter().flatten().fold(first.clone(), |common, (own, _)| common.either(own));
+                site.inputs.iter().flatten().fold(first.clone(), |common, (fact, _)| common.either(fact));
             (list_of(), Some(Holder::Sequence(common)))
         }
         "SequenceInsert" => (append(), Some(loose(&item))),

@@ -105,12 +105,12 @@ fn diagonal_of(x: Val, k: i64) -> Result<Val> {
 
 /// The same bytes as another dtype, with a last axis more or less if that has another size.
 fn bitcast(x: Val, dtype: DType) -> Result<Val> {
-    let (own, trace) = (x.dtype().size() as i64, x.trace);
+    let (width, trace) = (x.dtype().size() as i64, x.trace);
     let (wanted, shape) = (dtype.size() as i64, x.shape());
-    let shape = match own.cmp(&wanted) {
+    let shape = match width.cmp(&wanted) {
         std::cmp::Ordering::Less => shape.part(0, -1),
         std::cmp::Ordering::Equal => shape,
-        std::cmp::Ordering::Greater => trace.concat(&[shape, trace.ints(&[own / wanted])], 0),
+        std::cmp::Ordering::Greater => trace.concat(&[shape, trace.ints(&[width / wanted])], 0),
     };
     let flat = Val::hosted(&[x], Fact::new(dtype, Some([UNKNOWN][..].into())), move |call| {
         let x = (call.read)(&call.operands[0])?;
@@ -125,10 +125,10 @@ fn truncate(x: Val, dtype: DType) -> Result<Val> {
     let fraction = |dtype| {
         [(DType::BF16, 7), (DType::F16, 10), (DType::F32, 23), (DType::F64, 52)]
             .into_iter()
-            .find(|own| own.0 == dtype)
+            .find(|row| row.0 == dtype)
     };
     match fraction(x.dtype()).zip(fraction(dtype)) {
-        Some(((_, own), (_, kept))) if own > kept => {
+        Some(((_, bits), (_, kept))) if bits > kept => {
             let cut = bitcast(
                 bitcast(x.cast(DType::F64), DType::I64)? & x.trace.int(-1 << (52 - kept)),
                 DType::F64,
@@ -144,7 +144,7 @@ fn assertion(site: &mut Use) -> Rule {
     let texts = site
         .inputs
         .iter()
-        .filter_map(|(fact, _)| fact.value.as_ref().filter(|own| own.dtype() == DType::String));
+        .filter_map(|(fact, _)| fact.value.as_ref().filter(|value| value.dtype() == DType::String));
     let texts = texts
         .flat_map(|texts| texts.objects().take(1))
         .map(|text| String::from_utf8_lossy(&text.bytes()).into_owned());
@@ -168,9 +168,10 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
             let (message, declared) = (format!("the input must be {fact}"), fact.declared_dims());
             Rule::unary(move |x| {
                 declared.as_ref().map_or(x, |declared| {
-                    let (sizes, own) = (x.trace.ints(declared), x.of_rank(declared.len(), &message).shape());
-                    x.check((sizes.less(0.0) | sizes.equal(own)).all(), &message)
-                        .reshape(sizes.less(0.0).select(own, sizes))
+                    let (sizes, actual) =
+                        (x.trace.ints(declared), x.of_rank(declared.len(), &message).shape());
+                    x.check((sizes.less(0.0) | sizes.equal(actual)).all(), &message)
+                        .reshape(sizes.less(0.0).select(actual, sizes))
                 })
             })
         }
@@ -212,7 +213,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                 ensure!(along != batch, "seq_dim and batch_dim must differ");
                 let order: Vec<usize> = [batch, along]
                     .into_iter()
-                    .chain((0..rank).filter(|&own| own != batch && own != along))
+                    .chain((0..rank).filter(|&axis| axis != batch && axis != along))
                     .collect();
                 Ok(args[0].transpose(order.iter().copied()).reverse_rows(args[1]).transpose(inverse(&order)))
             })
@@ -287,8 +288,8 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                 // An element is not among the others if its first occurrence comes after all of those.
                 let [x, others] = [0, 1].map(|index| args[index].of_rank(1, "the inputs must be vectors"));
                 let found = unique(args.trace.concat(&[others, x], 0), Some(0), false)?;
-                let own = found[2].slice(0, others.size(), found[2].size(), 1);
-                let is_new = found[1].gather(own, 0, 0, false).greater_equal(others.size());
+                let ids = found[2].slice(0, others.size(), found[2].size(), 1);
+                let is_new = found[1].gather(ids, 0, 0, false).greater_equal(others.size());
                 let positions = is_new.then(Prim::NonZero, &[]).flat();
                 Ok(vec![args[0].gather(positions, 0, 0, false), positions.cast(dtype)])
             })

@@ -115,7 +115,7 @@ fn complex(op_type: &str, site: &mut Use) -> Result<Option<(Rule, bool)>> {
     let [name, axes] = op_type.split_inclusive("FFT").chain([""]).take(2).collect::<Vec<_>>()[..] else {
         return Ok(None);
     };
-    let count = ["", "2D", "3D"].iter().position(|&own| own == axes).map(|index| index + 1);
+    let count = ["", "2D", "3D"].iter().position(|&suffix| suffix == axes).map(|index| index + 1);
     let inner = |site: &mut Use| real(op_type, site)?.ok_or_else(|| error!(Unimplemented, ""));
     Ok(Some(match (name, count) {
         ("FFT" | "IFFT" | "RFFT" | "IRFFT", Some(count)) => {
@@ -161,7 +161,7 @@ fn complex(op_type: &str, site: &mut Use) -> Result<Option<(Rule, bool)>> {
         }
         ("Shape" | "ShapeN" | "Size" | "Rank", _) => {
             let (dtype, measure) =
-                (site.node.attr.get("out_type").and_then(|own| DType::from_code(own.dtype?)), inner(site)?);
+                (site.node.attr.get("out_type").and_then(|attr| DType::from_code(attr.dtype?)), inner(site)?);
             let rule = Rule::many(1..=Rule::ANY, measure.outputs(), move |args| {
                 measure.apply(
                     args.trace,
@@ -170,8 +170,8 @@ fn complex(op_type: &str, site: &mut Use) -> Result<Option<(Rule, bool)>> {
             });
             (rule.giving_from(0, dtype.unwrap_or(DType::I32)), false)
         }
-        _ if takes_any && LINEAR.split(' ').any(|own| own == op_type) => {
-            let (linear, like) = (inner(site)?, given.iter().position(|&own| own).unwrap_or(0));
+        _ if takes_any && LINEAR.split(' ').any(|name| name == op_type) => {
+            let (linear, like) = (inner(site)?, given.iter().position(|&is_given| is_given).unwrap_or(0));
             let rule = Rule::many(given.len()..=given.len(), linear.outputs(), move |args| {
                 let both = args
                     .all()

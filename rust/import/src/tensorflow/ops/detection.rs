@@ -32,8 +32,8 @@ fn suppress(call: &Hosted) -> Result<Tensors> {
         let (before, corners) = (scores[index], |index: usize| &boxes[4 * index..][..4]);
         let mut overlaps = chosen[seen..].iter().rev().map(|&other| overlap(corners(index), corners(other)));
         if sigma > 0.0 {
-            scores[index] = overlaps.fold(before, |score, own| score * (-0.5 / sigma * own * own).exp());
-        } else if overlaps.any(|own| own > allowed) {
+            scores[index] = overlaps.fold(before, |score, iou| score * (-0.5 / sigma * iou * iou).exp());
+        } else if overlaps.any(|iou| iou > allowed) {
             continue;
         }
         if scores[index] == before {
@@ -68,7 +68,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         let boxes = args[0].check(suits, "each score needs a box of 4 numbers").cast(DType::F32);
         let [a, b] = [0, 2].map(|start| boxes.slice(1, trace.int(start), trace.int(start + 2), 1));
         let limits = [(2, 0.0), (3, allowed), (4, f32::MIN.into()), (5, 0.0)].map(|(index, default)| {
-            args.get(index).map_or(trace.number(default, DType::F32), |own| own.only().cast(DType::F32))
+            args.get(index).map_or(trace.number(default, DType::F32), |limit| limit.only().cast(DType::F32))
         });
         let facts = [DType::I32, DType::F32].map(|dtype| Fact::new(dtype, Some([UNKNOWN][..].into())));
         let found = trace.on_host(
@@ -76,8 +76,8 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
             &facts,
             suppress,
         );
-        let [indices, scores] = [0, 1].map(|own| {
-            if pads { found[own].span(0, trace.int(0), args[2].index().only()) } else { found[own] }
+        let [indices, scores] = [0, 1].map(|output| {
+            if pads { found[output].span(0, trace.int(0), args[2].index().only()) } else { found[output] }
         });
         let all = [indices, scores.cast(args[1].dtype()), found[0].size().cast(DType::I32)];
         Ok(outputs.iter().map(|&index| all[index]).collect())

@@ -39,7 +39,7 @@ fn transposed(site: &mut Use, rank: usize, is_depthwise: bool) -> Result<Rule> {
         let part = |index: usize| {
             let (size, stride) =
                 (given[if is_spatial { index } else { axes[index + 1] }], int(conv.strides[index]));
-            let (span, own) = (
+            let (span, actual) = (
                 (filters.dim(index as i64) - 1.0) * int(conv.dilations[index]) + 1.0,
                 x.dim(index as i64 + 2),
             );
@@ -48,9 +48,9 @@ fn transposed(site: &mut Use, rank: usize, is_depthwise: bool) -> Result<Rule> {
                     int(pads[index].0),
                     (size + int(pads[index].0) + int(pads[index].1) - span + stride) / stride,
                 ),
-                _ => (((own - 1.0) * stride + span - size).max(0.0) / 2.0, (size + stride - 1.0) / stride),
+                _ => (((actual - 1.0) * stride + span - size).max(0.0) / 2.0, (size + stride - 1.0) / stride),
             };
-            [before, size.check(own.equal(expected), "the sizes do not suit the input")]
+            [before, size.check(actual.equal(expected), "the sizes do not suit the input")]
         };
         let parts: Vec<_> = (0..rank - 2).map(part).collect();
         let grouped = Conv { groups, channels_last: false, ..conv.clone() };
@@ -94,8 +94,8 @@ fn general_conv(site: &mut Use) -> Result<Rule> {
 /// It may also pool channels alone, in windows that do not overlap.
 fn max_pool(mut attrs: Attrs) -> Result<Rule> {
     let list = |name| {
-        attrs.0.iter().find_map(|(own, value)| {
-            if let (true, Attr::Ints(list)) = (own == name, value) { Some(list.clone()) } else { None }
+        attrs.0.iter().find_map(|(key, value)| {
+            if let (true, Attr::Ints(list)) = (key == name, value) { Some(list.clone()) } else { None }
         })
     };
     let is_last = !attrs.0.iter().any(|(_, value)| matches!(value, Attr::Text(format) if format == "NCHW"));
@@ -206,12 +206,16 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         "Conv" => general_conv(site)?,
         "DepthwiseConv2dNative" => {
             let conv = site.same_as("Conv2D")?;
-            let channel =
-                if site.node.attr.get("data_format").is_some_and(|own| own.s.as_deref() == Some(b"NCHW")) {
-                    1
-                } else {
-                    3
-                };
+            let channel = if site
+                .node
+                .attr
+                .get("data_format")
+                .is_some_and(|format| format.s.as_deref() == Some(b"NCHW"))
+            {
+                1
+            } else {
+                3
+            };
             Rule::new(2..=2, move |args| {
                 let x = args[0]
                     .check(args[0].dim(channel).equal(args[1].dim(2)), "each channel needs its filters");
@@ -246,7 +250,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                 // The padding takes no part, and for integers no sum with it may wrap round.
                 let inside = args.trace.constant(hilt_core::Tensor::boolean(true)).broadcast(x.shape());
                 let [windows, inside] =
-                    [x, inside].map(|own| own.windows(&conv, &kernel, args.trace.zero(own.dtype())));
+                    [x, inside].map(|x| x.windows(&conv, &kernel, args.trace.zero(x.dtype())));
                 Ok(inside
                     .select(windows + filter.transpose([2, 0, 1]), f64::NEG_INFINITY)
                     .reduce(Max, &[4, 5]))

@@ -83,7 +83,7 @@ fn concat(call: &Hosted, list: &TensorList, rest: &Option<Dims>, leading: &[i64]
 fn split(mut list: TensorList, whole: &Tensor, lengths: &[i64]) -> Result<TensorList> {
     let (whole, mut start) = (whole.clone().into_owned()?, 0);
     let len = whole.shape().first().map_or(-1, |&len| len as i64);
-    let fills = lengths.iter().all(|own| (0..=len).contains(own)) && lengths.iter().sum::<i64>() == len;
+    let fills = lengths.iter().all(|length| (0..=len).contains(length)) && lengths.iter().sum::<i64>() == len;
     ensure!(fills, "the lengths must add up to the size of the first axis");
     for (index, &length) in (0..).zip(lengths) {
         list = list.with(index, whole.view(whole.layout().slice(0, start, length as usize, 1)), true)?;

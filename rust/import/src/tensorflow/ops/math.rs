@@ -46,8 +46,9 @@ fn erfc(x: Val) -> Val {
     if x.dtype() != DType::F64 {
         let t = (x.abs() * 0.5 + 1.0).reciprocal();
         let first = x.trace.number(SCALED_ERFC[9], x.dtype());
-        let tail =
-            SCALED_ERFC[..9].iter().rev().fold(first, |sum, &own| sum * (t - 0.5) + own) * t * (-x * x).exp();
+        let tail = SCALED_ERFC[..9].iter().rev().fold(first, |sum, &term| sum * (t - 0.5) + term)
+            * t
+            * (-x * x).exp();
         return x.less(0.0).select(-tail + 2.0, tail);
     }
     let far = x.max(1.2);
@@ -145,8 +146,8 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                 .giving(DType::F32)
         }
         "BatchMatMul" | "BatchMatMulV2" | "BatchMatMulV3" => {
-            for (own, plain) in [("adj_x", "transpose_a"), ("adj_y", "transpose_b")] {
-                let value = site.attrs.or(own, 0)?;
+            for (adjoint, plain) in [("adj_x", "transpose_a"), ("adj_y", "transpose_b")] {
+                let value = site.attrs.or(adjoint, 0)?;
                 site.set(plain, Attr::Int(value));
             }
             let (dtype, product) =
@@ -156,7 +157,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         }
         "Bucketize" => {
             let bounds: Vec<f32> =
-                site.attrs.or("boundaries", Vec::<f64>::new())?.iter().map(|&own| own as f32).collect();
+                site.attrs.or("boundaries", Vec::<f64>::new())?.iter().map(|&bound| bound as f32).collect();
             ensure!(bounds.is_sorted(), "the boundaries must be sorted");
             let bounds = Tensor::from_slice(&[1, bounds.len()], &bounds)?;
             let buckets = Rule::new(1..=1, move |args| {
@@ -177,13 +178,14 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                 let (scores, trace) = (args[0].of_rank(2, "the predictions must be a matrix"), args.trace);
                 let (k, target) =
                     (args.get(2).map_or(trace.int(stated.unwrap_or(0)), Val::index), args[1].index());
-                let own = scores.gather(target.clamp(0.0, scores.dim(1) - 1.0), 1, 1, false).unsqueeze(&[1]);
+                let target_score =
+                    scores.gather(target.clamp(0.0, scores.dim(1) - 1.0), 1, 1, false).unsqueeze(&[1]);
                 let count = |holds| Val::cast(holds, DType::I64).reduce(Sum, &[1]);
                 let is_sound = count(scores.abs().less(f64::INFINITY)).equal(scores.dim(1));
                 Ok(is_sound
                     & target.greater_equal(0.0)
                     & target.less(scores.dim(1))
-                    & count(scores.greater(own)).less(k))
+                    & count(scores.greater(target_score)).less(k))
             })
         }
         "FakeQuantWithMinMaxArgs" | "FakeQuantWithMinMaxVars" | "FakeQuantWithMinMaxVarsPerChannel" => {

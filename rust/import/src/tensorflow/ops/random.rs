@@ -21,7 +21,9 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                 _ => |key, shape, dtype| {
                     let tries =
                         (0..TRIES).map(|index| Draw::new(key + 2.0 * index as f64, shape).normal(dtype));
-                    tries.fold(key.trace.zero(dtype), |earlier, own| own.abs().less(2.0).select(own, earlier))
+                    tries.fold(key.trace.zero(dtype), |earlier, draw| {
+                        draw.abs().less(2.0).select(draw, earlier)
+                    })
                 },
             };
             Rule::binary(move |key, shape| draw(key, shape, dtype)).giving(dtype)

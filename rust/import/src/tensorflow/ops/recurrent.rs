@@ -72,7 +72,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         for step in 0..steps {
             let all = cell.step(args[1].at(step), state.0, state.1, &args.all()[4..]);
             state = (all[1], all[6]);
-            outputs.iter_mut().zip(all).for_each(|(list, own)| list.push(own.unsqueeze(&[0])));
+            outputs.iter_mut().zip(all).for_each(|(list, output)| list.push(output.unsqueeze(&[0])));
         }
         let is_within = trace.int(steps).iota().less(args[0].index()).unsqueeze(&[1, 2]);
         Ok(outputs.iter().map(|list| is_within.select(trace.concat(list, 0), 0.0)).collect())

@@ -46,7 +46,7 @@ impl Scatter {
     fn by_indices(kind: &str, by_coordinates: bool) -> Option<Scatter> {
         use Elementwise::{Add, Div, Max, Min, Mul, Sub};
         let ops = [("Add", Add), ("Sub", Sub), ("Mul", Mul), ("Div", Div), ("Min", Min), ("Max", Max)];
-        let op = if kind == "Update" { None } else { Some(ops.iter().find(|own| own.0 == kind)?.1) };
+        let op = if kind == "Update" { None } else { Some(ops.iter().find(|row| row.0 == kind)?.1) };
         let rows = Rule::many(3..=3, 3, move |args| {
             let (shape, mut positions, mut updates, mut depth) = (args[0], args[1], args[2], 1);
             if by_coordinates && positions.rank()? > 1 {
@@ -120,7 +120,7 @@ fn segment_rule(op_type: &str) -> Option<Rule> {
     let (order, name) = op_type.trim_end_matches("V2").split_once("Segment")?;
     let kind = [("Sum", Sum), ("Mean", Sum), ("Prod", Prod), ("Max", Max), ("Min", Min)]
         .iter()
-        .find(|own| own.0 == name)?
+        .find(|row| row.0 == name)?
         .1;
     let (is_mean, has_count) = (name == "Mean", op_type.ends_with("V2") || order == "Unsorted");
     let operands = 2 + usize::from(has_count);
@@ -172,7 +172,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
                 let inner = all[count].shape().part(all[0].rank()? as i64, i64::MAX);
                 let sizes = |size| trace.concat(&[Val::unsqueeze(size, &[0]), inner], 0);
                 let indices =
-                    trace.concat(&all[..count].iter().map(|own| own.index().flat()).collect::<Vec<_>>(), 0);
+                    trace.concat(&all[..count].iter().map(|part| part.index().flat()).collect::<Vec<_>>(), 0);
                 let data: Vec<Val> =
                     (0..count).map(|part| all[count + part].reshape(sizes(all[part].size()))).collect();
                 let blank =
