@@ -121,8 +121,10 @@ def test_every_half_survives_and_rounds_as_on_the_cpu(device, dtype):
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64", *FLOATS[1:]])
 def test_reductions(device, dtype):
     def ops(x):
-        folds = [op(x, 1) for op in (hilt.reduce_sum, hilt.reduce_max, hilt.reduce_min)]
-        return together(*folds, hilt.reduce_prod(x[:, :3], 1)), together(hilt.argmax(x, 1), hilt.argmin(x, 1))
+        reduced = [op(x, 1) for op in (hilt.reduce_sum, hilt.reduce_max, hilt.reduce_min)]
+        return together(*reduced, hilt.reduce_prod(x[:, :3], 1)), together(
+            hilt.argmax(x, 1), hilt.argmin(x, 1)
+        )
 
     x = data((40, 300), dtype)
     special = extremes(dtype)

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use hilt_core::{Cancel, Result, error};
 
+use crate::commands::Gemm;
 use crate::kernel::Kernel;
-use crate::script::Gemm;
 
 /// What a device can do.
 #[derive(Clone, Copy)]

@@ -1,16 +1,16 @@
 //! Hilt's GPU back ends.
 //!
-//! `lower` turns a schedule into a `script` of dispatches, `kernel` writes their code, and `device` runs them
+//! `lower` turns a schedule into a list of `commands`, `kernel` writes the kernels, and `device` runs them
 //! and owns the memory. All of that is shared: a `driver`, `wgpu` or `cuda`, only allocates, copies, compiles
 //! and launches.
 
+mod commands;
 pub mod cuda;
 mod device;
 mod driver;
 mod kernel;
 mod lower;
 mod registry;
-mod script;
 #[cfg(test)]
 mod tests;
 mod wgpu;

@@ -12,11 +12,11 @@ use hilt_cpu::Cpu;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use crate::commands::Command;
 use crate::device::Gpu;
 use crate::driver::{Driver, Launch, Limits};
 use crate::kernel::{Form, Kernel};
 use crate::lower::lower;
-use crate::script::Step;
 use crate::wgpu::Wgpu;
 
 const DEVICE: Device = Device { kind: DeviceKind::Wgpu, index: 0 };
@@ -123,14 +123,12 @@ impl Case {
 
     fn forms(self, result: &Operand) -> Vec<Form> {
         let limits = Limits { binding: 1 << 27, ..GPU.0.driver.limits() };
-        let steps = lower(&self.scheduler.finish([(result, 0)]), limits).unwrap().steps;
-        steps
+        let commands = lower(&self.scheduler.finish([(result, 0)]), limits).unwrap().commands;
+        commands
             .iter()
-            .filter_map(
-                |(step, _)| {
-                    if let Step::Dispatch(dispatch) = step { Some(dispatch.kernel.form) } else { None }
-                },
-            )
+            .filter_map(|(command, _)| {
+                if let Command::Dispatch(dispatch) = command { Some(dispatch.kernel.form) } else { None }
+            })
             .collect()
     }
 }
@@ -155,7 +153,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(4), failure_persistence: None, max_shrink_iters: 20, ..Default::default() })]
 
     #[test]
-    fn folds_within_formulas(dtype in dtype(), shape in [size(), size(), size()], first in 1..8usize, second in 1..8usize, same: bool, turned: bool) {
+    fn reductions_within_formulas(dtype in dtype(), shape in [size(), size(), size()], first in 1..8usize, second in 1..8usize, same: bool, turned: bool) {
         let axes = |mask: usize| (0..3).filter(|axis| mask >> axis & 1 == 1).collect::<Shape>();
         let mut case = Case::default();
         let (x, y) = (case.strided(dtype, &shape, turned), case.input(dtype, &shape[1..], -3..4));
@@ -246,7 +244,7 @@ fn a_softmax_is_one_kernel() {
     let raised = case.map(Elementwise::Exp, &[&shifted]);
     let total = case.reduce_keeping(Reduction::Sum, &raised, &[1]);
     let result = case.map(Elementwise::Div, &[&raised, &total]);
-    assert_eq!(case.forms(&result), [Form::Fold]);
+    assert_eq!(case.forms(&result), [Form::Reduce]);
 }
 
 #[test]
@@ -257,7 +255,7 @@ fn a_product_with_several_readers_is_computed_once_in_tiles() {
     let scaled = case.map(Elementwise::Mul, &[&product, &x]);
     let most = case.reduce_keeping(Reduction::Max, &scaled, &[1]);
     let result = case.map(Elementwise::Sub, &[&scaled, &most]);
-    assert_eq!(case.forms(&result), [Form::Tiles, Form::Fold]);
+    assert_eq!(case.forms(&result), [Form::Tiles, Form::Reduce]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-mod census;
+mod budget;
 mod external;
 mod file;
 mod foreign;

@@ -6,7 +6,7 @@ use hilt_core::{DType, Error, Result, error};
 
 use super::Block;
 use super::context::Context;
-use crate::script::{Gemm, Matrix};
+use crate::commands::{Gemm, Matrix};
 
 pub(super) struct Blas(Context, sys::cublasHandle_t);
 

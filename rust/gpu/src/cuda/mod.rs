@@ -17,10 +17,10 @@ use cudarc::driver::{result, sys};
 use hilt_core::{Cancel, Result, ensure};
 use smallvec::SmallVec;
 
+use crate::commands::Gemm;
 use crate::driver::{Driver, Launch, Limits};
 use crate::kernel::{Dialect, Kernel, THREADS};
 use crate::lock;
-use crate::script::Gemm;
 use blas::Blas;
 pub use compiler::compile;
 use context::{Context, Event, failure};

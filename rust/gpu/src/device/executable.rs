@@ -1,4 +1,4 @@
-//! Running a script. The host waits only for a fallback, or to learn whether a kernel that can fail has.
+//! Running commands. The host waits only for a fallback, or to learn whether a kernel that can fail has.
 
 use std::sync::Arc;
 
@@ -13,15 +13,15 @@ use smallvec::SmallVec;
 use super::memory::{self, Memory};
 use super::{Pipeline, Shared};
 use crate::check_process;
+use crate::commands::{Command, CommandList, Dispatch, Fallback, Gemm, Matrix, Output, Slot};
 use crate::driver::{Driver, Launch};
 use crate::kernel::STATUS_WORDS;
 use crate::lower::lower;
-use crate::script::{Dispatch, Fallback, Gemm, Matrix, Output, Script, Slot, Step};
 
-/// The steps after which a run looks whether it must stop.
+/// The commands after which a run looks whether it must stop.
 const CHECK_EVERY: usize = 32;
 
-/// What a run does around one step.
+/// What a run does around one command.
 struct Around<D: Driver> {
     pipeline: Option<Pipeline<D>>,
     /// The slots that it is the first to use, and the last.
@@ -31,7 +31,7 @@ struct Around<D: Driver> {
 
 pub(super) struct Prepared<D: Driver> {
     gpu: &'static Shared<D>,
-    script: Script,
+    list: CommandList,
     around: Vec<Around<D>>,
 }
 
@@ -46,34 +46,36 @@ impl<D: Driver> Executable for Counted<D> {
 
 impl<D: Driver> Prepared<D> {
     pub fn new(gpu: &'static Shared<D>, schedule: &Schedule, moved: &Counter) -> Result<Self> {
-        Prepared::of_script(gpu, lower(schedule, gpu.limits)?, moved)
+        Prepared::of_list(gpu, lower(schedule, gpu.limits)?, moved)
     }
 
-    pub fn of_script(gpu: &'static Shared<D>, mut script: Script, moved: &Counter) -> Result<Self> {
+    pub fn of_list(gpu: &'static Shared<D>, mut list: CommandList, moved: &Counter) -> Result<Self> {
         check_process()?;
-        let (mut around, mut last_use) = (Vec::new(), vec![None; script.slots.len()]);
-        for (index, (step, _)) in script.steps.iter().enumerate() {
+        let (mut around, mut last_use) = (Vec::new(), vec![None; list.slots.len()]);
+        for (index, (command, _)) in list.commands.iter().enumerate() {
             let takes =
-                step.slots().into_iter().filter(|&slot| last_use[slot].replace(index).is_none()).collect();
-            let pipeline =
-                if let Step::Dispatch(dispatch) = step { Some(gpu.pipeline(&dispatch.kernel)) } else { None };
+                command.slots().into_iter().filter(|&slot| last_use[slot].replace(index).is_none()).collect();
+            let pipeline = if let Command::Dispatch(dispatch) = command {
+                Some(gpu.pipeline(&dispatch.kernel))
+            } else {
+                None
+            };
             around.push(Around { pipeline, takes, frees: SmallVec::new() });
         }
-        for (slot, last) in script.slots.iter_mut().zip(&last_use) {
+        for (slot, last) in list.slots.iter_mut().zip(&last_use) {
             if let (Slot::Constant(tensor), Some(_)) = (slot, last) {
                 *tensor = gpu.constant(tensor, moved)?;
             }
         }
-        script
-            .outputs
+        list.outputs
             .iter()
             .filter_map(Output::slot)
-            .chain(script.status)
+            .chain(list.status)
             .for_each(|slot| last_use[slot] = None);
         for (slot, last) in last_use.into_iter().enumerate() {
             last.into_iter().for_each(|last| around[last].frees.push(slot));
         }
-        Ok(Prepared { gpu, script, around })
+        Ok(Prepared { gpu, list, around })
     }
 
     pub fn run(
@@ -83,38 +85,38 @@ impl<D: Driver> Prepared<D> {
         cancel: &Cancel,
     ) -> Result<Tensors, LaunchError> {
         check_process()?;
-        let Prepared { gpu, script, around } = self;
+        let Prepared { gpu, list, around } = self;
         let suits = |(input, (dtype, shape)): (&&Tensor, &(DType, Shape))| {
             let here = input.gpu().is_none_or(|device| device == gpu.device);
             here && input.dtype() == *dtype && input.shape().iter().eq(shape) && input.layout().is_dense()
         };
-        let suit = inputs.len() == script.inputs.len() && inputs.iter().zip(&script.inputs).all(suits);
-        ensure!(suit, Internal, "kernels for {:?} were given {inputs:?}", script.inputs);
+        let suit = inputs.len() == list.inputs.len() && inputs.iter().zip(&list.inputs).all(suits);
+        ensure!(suit, Internal, "kernels for {:?} were given {inputs:?}", list.inputs);
 
-        let mut run = Run { gpu, script, inputs, traffic, cancel, held: vec![None; script.slots.len()] };
-        for (index, ((step, tag), around)) in script.steps.iter().zip(around).enumerate() {
+        let mut run = Run { gpu, list, inputs, traffic, cancel, held: vec![None; list.slots.len()] };
+        for (index, ((command, tag), around)) in list.commands.iter().zip(around).enumerate() {
             if index % CHECK_EVERY == CHECK_EVERY - 1 {
                 cancel.check()?;
             }
-            if let Step::Fallback(_) = step {
+            if let Command::Fallback(_) = command {
                 run.check_status()?;
             }
-            run.step(step, around).map_err(|error| LaunchError { tag: Some(*tag), error })?;
+            run.issue(command, around).map_err(|error| LaunchError { tag: Some(*tag), error })?;
             if let Some(lap) = cancel.lap() {
                 gpu.driver.finish(cancel)?;
                 let bytes =
-                    |&slot: &usize| if let Slot::Temporary(bytes) = script.slots[slot] { bytes } else { 0 };
+                    |&slot: &usize| if let Slot::Temporary(bytes) = list.slots[slot] { bytes } else { 0 };
                 lap(*tag, around.takes.iter().map(bytes).sum());
             }
         }
         run.check_status()?;
-        Ok(script.outputs.iter().map(|output| run.tensor(output)).collect::<Result<_>>()?)
+        Ok(list.outputs.iter().map(|output| run.tensor(output)).collect::<Result<_>>()?)
     }
 }
 
 struct Run<'a, D: Driver> {
     gpu: &'static Shared<D>,
-    script: &'a Script,
+    list: &'a CommandList,
     inputs: &'a [&'a Tensor],
     traffic: &'a Traffic,
     cancel: &'a Cancel<'a>,
@@ -123,11 +125,11 @@ struct Run<'a, D: Driver> {
 }
 
 impl<D: Driver> Run<'_, D> {
-    fn step(&mut self, step: &Step, around: &Around<D>) -> Result<()> {
+    fn issue(&mut self, command: &Command, around: &Around<D>) -> Result<()> {
         let start_of =
             |tensor: &Tensor| (tensor.buffer().clone(), tensor.layout().offset * tensor.dtype().size());
         for &slot in &around.takes {
-            self.held[slot] = Some(match &self.script.slots[slot] {
+            self.held[slot] = Some(match &self.list.slots[slot] {
                 Slot::Temporary(bytes) => (self.gpu.allocate(*bytes)?.into_buffer(None)?, 0),
                 Slot::Constant(tensor) => start_of(tensor),
                 Slot::Input if self.inputs[slot].gpu().is_some() => start_of(self.inputs[slot]),
@@ -136,11 +138,11 @@ impl<D: Driver> Run<'_, D> {
                 }
             });
         }
-        match (step, &around.pipeline) {
-            (Step::Dispatch(dispatch), Some(pipeline)) => self.dispatch(dispatch, pipeline)?,
-            (Step::Gemm(gemm), _) => self.gemm(gemm)?,
-            (Step::Fallback(fallback), _) => self.fall_back(fallback)?,
-            (Step::Dispatch(_), None) => return Err(error!(Internal, "a dispatch has no pipeline")),
+        match (command, &around.pipeline) {
+            (Command::Dispatch(dispatch), Some(pipeline)) => self.dispatch(dispatch, pipeline)?,
+            (Command::Gemm(gemm), _) => self.gemm(gemm)?,
+            (Command::Fallback(fallback), _) => self.fall_back(fallback)?,
+            (Command::Dispatch(_), None) => return Err(error!(Internal, "a dispatch has no pipeline")),
         }
         around.frees.iter().for_each(|&slot| self.held[slot] = None);
         Ok(())
@@ -220,7 +222,7 @@ impl<D: Driver> Run<'_, D> {
     }
 
     fn check_status(&self) -> Result<(), LaunchError> {
-        let Some(slot) = self.script.status.filter(|&slot| self.held[slot].is_some()) else { return Ok(()) };
+        let Some(slot) = self.list.status.filter(|&slot| self.held[slot].is_some()) else { return Ok(()) };
         let mut status = [0u32; STATUS_WORDS];
         // These words are no tensor's, so they are not counted.
         self.memory(slot)?.0.read(
@@ -229,7 +231,7 @@ impl<D: Driver> Run<'_, D> {
             &Counter::default(),
             self.cancel,
         )?;
-        match self.script.sites.get(status[1] as usize).filter(|_| status[0] != 0) {
+        match self.list.sites.get(status[1] as usize).filter(|_| status[0] != 0) {
             Some((fault, tag)) => Err(LaunchError { tag: Some(*tag), error: fault.explain(status) }),
             None => Ok(()),
         }

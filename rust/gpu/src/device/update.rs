@@ -114,8 +114,8 @@ impl<D: Driver> Shared<D> {
             let uploaded = target.gpu().is_none().then(|| self.upload(target, false, &traffic.to_device));
             *target = uploaded.unwrap_or_else(|| target.copy())?;
         }
-        let script = put_rows(dtype, shape, count as usize, self.limits)?;
-        let prepared = Prepared::of_script(self, script, &traffic.to_device)?;
+        let list = put_rows(dtype, shape, count as usize, self.limits)?;
+        let prepared = Prepared::of_list(self, list, &traffic.to_device)?;
         prepared.run_whole(&[&as_table(target), &distinct, &new], traffic).map(drop)
     }
 }

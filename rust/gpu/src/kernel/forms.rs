@@ -15,7 +15,7 @@ pub(super) fn body(kernel: &Kernel, dialect: Dialect) -> (String, Vec<Shared>) {
     let writer = Writer { kernel, dialect };
     match kernel.form {
         Form::Map => (writer.map(), Vec::new()),
-        Form::Fold => writer.fold(),
+        Form::Reduce => writer.reduce(),
         Form::Tiles => writer.tiles(),
         Form::Gather | Form::Scatter => (writer.indexed(), Vec::new()),
     }
@@ -70,13 +70,13 @@ impl Writer<'_> {
         self.dialect.write(output, dtype, at, &formula::encode(dtype, value))
     }
 
-    /// Declares `v{root}` and what it needs, apart from folds, which are declared already.
+    /// Declares `v{root}` and what it needs, apart from reductions, which are declared already.
     fn evaluate(&self, root: usize, operand: impl Fn(usize) -> String) -> String {
         let nodes = &self.kernel.nodes;
         let mut needed = vec![false; root + 1];
         needed[root] = true;
         for index in (0..=root).rev() {
-            needed[index] &= !matches!(nodes[index].0, Node::Fold(..));
+            needed[index] &= !matches!(nodes[index].0, Node::Reduce(..));
             nodes[index].0.args().iter().for_each(|&arg| needed[arg] |= needed[index]);
         }
         lines((0..=root).filter(|&index| needed[index]), |index| {
@@ -138,9 +138,9 @@ impl Writer<'_> {
         )
     }
 
-    fn folds(&self) -> impl Iterator<Item = (usize, &Node, DType)> {
+    fn reductions(&self) -> impl Iterator<Item = (usize, &Node, DType)> {
         let all = self.kernel.nodes.iter().enumerate().map(|(index, (node, dtype))| (index, node, *dtype));
-        all.filter(|(_, node, _)| matches!(node, Node::Fold(..)))
+        all.filter(|(_, node, _)| matches!(node, Node::Reduce(..)))
     }
 
     /// The operand that `node` is.
@@ -149,10 +149,10 @@ impl Writer<'_> {
         operand
     }
 
-    /// Several folds of one row, and then all of its results, make a softmax or a normalisation one kernel.
-    fn fold(&self) -> (String, Vec<Shared>) {
-        let folds = lines(self.folds(), |(index, node, dtype)| {
-            let &Node::Fold(kind, [value, start]) = node else { return String::new() };
+    /// Several reductions of one row, and then its results, make a softmax or a normalisation one kernel.
+    fn reduce(&self) -> (String, Vec<Shared>) {
+        let reductions = lines(self.reductions(), |(index, node, dtype)| {
+            let &Node::Reduce(kind, [value, start]) = node else { return String::new() };
             let (total, partial) = (format!("v{index}"), format!("partial{index}"));
             let (start, locate) = (self.load(self.operand(start), ""), self.locate(1, "i"));
             let values = self.evaluate(value, |operand| self.load(operand, &self.offset(operand, &[0, 1])));
@@ -187,7 +187,7 @@ impl Writer<'_> {
             let lane = (thread >> u32(p.lane_shift)) & (p.lanes - 1);
             let row = group * rows + ((thread >> u32(p.row_shift)) & (rows - 1));
             {row}
-            {folds}
+            {reductions}
             if (row >= p.len0) {{ return; }}
             for (var i = lane; i < p.len2; i += p.lanes) {{
                 {within}
@@ -196,7 +196,7 @@ impl Writer<'_> {
         );
         (
             code,
-            self.folds()
+            self.reductions()
                 .map(|(index, _, dtype)| (format!("partial{index}"), register(dtype), THREADS))
                 .collect(),
         )
@@ -204,7 +204,7 @@ impl Writer<'_> {
 
     /// The threads are 16 by 16, and each sums 4 by 4 results that are 16 apart.
     fn tiles(&self) -> (String, Vec<Shared>) {
-        let (sum, node, dtype) = self.folds().next().expect("a product has a sum");
+        let (sum, node, dtype) = self.reductions().next().expect("a product has a sum");
         let t = register(dtype);
         let factors = self.kernel.nodes[node.args()[0]].0.args().iter().map(|&factor| self.operand(factor));
         let factors: Vec<(usize, usize)> = factors.enumerate().collect();

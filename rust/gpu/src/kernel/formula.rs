@@ -114,7 +114,7 @@ pub(super) fn apply(op: Elementwise, dtype: DType, args: &[String]) -> String {
     }
 }
 
-/// Two values of a fold, combined.
+/// Two values of a reduction, combined.
 pub(super) fn join(kind: Reduction, dtype: DType, x: &str, y: &str) -> String {
     let op = match kind {
         Reduction::Sum => Elementwise::Add,

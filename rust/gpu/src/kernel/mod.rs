@@ -29,9 +29,9 @@ pub(crate) const STATUS_WORDS: usize = 6;
 pub(crate) enum Form {
     /// One group: the results.
     Map,
-    /// Rows, the axes that are folded, and the axes that each row's folds are spread over.
-    Fold,
-    /// The batch, rows, columns and depth of a product. The formula has one fold, a sum of two operands'
+    /// Rows, the axes that are reduced, and the axes that each row's reductions are spread over.
+    Reduce,
+    /// The batch, rows, columns and depth of a product. The formula has one reduction, a sum of two operands'
     /// products.
     Tiles,
     /// The indices, and the part of the indexed axis that is bound. The operands are an index's low and high
@@ -64,8 +64,8 @@ pub(crate) struct Signature {
 pub(crate) enum Node {
     Operand(usize),
     Apply(Elementwise, SmallVec<[usize; 3]>),
-    /// A value combined over the folded axes, and the value to start from.
-    Fold(Reduction, [usize; 2]),
+    /// A value combined over the reduced axes, and the value to start from.
+    Reduce(Reduction, [usize; 2]),
     /// [`Prim::Random`](hilt_core::Prim::Random), of a key and a position.
     Random([usize; 2]),
 }
@@ -75,7 +75,7 @@ impl Node {
         match self {
             Node::Operand(_) => &[],
             Node::Apply(_, args) => args,
-            Node::Fold(_, args) | Node::Random(args) => args,
+            Node::Reduce(_, args) | Node::Random(args) => args,
         }
     }
 
@@ -83,7 +83,7 @@ impl Node {
         match self {
             Node::Operand(_) => &mut [],
             Node::Apply(_, args) => args,
-            Node::Fold(_, args) | Node::Random(args) => args,
+            Node::Reduce(_, args) | Node::Random(args) => args,
         }
     }
 }

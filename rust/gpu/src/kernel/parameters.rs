@@ -47,7 +47,7 @@ impl Form {
         match self {
             Form::Map => &[],
             // How many threads share a row, and which bits of a thread's number are its lane and its row.
-            Form::Fold => &["lanes", "lane_shift", "row_shift"],
+            Form::Reduce => &["lanes", "lane_shift", "row_shift"],
             // Whether each factor is closest in memory along the depth.
             Form::Tiles => &["deep0", "deep1"],
             // The size of the indexed axis, and what is added to a negative index.

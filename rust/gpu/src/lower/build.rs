@@ -10,20 +10,20 @@ use smallvec::{SmallVec, smallvec};
 use super::dispatch::Job;
 use super::expr::{Expr, Input};
 use super::view::{Source, View, other_axes};
+use crate::commands::{Command, CommandList, Fault, Slot};
 use crate::driver::Limits;
 use crate::kernel::{Form, Node};
-use crate::script::{Fault, Script, Slot, Step};
 
 /// The most that one kernel holds. With these, its parameters fit CUDA's 4 KiB.
 const MAX_NODES: usize = 96;
 const MAX_BUFFERS: usize = 14;
 /// Mesa's software driver takes quadratic time to compile more, and silently ends loops after 65,535 turns.
 const MAX_LOOPS: usize = 2;
-pub(super) const MAX_FOLDS: usize = 4;
+pub(super) const MAX_REDUCTIONS: usize = 4;
 
 pub(super) struct Builder {
     pub limits: Limits,
-    pub script: RefCell<Script>,
+    pub list: RefCell<CommandList>,
     /// Of the launch that is being lowered.
     pub tag: Cell<usize>,
     /// What that launch has stored.
@@ -32,13 +32,13 @@ pub(super) struct Builder {
 
 impl Builder {
     pub fn slot(&self, slot: Slot) -> usize {
-        let slots = &mut self.script.borrow_mut().slots;
+        let slots = &mut self.list.borrow_mut().slots;
         slots.push(slot);
         slots.len() - 1
     }
 
-    pub fn step(&self, step: Step) {
-        self.script.borrow_mut().steps.push((step, self.tag.get()));
+    pub fn push(&self, command: Command) {
+        self.list.borrow_mut().commands.push((command, self.tag.get()));
     }
 
     /// New memory for `shape`, with its axes nested in `order`.
@@ -68,21 +68,23 @@ impl Builder {
                 args.iter().map(|arg| result.adopt(arg, Input::clone)).collect();
             result.push(node(&numbers), dtype);
             result.row = args.iter().find_map(|arg| arg.row.clone());
-            let (folds, loops) = (result.folds(), result.loops());
+            let (reductions, loops) = (result.reductions(), result.loops());
             let agree = args.iter().all(|arg| arg.row.is_none() || arg.row == result.row);
-            let untiled = folds > 1 && args.iter().any(|arg| arg.tiled().is_some());
-            let folds_suit = agree && !untiled && folds <= MAX_FOLDS && (folds == 0 || loops == 0);
+            let untiled = reductions > 1 && args.iter().any(|arg| arg.tiled().is_some());
+            let reductions_suit =
+                agree && !untiled && reductions <= MAX_REDUCTIONS && (reductions == 0 || loops == 0);
             // The output and the status take a binding each.
             let buffers = MAX_BUFFERS.min(self.limits.bindings - 2);
-            if folds_suit
+            if reductions_suit
                 && result.nodes.len() <= MAX_NODES
                 && result.buffers() <= buffers
                 && loops <= MAX_LOOPS
             {
                 return Ok(result);
             }
-            let blame =
-                |arg: &&mut Cow<Expr>| (!folds_suit && arg.row.is_some(), arg.buffers(), arg.nodes.len());
+            let blame = |arg: &&mut Cow<Expr>| {
+                (!reductions_suit && arg.row.is_some(), arg.buffers(), arg.nodes.len())
+            };
             let computed = args.iter_mut().filter(|arg| arg.as_view().is_none());
             let heaviest = computed.max_by_key(blame).expect("views fit in one kernel");
             *heaviest = Cow::Owned(self.store(heaviest)?.into());
@@ -137,7 +139,7 @@ impl Builder {
     /// `x` in memory of its own, with its axes nested in `order`.
     pub fn store_in_order(&self, x: &Expr, order: &[usize]) -> Result<View> {
         if let Some(view @ View { source: Source::Slot(slot), layout, dtype }) = x.as_view()
-            && let Slot::Temporary(bytes) = self.script.borrow().slots[*slot]
+            && let Slot::Temporary(bytes) = self.list.borrow().slots[*slot]
             && layout.select(order.iter().copied()).is_dense()
             && layout.len() * dtype.size() == bytes
         {
@@ -175,20 +177,20 @@ impl Builder {
     }
 
     fn evaluate(&self, x: &Expr, target: &View) -> Result<()> {
-        let (rank, folded) = (x.shape.len(), x.row.as_ref().map_or(&[][..], |row| &row.folded));
+        let (rank, reduced) = (x.shape.len(), x.row.as_ref().map_or(&[][..], |row| &row.reduced));
         let (shape, hidden): (Shape, Axes) =
-            ([&x.shape, folded].concat().into(), (rank..rank + folded.len()).collect());
-        let whole = |view: &View, folded: &Strides| {
-            let strides = view.layout.strides.iter().chain(folded).copied().chain(std::iter::repeat(0));
+            ([&x.shape, reduced].concat().into(), (rank..rank + reduced.len()).collect());
+        let whole = |view: &View, reduced: &Strides| {
+            let strides = view.layout.strides.iter().chain(reduced).copied().chain(std::iter::repeat(0));
             view.strided(&shape, strides.take(shape.len()))
         };
         let mut operands: Vec<View> =
-            x.inputs.iter().map(|input| whole(&input.view, &input.folded)).collect();
+            x.inputs.iter().map(|input| whole(&input.view, &input.reduced)).collect();
         operands.push(whole(target, &Strides::new()));
         let (form, groups) = match (x.tiled(), &x.row) {
             (Some([batch, rows, columns]), _) => (Form::Tiles, smallvec![batch, rows, columns, hidden]),
             (_, Some(row)) => {
-                (Form::Fold, smallvec![other_axes(rank, &row.spread), hidden, row.spread.clone()])
+                (Form::Reduce, smallvec![other_axes(rank, &row.spread), hidden, row.spread.clone()])
             }
             _ => (Form::Map, smallvec![other_axes(rank, &[])]),
         };

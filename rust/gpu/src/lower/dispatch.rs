@@ -8,8 +8,8 @@ use smallvec::{SmallVec, smallvec};
 
 use super::build::Builder;
 use super::view::{Source, View};
+use crate::commands::{Binding, Command, Dispatch, Fault};
 use crate::kernel::{Form, Kernel, Node, Parameter, RUN, Role, STATUS_WORDS, Signature, THREADS, TILE};
-use crate::script::{Binding, Dispatch, Fault, Step};
 
 /// The most elements that a kernel counts or spans, so that it can index with `i32`.
 pub(super) const MAX_INDEX: usize = 1 << 30;
@@ -52,23 +52,23 @@ impl Job<'_> {
     }
 
     /// The group that one workgroup must see whole.
-    fn folded(&self) -> Option<usize> {
+    fn reduced(&self) -> Option<usize> {
         match self.form {
-            Form::Fold => Some(1),
+            Form::Reduce => Some(1),
             Form::Tiles => Some(3),
             _ => None,
         }
     }
 
     fn results(&self) -> usize {
-        let groups = if self.folded().is_some() { self.groups.len() } else { 1 };
-        (0..groups).filter(|&group| Some(group) != self.folded()).map(|group| self.len(group)).product()
+        let groups = if self.reduced().is_some() { self.groups.len() } else { 1 };
+        (0..groups).filter(|&group| Some(group) != self.reduced()).map(|group| self.len(group)).product()
     }
 
     fn work(&self) -> usize {
         match self.form {
-            Form::Fold => self.len(0).saturating_mul(self.len(1) + self.len(2)),
-            _ => self.results().saturating_mul(self.folded().map_or(1, |group| self.len(group))),
+            Form::Reduce => self.len(0).saturating_mul(self.len(1) + self.len(2)),
+            _ => self.results().saturating_mul(self.reduced().map_or(1, |group| self.len(group))),
         }
     }
 
@@ -85,7 +85,7 @@ impl Job<'_> {
 
     /// A group's axes in the order of memory, as few as possible and at least one.
     fn merged(&self, group: usize) -> Merged {
-        let leader = self.largest(group).filter(|_| Some(group) == self.folded());
+        let leader = self.largest(group).filter(|_| Some(group) == self.reduced());
         let leader = leader.unwrap_or(self.operands.len() - 1);
         let mut axes = self.groups[group].clone();
         axes.retain(|axis| self.shape()[*axis] > 1);
@@ -120,7 +120,7 @@ impl Job<'_> {
             Form::Map => (len.div_ceil(THREADS * RUN), self.settings),
             Form::Gather | Form::Scatter => (len.div_ceil(THREADS), self.settings),
             Form::Tiles => {
-                let sum = self.nodes.iter().find(|(node, _)| matches!(node, Node::Fold(..)));
+                let sum = self.nodes.iter().find(|(node, _)| matches!(node, Node::Reduce(..)));
                 let factors = sum.map_or(&[][..], |(sum, _)| self.nodes[sum.args()[0]].0.args());
                 let deep = |side: usize| match self.nodes[factors[side]].0 {
                     Node::Operand(operand) => usize::from(self.is_closer(operand, &axes[3], &axes[side + 1])),
@@ -128,7 +128,7 @@ impl Job<'_> {
                 };
                 (len * self.len(1).div_ceil(TILE) * self.len(2).div_ceil(TILE), [deep(0), deep(1), 0])
             }
-            Form::Fold => {
+            Form::Reduce => {
                 // Neighbouring threads take neighbouring rows if those are neighbours in memory.
                 let across =
                     self.largest(1).is_some_and(|operand| self.is_closer(operand, &axes[0], &axes[1]));
@@ -160,13 +160,13 @@ impl Builder {
 
     /// The status slot, and a new site for `fault`.
     fn site(&self, fault: Fault) -> Result<(usize, usize)> {
-        if self.script.borrow().status.is_none() {
+        if self.list.borrow().status.is_none() {
             let zeros = self.dense(&View::scalar(DType::U32, 0, &[STATUS_WORDS]).into())?;
-            self.script.borrow_mut().status = zeros.slot();
+            self.list.borrow_mut().status = zeros.slot();
         }
-        let script = &mut *self.script.borrow_mut();
-        script.sites.push((fault, self.tag.get()));
-        Ok((script.status.unwrap_or_default(), script.sites.len() - 1))
+        let list = &mut *self.list.borrow_mut();
+        list.sites.push((fault, self.tag.get()));
+        Ok((list.status.unwrap_or_default(), list.sites.len() - 1))
     }
 
     fn divide(&self, job: Job, site: Option<(usize, usize)>) {
@@ -177,13 +177,13 @@ impl Builder {
         else {
             return self.emit(&job, site);
         };
-        let groups = job.groups.iter().enumerate().filter(|(group, _)| Some(*group) != job.folded());
+        let groups = job.groups.iter().enumerate().filter(|(group, _)| Some(*group) != job.reduced());
         let reach = |&axis: &usize| {
             let steps = job.shape()[axis] - 1;
             (culprit.layout.strides[axis].unsigned_abs() * steps, steps)
         };
         let axis = groups.flat_map(|(_, axes)| axes.iter().copied()).max_by_key(reach);
-        let axis = axis.filter(|&axis| job.shape()[axis] > 1).expect("a fold is cut to fit one binding");
+        let axis = axis.filter(|&axis| job.shape()[axis] > 1).expect("a reduction is cut to fit one binding");
         let (size, half) = (job.shape()[axis], job.shape()[axis] / 2);
         for (start, len) in [(0, half), (half, size - half)] {
             let operands = job.operands.iter().map(|view| view.slice(axis, start, len)).collect();
@@ -243,6 +243,6 @@ impl Builder {
         let parameters = kernel.parameters().into_iter().enumerate().map(value).collect();
         bindings.extend(site.map(|(slot, _)| Binding { slot, bytes: 0..4 * STATUS_WORDS, offset: None }));
         let grid = [columns as u32, workgroups.div_ceil(columns) as u32];
-        self.step(Step::Dispatch(Dispatch { kernel, parameters, bindings, grid, work: job.work() }));
+        self.push(Command::Dispatch(Dispatch { kernel, parameters, bindings, grid, work: job.work() }));
     }
 }

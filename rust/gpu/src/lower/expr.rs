@@ -4,24 +4,24 @@ use hilt_core::prim::{Axes, Elementwise, Reduction};
 use hilt_core::{DType, Layout, Shape, Strides};
 
 use super::view::{Source, View, other_axes, sizes};
+use crate::commands::Fault;
 use crate::kernel::Node;
-use crate::script::Fault;
 
-/// The least rows and columns at which tiles beat a fold.
+/// The least rows and columns at which tiles beat a reduction.
 const TILED: usize = 16;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Input {
     pub view: View,
-    /// Its strides along [`Row::folded`]; none if it has only zeros.
-    pub folded: Strides,
+    /// Its strides along [`Row::reduced`]; none if it has only zeros.
+    pub reduced: Strides,
 }
 
-/// What all the folds of an expression share.
+/// What all the reductions of an expression share.
 #[derive(Clone, PartialEq)]
 pub(super) struct Row {
     /// The sizes of the axes that they run over, which are not among the expression's own.
-    pub folded: Shape,
+    pub reduced: Shape,
     /// The expression's axes along which their results repeat.
     pub spread: Axes,
 }
@@ -47,7 +47,7 @@ fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
 
 impl From<View> for Expr {
     fn from(view: View) -> Expr {
-        let input = Input { view: view.with(view.layout.clone()), folded: Strides::new() };
+        let input = Input { view: view.with(view.layout.clone()), reduced: Strides::new() };
         Expr { inputs: vec![input], nodes: vec![(Node::Operand(0), view.dtype)], ..Expr::over(view.shape()) }
     }
 }
@@ -100,7 +100,7 @@ impl Expr {
         numbers[numbers.len() - 1]
     }
 
-    /// With each input's layout changed to one of `shape`. It must have no folds.
+    /// With each input's layout changed to one of `shape`. It must have no reductions.
     pub fn restrided(&self, shape: &[usize], change: impl Fn(&Layout) -> Layout) -> Expr {
         let mut result = Expr::over(shape);
         result.adopt(self, |input| Input {
@@ -121,7 +121,7 @@ impl Expr {
             let repeats = |&axis: &usize| {
                 shape[axis] > 1 && axes[axis].is_none_or(|source| row.spread.contains(&source))
             };
-            Row { folded: row.folded.clone(), spread: (0..shape.len()).filter(repeats).collect() }
+            Row { reduced: row.reduced.clone(), spread: (0..shape.len()).filter(repeats).collect() }
         });
         result
     }
@@ -131,26 +131,26 @@ impl Expr {
         self.arranged(&sizes(&self.shape, axes), &axes.iter().copied().map(Some).collect::<Vec<_>>())
     }
 
-    /// Folded over `axes`. If it has folds already, these are the axes that they are spread over.
-    pub fn folded(&self, kind: Reduction, axes: &[usize], start: u64) -> Expr {
+    /// Reduced over `axes`. If it has reductions already, these are the axes that they are spread over.
+    pub fn reduced(&self, kind: Reduction, axes: &[usize], start: u64) -> Expr {
         let kept = other_axes(self.shape.len(), axes);
         let mut result = Expr::over(&sizes(&self.shape, &kept));
-        let value = result.adopt(self, |Input { view, folded }| {
+        let value = result.adopt(self, |Input { view, reduced }| {
             let strides = view.layout.select(axes.iter().copied()).strides;
-            let folded = if strides.iter().all(|&stride| stride == 0) { folded.clone() } else { strides };
-            Input { view: view.with(view.layout.select(kept.iter().copied())), folded }
+            let reduced = if strides.iter().all(|&stride| stride == 0) { reduced.clone() } else { strides };
+            Input { view: view.with(view.layout.select(kept.iter().copied())), reduced }
         });
         let start = result.adopt(&View::scalar(self.dtype(), start, &result.shape).into(), Input::clone);
-        result.push(Node::Fold(kind, [value, start]), self.dtype());
-        Expr { row: Some(Row { folded: sizes(&self.shape, axes), spread: Axes::new() }), ..result }
+        result.push(Node::Reduce(kind, [value, start]), self.dtype());
+        Expr { row: Some(Row { reduced: sizes(&self.shape, axes), spread: Axes::new() }), ..result }
     }
 
     pub fn buffers(&self) -> usize {
         self.inputs.iter().filter(|input| matches!(input.view.source, Source::Slot(_))).count()
     }
 
-    pub fn folds(&self) -> usize {
-        self.nodes.iter().filter(|(node, _)| matches!(node, Node::Fold(..))).count()
+    pub fn reductions(&self) -> usize {
+        self.nodes.iter().filter(|(node, _)| matches!(node, Node::Reduce(..))).count()
     }
 
     /// How many of its steps may run a loop of their own, of up to some hundred turns.
@@ -165,11 +165,11 @@ impl Expr {
         self.nodes.iter().filter(loops).count()
     }
 
-    /// The batch, rows and columns, if its only fold is a product of matrices that is worth tiles.
+    /// The batch, rows and columns, if its only reduction is a product of matrices that is worth tiles.
     pub fn tiled(&self) -> Option<[Axes; 3]> {
-        self.row.as_ref().filter(|row| row.spread.is_empty() && self.folds() == 1)?;
+        self.row.as_ref().filter(|row| row.spread.is_empty() && self.reductions() == 1)?;
         let summed = self.nodes.iter().find_map(|(node, _)| match node {
-            Node::Fold(Reduction::Sum, [value, _]) => Some(&self.nodes[*value].0),
+            Node::Reduce(Reduction::Sum, [value, _]) => Some(&self.nodes[*value].0),
             _ => None,
         });
         let Node::Apply(Elementwise::Mul, factors) = summed? else { return None };

@@ -9,8 +9,8 @@ use super::dispatch::Job;
 use super::expr::Expr;
 use super::reduce::identity;
 use super::view::{View, other_axes};
+use crate::commands::Fault;
 use crate::kernel::Form;
-use crate::script::Fault;
 
 /// The most pairs for which comparing all with all, in a dispatch or two, beats the many dispatches of a
 /// sort.
@@ -85,7 +85,7 @@ impl Builder {
             let named = indices.arranged(&shape, [None, None, Some(0)]).into();
             let here = self.apply(Equal, &[&named, &View::coordinate(&shape, 0).into()])?;
             let values = Expr::from(updates.arranged(&shape, [None, Some(1), Some(0)]));
-            return self.fold(kind, &self.apply(Select, &[&here, &values, &values.filled(start)])?, &[2]);
+            return self.reduce(kind, &self.apply(Select, &[&here, &values, &values.filled(start)])?, &[2]);
         }
 
         // Sorted, the updates of one row are neighbours, and a scan leaves their sum in the last of them.
@@ -142,14 +142,14 @@ impl Builder {
         };
         let ahead = self.apply(Cast(DType::I32), &[&self.precedes(&entry(2), &entry(1))?])?;
         let ranks = self
-            .store(&self.fold(Reduction::Sum, &ahead, &[2])?)?
+            .store(&self.reduce(Reduction::Sum, &ahead, &[2])?)?
             .arranged(&places, [Some(0), None, Some(1)]);
         let [place, position] = [1, 2].map(|axis| Expr::from(View::coordinate(&places, axis)));
         let chosen = self.apply(
             Select,
             &[&self.apply(Equal, &[&ranks.into(), &place])?, &position, &position.filled(0)],
         )?;
-        self.apply(Cast(DType::I64), &[&self.fold(Reduction::Sum, &chosen, &[2])?])
+        self.apply(Cast(DType::I64), &[&self.reduce(Reduction::Sum, &chosen, &[2])?])
     }
 
     /// Whether one key and position sorts before another: NaN first, then the larger, then the earlier.

@@ -1,4 +1,4 @@
-//! From a schedule's launches to a [`Script`].
+//! From a schedule's launches to a [`CommandList`].
 //!
 //! Nearly every primitive is an [expression](Expr) over strided views, and a reader takes the expressions
 //! that only it needs into its own. So softmax and the normalisations become one kernel by their structure
@@ -18,9 +18,9 @@ use hilt_core::schedule::{Launch, Operand, Place, Schedule};
 use hilt_core::{DType, Layout, Prim, Result, Shape, Tensor, ensure, error};
 use rustc_hash::FxHashMap;
 
+use crate::commands::{Command, CommandList, Fallback, Output, Slot};
 use crate::driver::Limits;
 use crate::kernel::Node;
-use crate::script::{Fallback, Output, Script, Slot, Step};
 use build::Builder;
 use dispatch::MAX_INDEX;
 use expr::Expr;
@@ -42,13 +42,14 @@ struct Lowering {
 }
 
 fn builder(inputs: Vec<(DType, Shape)>, limits: Limits) -> Builder {
-    let script = Script { slots: inputs.iter().map(|_| Slot::Input).collect(), inputs, ..Script::default() };
-    Builder { limits, script: script.into(), tag: 0.into(), stored: Vec::new().into() }
+    let list =
+        CommandList { slots: inputs.iter().map(|_| Slot::Input).collect(), inputs, ..CommandList::default() };
+    Builder { limits, list: list.into(), tag: 0.into(), stored: Vec::new().into() }
 }
 
-/// A script that writes to its first input, a matrix of `shape`. The second names `count` distinct rows, and the
-/// third has their values.
-pub(crate) fn put_rows(dtype: DType, shape: [usize; 2], count: usize, limits: Limits) -> Result<Script> {
+/// Commands that write to their first input, a matrix of `shape`. The second names `count` distinct rows,
+/// and the third has their values.
+pub(crate) fn put_rows(dtype: DType, shape: [usize; 2], count: usize, limits: Limits) -> Result<CommandList> {
     ensure!(shape[0] <= MAX_INDEX, Unimplemented, "a GPU cannot scatter into more than {MAX_INDEX} rows");
     let inputs: [(DType, Shape); 3] =
         [(dtype, shape[..].into()), (DType::I64, [count][..].into()), (dtype, [count, shape[1]][..].into())];
@@ -59,10 +60,10 @@ pub(crate) fn put_rows(dtype: DType, shape: [usize; 2], count: usize, limits: Li
     });
     let builder = builder(inputs.into(), limits);
     builder.put_rows(&target, &rows, &values)?;
-    Ok(builder.script.into_inner())
+    Ok(builder.list.into_inner())
 }
 
-pub(crate) fn lower(schedule: &Schedule, limits: Limits) -> Result<Script> {
+pub(crate) fn lower(schedule: &Schedule, limits: Limits) -> Result<CommandList> {
     let mut lowering = Lowering {
         builder: builder(schedule.inputs.clone(), limits),
         cells: vec![Held::Stored(Source::Scalar(0)); schedule.cells.len()],
@@ -90,7 +91,7 @@ pub(crate) fn lower(schedule: &Schedule, limits: Limits) -> Result<Script> {
         }
     }
     let outputs = schedule.outputs.iter().map(|output| lowering.output(output)).collect::<Result<_>>()?;
-    Ok(Script { outputs, ..lowering.builder.script.into_inner() })
+    Ok(CommandList { outputs, ..lowering.builder.list.into_inner() })
 }
 
 /// The values of a constant list of `int64` that the host can read.
@@ -197,7 +198,7 @@ impl Lowering {
         let order = launch.output.layout.memory_order();
         let result = self.builder.temporary(launch.output.dtype, &launch.output.layout.shape, &order)?;
         let output = result.slot().unwrap_or_default();
-        self.builder.step(Step::Fallback(Fallback {
+        self.builder.push(Command::Fallback(Fallback {
             prim: launch.prim.clone(),
             operands,
             output,
@@ -220,7 +221,7 @@ impl Lowering {
                 axes,
             } => {
                 let x = self.expr(&inputs[0], &inputs[0].layout.shape)?;
-                self.builder.fold(*kind, &x, axes)
+                self.builder.reduce(*kind, &x, axes)
             }
             Prim::Concat { axis } => {
                 let (result, mut start) = (self.builder.dense_temporary(output.dtype, shape)?, 0);

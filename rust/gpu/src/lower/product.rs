@@ -7,7 +7,7 @@ use hilt_core::{DType, Layout, Result, Shape};
 use super::build::Builder;
 use super::expr::Expr;
 use super::view::View;
-use crate::script::{Fault, Gemm, Matrix, Step};
+use crate::commands::{Command, Fault, Gemm, Matrix};
 
 /// The multiply-adds below which a fused kernel beats a call to a library.
 const BLAS_WORK: usize = 1 << 22;
@@ -17,7 +17,7 @@ impl Builder {
     fn contract(&self, a: View, b: View, rank: usize) -> Result<Expr> {
         let depth: Shape = (rank..a.layout.rank()).collect();
         let sum =
-            self.fold(Reduction::Sum, &self.apply(Elementwise::Mul, &[&a.into(), &b.into()])?, &depth)?;
+            self.reduce(Reduction::Sum, &self.apply(Elementwise::Mul, &[&a.into(), &b.into()])?, &depth)?;
         Ok(Expr { costly: true, ..sum })
     }
 
@@ -78,7 +78,7 @@ impl Builder {
         };
         let result = self.dense_temporary(a.dtype, &sizes[..3])?;
         let Some(output) = matrix(&result) else { return Ok(None) };
-        self.step(Step::Gemm(Gemm {
+        self.push(Command::Gemm(Gemm {
             dtype: a.dtype,
             sizes: sizes.map(|size| size as i32),
             matrices: [left, right, output],

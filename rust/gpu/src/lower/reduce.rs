@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use hilt_core::prim::{Axes, Elementwise, Reduction};
 use hilt_core::{DType, Layout, Result};
 
-use super::build::{Builder, MAX_FOLDS};
+use super::build::{Builder, MAX_REDUCTIONS};
 use super::expr::{Expr, Row};
 use super::view::{Source, View, other_axes, sizes};
 
-/// The most elements that one workgroup folds, or spreads a fold over.
+/// The most elements that one workgroup reduces, or spreads a reduction over.
 pub(super) const MAX_ROW: usize = 1 << 13;
 /// The elements that a scan adds up directly.
 const SCANNED: usize = 32;
@@ -35,7 +35,7 @@ pub(super) fn identity(kind: Reduction, dtype: DType) -> u64 {
 
 impl Builder {
     /// `x` without `axes`, which are in increasing order.
-    pub fn fold(&self, kind: Reduction, x: &Expr, axes: &[usize]) -> Result<Expr> {
+    pub fn reduce(&self, kind: Reduction, x: &Expr, axes: &[usize]) -> Result<Expr> {
         let (kept, start) = (other_axes(x.shape.len(), axes), identity(kind, x.dtype()));
         if x.shape.contains(&0) {
             return Ok(View::scalar(x.dtype(), start, &sizes(&x.shape, &kept)).into());
@@ -43,23 +43,23 @@ impl Builder {
             let left: Axes =
                 (0..x.shape.len()).filter(|axis| kept.contains(axis) || x.shape[*axis] > 1).collect();
             let axes: Axes = (0..left.len()).filter(|&at| axes.contains(&left[at])).collect();
-            return self.fold(kind, &x.select(&left), &axes);
+            return self.reduce(kind, &x.select(&left), &axes);
         } else if axes.is_empty() {
             return Ok(x.clone());
         }
         let cut = self.cut(x, axes);
-        let same = Row { folded: sizes(&x.shape, axes), spread: axes.into() };
-        let joins = |row: &Row| *row == same && cut.is_none() && x.folds() < MAX_FOLDS;
+        let same = Row { reduced: sizes(&x.shape, axes), spread: axes.into() };
+        let joins = |row: &Row| *row == same && cut.is_none() && x.reductions() < MAX_REDUCTIONS;
         match cut {
             _ if x.loops() > 0 || !x.row.as_ref().is_none_or(joins) => {
-                self.fold(kind, &self.store(x)?.into(), axes)
+                self.reduce(kind, &self.store(x)?.into(), axes)
             }
-            Some((inner, axis, chunk)) => self.fold_in_parts(kind, x, axes, inner, axis, chunk),
-            None => Ok(x.folded(kind, axes, start)),
+            Some((inner, axis, chunk)) => self.reduce_in_parts(kind, x, axes, inner, axis, chunk),
+            None => Ok(x.reduced(kind, axes, start)),
         }
     }
 
-    /// If one workgroup cannot fold all of `axes`: those that it can, one more, and how much of that one.
+    /// If one workgroup cannot reduce all of `axes`: those that it can, one more, and how much of that one.
     fn cut(&self, x: &Expr, axes: &[usize]) -> Option<(Axes, usize, usize)> {
         let buffers = || x.inputs.iter().map(|input| &input.view).filter(|view| view.slot().is_some());
         let mut order = Axes::from_slice(axes);
@@ -86,7 +86,7 @@ impl Builder {
         None
     }
 
-    fn fold_in_parts(
+    fn reduce_in_parts(
         &self,
         kind: Reduction,
         x: &Expr,
@@ -115,10 +115,10 @@ impl Builder {
             };
             if len > 0 {
                 let chunks = x.restrided(&in_chunks(&x.inputs[0].view.layout).shape, in_chunks);
-                self.write(&self.fold(kind, &chunks, &inner)?, &parts.slice(place(axis), first, count))?;
+                self.write(&self.reduce(kind, &chunks, &inner)?, &parts.slice(place(axis), first, count))?;
             }
         }
-        self.fold(kind, &parts.into(), &outer)
+        self.reduce(kind, &parts.into(), &outer)
     }
 
     /// The least position that holds the extreme, which is NaN if there is one.
@@ -128,7 +128,7 @@ impl Builder {
         let within =
             |axes: Axes| (0..shape.len()).map(move |axis| axes.iter().position(|&other| other == axis));
         let kind = if kind == Reduction::ArgMax { Reduction::Max } else { Reduction::Min };
-        let extreme = self.fold(kind, &values, axes)?;
+        let extreme = self.reduce(kind, &values, axes)?;
         let extreme =
             self.repeated(&extreme, shape, &within(other_axes(shape.len(), axes)).collect::<Vec<_>>())?;
         let positions =
@@ -137,7 +137,7 @@ impl Builder {
         let found =
             self.apply(BitOr, &[&self.apply(Equal, &[&values, &extreme])?, &self.is_nan(&values)?])?;
         let candidates = self.apply(Select, &[&found, &positions, &positions.filled(i32::MAX as u64)])?;
-        self.apply(Cast(DType::I64), &[&self.fold(Reduction::Min, &candidates, axes)?])
+        self.apply(Cast(DType::I64), &[&self.reduce(Reduction::Min, &candidates, axes)?])
     }
 
     pub fn is_nan(&self, x: &Expr) -> Result<Expr> {
@@ -163,7 +163,7 @@ impl Builder {
                 &[&other, &position],
             )?;
             let values = Expr::from(x.arranged(&shape, [Some(0), None, Some(2), Some(1)]));
-            return self.fold(
+            return self.reduce(
                 kind,
                 &self.apply(Elementwise::Select, &[&counts, &values, &values.filled(start)])?,
                 &[3],
@@ -172,7 +172,7 @@ impl Builder {
         let count = size.div_ceil(SCANNED);
         let blocks = self.padded(x, &[(0, 0), (0, count * SCANNED - size), (0, 0)], start)?;
         let blocks = blocks.reshaped(&[outer * count, SCANNED, inner]);
-        let totals = self.dense(&self.fold(kind, &blocks.clone().into(), &[1])?)?;
+        let totals = self.dense(&self.reduce(kind, &blocks.clone().into(), &[1])?)?;
         let before = self.dense(&self.scan(kind, &totals.reshaped(&[outer, count, inner]), true)?)?;
         let before = before.reshaped(&[outer * count, 1, inner]).broadcast(blocks.shape());
         let running =

@@ -25,7 +25,7 @@ use ops::Holder;
 use prost::Message;
 
 use crate::Model;
-use crate::census::{self, Part};
+use crate::budget::{self, Part};
 use crate::source::Source;
 
 /// The one name of the standard domain.
@@ -37,7 +37,7 @@ pub(crate) fn load(source: &Source) -> Result<Model> {
     let damaged = |cause: &dyn std::fmt::Display| {
         error!(InvalidArgument, "not an ONNX model, or a damaged one: {cause}")
     };
-    census::check(&source.bytes, Part::OnnxModel)?;
+    budget::check(&source.bytes, Part::OnnxModel)?;
     let model = proto::Model::decode(source.bytes.clone()).map_err(|cause| damaged(&cause))?;
     let top = model.graph.as_ref().ok_or_else(|| damaged(&"it has no graph"))?;
     ensure!(!model.opset_import.is_empty(), "{}", damaged(&"it names no opset"));

@@ -14,7 +14,7 @@ use prost::encoding::decode_varint;
 use super::locate::with_suffix;
 use super::table;
 use super::{proto, values};
-use crate::census::{self, Part};
+use crate::budget::{self, Part};
 use crate::file::{Digest, WeightFile, digest, shared};
 use crate::foreign;
 use crate::source::Source;
@@ -52,7 +52,7 @@ fn about(path: &Path, error: Error) -> Error {
 }
 
 fn decode<T: Message + Default>(bytes: &Bytes) -> Result<T> {
-    census::check(bytes, Part::Shaped)?;
+    budget::check(bytes, Part::Shaped)?;
     T::decode(bytes.clone()).map_err(|cause| error!(DataLoss, "a checkpoint's entry is damaged: {cause}"))
 }
 

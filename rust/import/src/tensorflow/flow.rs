@@ -15,9 +15,9 @@ use crate::sort::sorted;
 /// The deepest that branches, and that loops and calls, are nested.
 pub const MAX_DEPTH: usize = 32;
 
-/// What is read as one.
+/// What is read as one: a node, or a whole loop.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Step {
+pub enum Unit {
     Node(usize),
     Loop(usize),
 }
@@ -32,7 +32,7 @@ pub struct Frame {
     pub enters: Vec<usize>,
     pub exits: Vec<usize>,
     /// Each after those that it needs. It has no `Enter` or `Exit`.
-    pub steps: Vec<Step>,
+    pub units: Vec<Unit>,
     pub guard: Guard,
 }
 
@@ -75,8 +75,8 @@ impl Flow {
             choices: (0..nodes.len()).map(|node| (node, 1)).collect(),
             ..Flow::default()
         };
-        // The frame that each node's outputs are in, and the step that gives them there.
-        let mut homes = vec![(0, Step::Node(0)); nodes.len()];
+        // The frame that each node's outputs are in, and the unit that gives them there.
+        let mut homes = vec![(0, Unit::Node(0)); nodes.len()];
         let mut named: HashMap<(usize, &[u8]), usize> = HashMap::new();
         for &node in &order {
             let sources = forward(node);
@@ -91,16 +91,16 @@ impl Flow {
                 flow.strays.insert(node, "its inputs are not those of one loop");
                 frame = 0;
             }
-            homes[node] = (frame, Step::Node(node));
+            homes[node] = (frame, Unit::Node(node));
             match (op, first) {
-                _ if flow.strays.contains_key(&node) => flow.frames[0].steps.push(Step::Node(node)),
+                _ if flow.strays.contains_key(&node) => flow.frames[0].units.push(Unit::Node(node)),
                 ("Enter", _) => {
                     let name = nodes[node].attr.get("frame_name").and_then(|name| name.s.as_deref());
                     let inner = *named.entry((frame, name.unwrap_or_default())).or_insert(flow.frames.len());
                     if inner == flow.frames.len() {
                         let depth = flow.frames[frame].depth + 1;
                         ensure!(depth <= MAX_DEPTH, "loops are nested more than {MAX_DEPTH} deep");
-                        flow.frames[frame].steps.push(Step::Loop(inner));
+                        flow.frames[frame].units.push(Unit::Loop(inner));
                         flow.frames.push(Frame { parent: frame, depth, ..Frame::default() });
                     }
                     flow.frames[inner].enters.push(node);
@@ -108,34 +108,34 @@ impl Flow {
                 }
                 ("Exit", _) => {
                     flow.frames[frame].exits.push(node);
-                    homes[node] = (flow.frames[frame].parent, Step::Loop(frame));
+                    homes[node] = (flow.frames[frame].parent, Unit::Loop(frame));
                 }
                 ("Identity" | "Switch", Some(&input)) => {
                     flow.origins[node] = flow.origin(nodes, input);
-                    flow.frames[frame].steps.push(Step::Node(node));
+                    flow.frames[frame].units.push(Unit::Node(node));
                 }
-                _ => flow.frames[frame].steps.push(Step::Node(node)),
+                _ => flow.frames[frame].units.push(Unit::Node(node)),
             }
         }
         for frame in 0..flow.frames.len() {
-            let needs = |step| {
-                let sources = match step {
-                    Step::Node(node) if flow.strays.contains_key(&node) => Vec::new(),
-                    Step::Node(node) => forward(node),
-                    Step::Loop(inner) => {
+            let needs = |unit| {
+                let sources = match unit {
+                    Unit::Node(node) if flow.strays.contains_key(&node) => Vec::new(),
+                    Unit::Node(node) => forward(node),
+                    Unit::Loop(inner) => {
                         flow.frames[inner].enters.iter().flat_map(|&enter| forward(enter)).collect()
                     }
                 };
-                let is_step =
+                let is_unit =
                     |&source: &usize| role(&nodes[source]) != "Enter" || flow.strays.contains_key(&source);
-                sources.into_iter().filter(is_step).map(|source| homes[source].1).collect()
+                sources.into_iter().filter(is_unit).map(|source| homes[source].1).collect()
             };
-            let steps = sorted(&flow.frames[frame].steps, needs).map_err(|step| match step {
-                Step::Node(node) => cycle(node),
-                Step::Loop(inner) => cycle(flow.frames[inner].enters[0]),
+            let units = sorted(&flow.frames[frame].units, needs).map_err(|unit| match unit {
+                Unit::Node(node) => cycle(node),
+                Unit::Loop(inner) => cycle(flow.frames[inner].enters[0]),
             })?;
-            steps.iter().try_for_each(|&step| flow.place(nodes, links, step))?;
-            flow.frames[frame].steps = steps;
+            units.iter().try_for_each(|&unit| flow.place(nodes, links, unit))?;
+            flow.frames[frame].units = units;
         }
         Ok(flow)
     }
@@ -213,12 +213,12 @@ impl Flow {
         Some(guard)
     }
 
-    /// Works out the guard of `step`.
-    fn place(&mut self, nodes: &[Node], links: &[Links], step: Step) -> Result<()> {
-        let members = match step {
-            Step::Node(node) if self.strays.contains_key(&node) => return Ok(()),
-            Step::Node(node) => vec![node],
-            Step::Loop(frame) => self.frames[frame].enters.clone(),
+    /// Works out the guard of `unit`.
+    fn place(&mut self, nodes: &[Node], links: &[Links], unit: Unit) -> Result<()> {
+        let members = match unit {
+            Unit::Node(node) if self.strays.contains_key(&node) => return Ok(()),
+            Unit::Node(node) => vec![node],
+            Unit::Loop(frame) => self.frames[frame].enters.clone(),
         };
         let repeats =
             |port: &Port| matches!(*port, Port::Output(source, _) if role(&nodes[source]) == "NextIteration");
@@ -238,9 +238,9 @@ impl Flow {
         self.strays.extend(guard.is_none().then_some((members[0], stray)));
         let guard = guard.unwrap_or_default();
         ensure!(guard.len() < MAX_DEPTH, "branches are nested more than {MAX_DEPTH} deep");
-        match step {
-            Step::Node(node) => self.guards[node] = guard,
-            Step::Loop(frame) => {
+        match unit {
+            Unit::Node(node) => self.guards[node] = guard,
+            Unit::Loop(frame) => {
                 self.frames[frame].exits.iter().for_each(|&exit| self.guards[exit] = guard.clone());
                 self.frames[frame].guard = guard;
             }

@@ -10,7 +10,7 @@ use prost::bytes::Bytes;
 use super::flow::MAX_DEPTH;
 use super::proto;
 use super::wiring::Wiring;
-use crate::census::{self, Part};
+use crate::budget::{self, Part};
 
 /// The most nodes that calls and loops may add. A few calls that each call the next twice could add any
 /// number.
@@ -58,7 +58,7 @@ impl Library {
         let expected = function.signature.input_arg.len();
         ensure!(arguments == expected, "{name:?} takes {expected} arguments, but is given {arguments}");
         let read = || {
-            census::check(&function.bytes, Part::Function)?;
+            budget::check(&function.bytes, Part::Function)?;
             Wiring::of_function(Message::decode(function.bytes.clone()).map_err(damaged)?, self)
         };
         let wiring = function.wiring.get_or_init(read).as_ref();

@@ -43,7 +43,7 @@ use prost::bytes::Bytes;
 use reader::Reader;
 use wiring::Wiring;
 
-use crate::census::{self, Part};
+use crate::budget::{self, Part};
 use crate::source::Source;
 use crate::{Model, foreign};
 
@@ -63,7 +63,7 @@ impl Format {
     pub(crate) fn of(bytes: &Bytes) -> Option<Format> {
         match bytes[..] {
             [0x08, 1, 0x12, ..] => Some(Format::SavedModel),
-            [0x0a, ..] if census::check(bytes, Part::Graph).is_err() => Some(Format::GraphDef),
+            [0x0a, ..] if budget::check(bytes, Part::Graph).is_err() => Some(Format::GraphDef),
             [0x0a, ref rest @ ..] => {
                 // A graph's first field is a node, which has a name and an op.
                 let node = proto::Node::decode_length_delimited(bytes.slice_ref(rest));
@@ -96,7 +96,7 @@ impl Definition {
             Format::MetaGraphDef => Part::MetaGraph,
             Format::SavedModel => Part::SavedModel,
         };
-        census::check(&bytes, whole)?;
+        budget::check(&bytes, whole)?;
         let metas = match format {
             Format::GraphDef => proto::Graph::decode(bytes)
                 .map(|graph| vec![proto::MetaGraph { graph_def: Some(graph), ..Default::default() }]),

@@ -7,7 +7,7 @@ use hilt_graph::{Branch, NodeId};
 
 use super::builder::{Builder, Place, ids};
 use super::choice::Choice;
-use super::flow::{Guard, Step, role};
+use super::flow::{Guard, Unit, role};
 use super::known::{Kind, Known, Made};
 use super::loops::Round;
 use super::order::ANY;
@@ -36,11 +36,11 @@ impl<'w> Reader<'w> {
     }
 
     pub fn read(&mut self, builder: &mut Builder, frame: usize) -> Result<()> {
-        for &step in &self.wiring.flow.frames[frame].steps {
-            match step {
-                Step::Node(node) if self.made.contains_key(&node) => {}
-                Step::Node(node) => self.node(builder, node)?,
-                Step::Loop(inner) => self.frame(builder, inner)?,
+        for &unit in &self.wiring.flow.frames[frame].units {
+            match unit {
+                Unit::Node(node) if self.made.contains_key(&node) => {}
+                Unit::Node(node) => self.node(builder, node)?,
+                Unit::Loop(inner) => self.frame(builder, inner)?,
             }
         }
         Ok(())
@@ -250,9 +250,9 @@ impl<'w> Reader<'w> {
             .map_or(Ok(()), |why| Err(error!(Unimplemented, "{why}")))?;
         let members = || {
             looped
-                .steps
+                .units
                 .iter()
-                .filter_map(|step| if let Step::Node(node) = *step { Some(node) } else { None })
+                .filter_map(|unit| if let Unit::Node(node) = *unit { Some(node) } else { None })
         };
         let mut conditions = members().filter(|&node| nodes[node].op == "LoopCond");
         let (Some(condition), None) = (conditions.next(), conditions.next()) else {
@@ -285,7 +285,7 @@ impl<'w> Reader<'w> {
         let place =
             &place.clone().after(&builder.writes.among(inputs.iter().map(|input| input.id.node), ANY));
         let made = builder.repeat(place, &operands, &|inner, around, params| {
-            inner.file.library.spend(looped.steps.len())?;
+            inner.file.library.spend(looped.units.len())?;
             let mut body =
                 Reader::new(self.wiring, &[], Place { name: self.around.name.clone(), ..around.clone() });
             let given = |param: &Known| Made { outputs: vec![param.clone()], ..Made::default() };

@@ -9,13 +9,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::execute::{Access, Observed, Observer, Sandbox, Shared, Spent};
 
-/// A node that was stepped, or with `None` a run of all the fetches.
-pub(super) type Step = Option<NodeId>;
+/// What had an effect: a node that was stepped, or with `None` a run of all the fetches.
+pub(super) type Cause = Option<NodeId>;
 
 #[derive(Default)]
 pub(super) struct History {
     /// Oldest first, each with whether its step was given something that came from an override.
-    accesses: Vec<(Step, Access, bool)>,
+    accesses: Vec<(Cause, Access, bool)>,
     tainted_writes: usize,
     spent: Vec<(NodeId, Spent)>,
     /// Each node's positions in `spent`.
@@ -65,8 +65,8 @@ impl History {
     }
 
     /// A step that failed leaves its variables as they were, if it can, as it may be tried again.
-    pub fn record(&mut self, step: Step, observed: Observed, tainted: bool, succeeded: bool) {
-        if let Some(id) = step {
+    pub fn record(&mut self, cause: Cause, observed: Observed, tainted: bool, succeeded: bool) {
+        if let Some(id) = cause {
             let mut claimed = Vec::new();
             for (place, count) in observed.found_ahead {
                 claimed.extend(self.shared.ahead.entry(place).or_default().drain(..count));
@@ -82,7 +82,7 @@ impl History {
         for access in observed.accesses.into_values() {
             if succeeded {
                 self.tainted_writes += usize::from(tainted && access.undo.is_some());
-                self.accesses.push((step, access, tainted));
+                self.accesses.push((cause, access, tainted));
             } else if let Some(undo) = &access.undo {
                 writes_stand |= !access.variable.undo(undo);
             }
@@ -113,22 +113,22 @@ impl History {
     }
 
     /// The positions of the writes of each step that `is_void`, and of every later use of those variables.
-    fn void_accesses(&self, is_void: impl Fn(Step) -> bool) -> Vec<usize> {
+    fn void_accesses(&self, is_void: impl Fn(Cause) -> bool) -> Vec<usize> {
         let mut variables = FxHashSet::default();
-        let mut is_void = |(step, Access { variable, undo }, _): &(Step, Access, bool)| {
-            variables.extend((undo.is_some() && is_void(*step)).then(|| variable.address()));
+        let mut is_void = |(cause, Access { variable, undo }, _): &(Cause, Access, bool)| {
+            variables.extend((undo.is_some() && is_void(*cause)).then(|| variable.address()));
             variables.contains(&variable.address())
         };
         (0..self.accesses.len()).filter(|&index| is_void(&self.accesses[index])).collect()
     }
 
     /// The nodes whose writes or reads would no longer hold after [`History::undo`].
-    pub fn affected(&self, is_void: impl Fn(Step) -> bool) -> impl Iterator<Item = NodeId> {
+    pub fn affected(&self, is_void: impl Fn(Cause) -> bool) -> impl Iterator<Item = NodeId> {
         self.void_accesses(is_void).into_iter().filter_map(|index| self.accesses[index].0)
     }
 
     /// An error if [`History::undo`] would erase what another run has written.
-    pub fn check_undo(&self, is_void: impl Fn(Step) -> bool) -> Result<()> {
+    pub fn check_undo(&self, is_void: impl Fn(Cause) -> bool) -> Result<()> {
         let mut versions = FxHashMap::default();
         for index in self.void_accesses(is_void).into_iter().rev() {
             let access @ Access { variable, undo: Some(undo) } = &self.accesses[index].1 else { continue };
@@ -141,7 +141,7 @@ impl History {
     }
 
     /// Takes back the writes of each step that `is_void`, and every later use of those variables.
-    pub fn undo(&mut self, is_void: impl Fn(Step) -> bool) -> Result<()> {
+    pub fn undo(&mut self, is_void: impl Fn(Cause) -> bool) -> Result<()> {
         self.check_undo(&is_void)?;
         for index in self.void_accesses(is_void).into_iter().rev() {
             let (_, access, tainted) = &self.accesses[index];

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use hilt_core::{Cancel, Fact, Result, Tensor, Tensors, ensure, error};
 use hilt_graph::effect::{Action, VariableOp};
 use hilt_graph::{Effect, Graph, Node, NodeId, Op, Target, TensorId};
-use history::{History, Step};
+use history::{Cause, History};
 pub use profile::{Kernel, Profile};
 use route::Route;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -460,7 +460,7 @@ impl Stepper {
     fn invalidate(&mut self, mut nodes: Vec<NodeId>, all_writes: bool) -> Result<()> {
         let mut void = FxHashSet::default();
         let is_void =
-            |void: &FxHashSet<NodeId>, step: Step| all_writes || step.is_some_and(|id| void.contains(&id));
+            |void: &FxHashSet<NodeId>, cause: Cause| all_writes || cause.is_some_and(|id| void.contains(&id));
         loop {
             while let Some(id) = nodes.pop() {
                 if self.ran.contains_key(&id) && void.insert(id) {
@@ -470,13 +470,13 @@ impl Stepper {
                     nodes.extend(readers.chain(self.route.followers(id)));
                 }
             }
-            let affected = self.history.affected(|step| is_void(&void, step));
+            let affected = self.history.affected(|cause| is_void(&void, cause));
             nodes.extend(affected.filter(|id| self.ran.contains_key(id) && !void.contains(id)));
             if nodes.is_empty() {
                 break;
             }
         }
-        self.history.undo(|step| is_void(&void, step))?;
+        self.history.undo(|cause| is_void(&void, cause))?;
         for id in void {
             self.ran.remove(&id);
             (0..self.graph().node(id).outputs.len())

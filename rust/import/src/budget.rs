@@ -1,4 +1,5 @@
-//! Counting a file's parts before it is decoded, as two bytes of it can become hundreds in memory.
+//! The decoding budget. A file's parts are counted before it is decoded, as two bytes of it can become
+//! hundreds in memory.
 
 use hilt_core::{Result, ensure};
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
@@ -73,14 +74,15 @@ impl Part {
     }
 }
 
+/// How much of the budget a file takes.
 #[derive(Default)]
-struct Census {
+struct Spent {
     nodes: usize,
     parts: usize,
     depth: usize,
 }
 
-impl Census {
+impl Spent {
     /// Counts `part`, which ends when `rest` of the `bytes` are left. Like the decoder, it follows a field
     /// past that end. `None` once a limit is passed, or at damage, which the decoder will describe.
     fn count(&mut self, bytes: &mut &[u8], rest: usize, part: Part, depth: usize) -> Option<()> {
@@ -106,15 +108,12 @@ impl Census {
 
 /// An error if `bytes`, which are a `whole`, have too many parts, or too deep ones.
 pub(crate) fn check(mut bytes: &[u8], whole: Part) -> Result<()> {
-    let mut census = Census::default();
-    census.count(&mut bytes, 0, whole, 0);
+    let mut spent = Spent::default();
+    spent.count(&mut bytes, 0, whole, 0);
+    ensure!(spent.depth <= MAX_DEPTH, "its branches or types are nested more than {MAX_DEPTH} messages deep");
+    ensure!(spent.nodes <= MAX_NODES, "it has more than the limit of {MAX_NODES} nodes");
     ensure!(
-        census.depth <= MAX_DEPTH,
-        "its branches or types are nested more than {MAX_DEPTH} messages deep"
-    );
-    ensure!(census.nodes <= MAX_NODES, "it has more than the limit of {MAX_NODES} nodes");
-    ensure!(
-        census.parts <= MAX_PARTS,
+        spent.parts <= MAX_PARTS,
         "it has more than the limit of {MAX_PARTS} names, attributes and sizes"
     );
     Ok(())

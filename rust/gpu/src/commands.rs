@@ -7,12 +7,12 @@ use hilt_core::{DType, Error, Layout, Prim, Shape, Tensor, error};
 use crate::kernel::{Kernel, STATUS_WORDS};
 
 #[derive(Default)]
-pub(crate) struct Script {
+pub(crate) struct CommandList {
     pub inputs: Vec<(DType, Shape)>,
     /// The first are the inputs.
     pub slots: Vec<Slot>,
     /// Each with the tag of its launch.
-    pub steps: Vec<(Step, usize)>,
+    pub commands: Vec<(Command, usize)>,
     pub outputs: Vec<Output>,
     /// The slot that kernels report to, if any can fail.
     pub status: Option<usize>,
@@ -28,19 +28,19 @@ pub(crate) enum Slot {
     Temporary(usize),
 }
 
-pub(crate) enum Step {
+pub(crate) enum Command {
     Dispatch(Dispatch),
     Gemm(Gemm<usize>),
     Fallback(Fallback),
 }
 
-impl Step {
+impl Command {
     /// The slots that it reads or writes.
     pub fn slots(&self) -> Vec<usize> {
         match self {
-            Step::Dispatch(dispatch) => dispatch.bindings.iter().map(|binding| binding.slot).collect(),
-            Step::Gemm(gemm) => gemm.matrices.iter().map(|matrix| matrix.memory).collect(),
-            Step::Fallback(Fallback { operands, output, .. }) => {
+            Command::Dispatch(dispatch) => dispatch.bindings.iter().map(|binding| binding.slot).collect(),
+            Command::Gemm(gemm) => gemm.matrices.iter().map(|matrix| matrix.memory).collect(),
+            Command::Fallback(Fallback { operands, output, .. }) => {
                 operands.iter().filter_map(Output::slot).chain([*output]).collect()
             }
         }
