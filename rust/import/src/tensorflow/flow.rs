@@ -152,7 +152,8 @@ impl Flow {
 
     /// Whether `node` is a `Switch` that makes a choice, rather than ending a loop.
     pub fn chooses(&self, nodes: &[Node], links: &[Links], node: usize) -> bool {
-        let ends_loop = |port| matches!(self.origin(nodes, port), Port::Output(source, _) if nodes[source].op == "LoopCond");
+        let ends_loop =
+            |port| matches!(self.origin(nodes, port), Port::Output(from, _) if nodes[from].op == "LoopCond");
         role(&nodes[node]) == "Switch"
             && matches!(links[node].inputs[..], [_, predicate] if !ends_loop(predicate))
     }
