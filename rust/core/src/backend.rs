@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use crate::prim::{Elementwise, Program};
 use crate::schedule::Schedule;
-use crate::{Cancel, Counter, Device, Error, Result, Tensor, Tensors, Traffic};
+use crate::{Cancel, Counter, Device, Error, Result, Target, Tensor, Tensors, Traffic};
 
 /// Holds tensors and runs kernels on one device. Work may go on after a call returns, in the order of the
 /// calls.
 pub trait Backend: Send + Sync {
+    /// What plans for this device may use.
+    fn target(&self) -> &'static dyn Target;
+
     /// A dense host tensor, on this device.
     fn upload(&self, tensor: Tensor, moved: &Counter) -> Result<Tensor>;
 
@@ -62,6 +65,15 @@ pub trait Executable: Send + Sync {
     /// Runs the launches on dense `inputs` of the scheduled dtypes and shapes, and returns the outputs.
     /// Each input is on the host or on this device, and so is each output.
     fn run(&self, inputs: &[&Tensor], cancel: &Cancel) -> Result<Tensors, LaunchError>;
+
+    /// The [tag](crate::schedule::Launch::tag) of each kernel that a run starts.
+    fn tags(&self) -> Vec<usize>;
+
+    /// This for `schedule`, a [revision](crate::schedule::Scheduler::revise) of its own in which the launches at
+    /// the `changed` positions differ. `None` if it cannot keep the other kernels.
+    fn revised(&self, _schedule: &Schedule, _changed: &[usize]) -> Option<Result<Box<dyn Executable>>> {
+        None
+    }
 }
 
 /// A failed run of an [`Executable`].

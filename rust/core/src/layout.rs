@@ -89,6 +89,17 @@ impl Layout {
         true
     }
 
+    /// Whether each element is where `whole`, which has its rank, has the same one.
+    pub fn is_start_of(&self, whole: &Layout) -> bool {
+        let same = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == whole.strides[axis];
+        self.offset == whole.offset && self.rank() == whole.rank() && (0..self.rank()).all(same)
+    }
+
+    /// Whether no axis is only repeated.
+    pub fn is_stored(&self) -> bool {
+        self.strides.iter().zip(&self.shape).all(|(&stride, &size)| stride != 0 || size == 1)
+    }
+
     /// The axes from the largest stride to the smallest.
     pub fn memory_order(&self) -> Shape {
         let mut order: Shape = (0..self.rank()).collect();

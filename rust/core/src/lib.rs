@@ -16,6 +16,7 @@ mod pool;
 pub mod prim;
 pub mod process;
 pub mod schedule;
+mod target;
 mod tensor;
 mod traffic;
 
@@ -33,5 +34,6 @@ pub use list::List;
 pub use pool::{Pool, Recycler};
 pub use prim::Prim;
 pub use process::lock;
+pub use target::{Packed, Primitives, Target, Wanted};
 pub use tensor::{Tensor, TensorKey, Tensors, WeakTensor};
 pub use traffic::{Counter, Traffic};

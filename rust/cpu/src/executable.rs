@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use hilt_core::schedule::{Operand, Place, Schedule};
+use hilt_core::schedule::{Cell, Launch, Operand, Place, Schedule};
 use hilt_core::{
     Buffer, Cancel, DType, Executable, LaunchError, Layout, Result, Shape, Tensor, Tensors, ensure,
 };
@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::Cpu;
 use crate::call::{Call, Kernel};
-use crate::kernels;
+use crate::{gemm, kernels};
 
 /// Scratch of up to this size is on the stack.
 #[repr(align(64))]
@@ -20,19 +20,47 @@ struct StackArena(MaybeUninit<[u8; 32 << 10]>);
 /// The bytes below which a tensor that grows is simply copied.
 const LEAST_GROWING: usize = 4 << 10;
 
-/// A position in one of a run's bases: its inputs, then its outputs' buffers, then the arena.
+/// Where an operand starts.
 enum Address {
-    Based(usize, usize),
+    /// So many bytes into an input or a cell.
+    Input(usize, usize),
+    Cell(usize, usize),
     Constant(Tensor),
+    Packed(Arc<Buffer>),
 }
 
-struct Step {
+struct PreparedLaunch {
     kernel: Kernel,
     inputs: Vec<Address>,
     output: Address,
     tag: usize,
     bytes: usize,
-    check_after: bool,
+    cost: usize,
+}
+
+impl PreparedLaunch {
+    fn new(cpu: &Cpu, launch: &Launch) -> Result<Arc<PreparedLaunch>> {
+        let address = |operand: &Operand| {
+            let offset = operand.layout.offset * operand.dtype.size();
+            Ok(match &operand.place {
+                Place::Input(input) => Address::Input(*input, offset),
+                Place::Cell(cell) => Address::Cell(*cell, offset),
+                Place::Constant(tensor) => {
+                    tensor.check_readable()?;
+                    Address::Constant(tensor.view(operand.layout.clone()))
+                }
+                Place::Packed(weights) => Address::Packed(gemm::panels_of(cpu.isa, launch, weights)?),
+            })
+        };
+        Ok(Arc::new(PreparedLaunch {
+            inputs: launch.inputs.iter().map(address).collect::<Result<_>>()?,
+            output: address(&launch.output)?,
+            kernel: kernels::prepare(cpu.isa, launch)?,
+            tag: launch.tag,
+            bytes: launch.bytes(),
+            cost: launch.cost(),
+        }))
+    }
 }
 
 enum Output {
@@ -44,75 +72,73 @@ enum Output {
 pub(crate) struct Prepared {
     cpu: Cpu,
     inputs: Vec<(DType, Shape)>,
-    /// The bytes of each output's buffer, and the input that it starts with if it is a growing copy of one.
-    buffers: Vec<(usize, Option<usize>)>,
+    /// The cells of the outputs.
+    buffers: Vec<Cell>,
     arena: usize,
-    steps: Vec<Step>,
+    /// Each cell's place in one of a run's bases: its inputs, then its outputs' buffers, then the arena.
+    cells: Vec<(usize, usize)>,
+    /// Shared with the revisions that have not changed them.
+    launches: Vec<Arc<PreparedLaunch>>,
     outputs: Vec<Output>,
 }
 
 impl Prepared {
     pub fn new(cpu: &Cpu, schedule: &Schedule) -> Result<Prepared> {
+        let launches = schedule.launches.iter().map(|launch| PreparedLaunch::new(cpu, launch));
+        Ok(Prepared::with_launches(cpu, schedule, launches.collect::<Result<_>>()?))
+    }
+
+    fn with_launches(cpu: &Cpu, schedule: &Schedule, launches: Vec<Arc<PreparedLaunch>>) -> Prepared {
         let first_buffer = schedule.inputs.len();
         let arena_base = first_buffer + schedule.cells.iter().filter(|cell| cell.escapes).count();
-        let (mut buffers, mut arena, mut cells) = (Vec::new(), 0usize, Vec::new());
+        let (mut buffers, mut arena, mut cells) =
+            (Vec::new(), 0usize, Vec::with_capacity(schedule.cells.len()));
         for cell in &schedule.cells {
             if cell.escapes {
                 cells.push((first_buffer + buffers.len(), 0));
-                buffers.push((cell.bytes, None));
+                let is_worth_room =
+                    |&(_, old): &(usize, usize)| 2 * old > cell.bytes && cell.bytes >= LEAST_GROWING;
+                buffers.push(Cell { extends: cell.extends.filter(is_worth_room), ..*cell });
             } else {
                 cells.push((arena_base, arena));
                 arena = arena.saturating_add(cell.bytes.next_multiple_of(64));
             }
         }
-        for launch in &schedule.launches {
-            if let (Some(input), &Place::Cell(cell)) =
-                (launch.extends(&schedule.inputs), &launch.output.place)
-                && schedule.cells[cell].escapes
-                && 2 * launch.inputs[0].layout.len() > launch.output.layout.len()
-                && schedule.cells[cell].bytes >= LEAST_GROWING
-            {
-                buffers[cells[cell].0 - first_buffer].1 = Some(input);
-            }
-        }
-        let address = |operand: &Operand| {
-            let offset = operand.layout.offset * operand.dtype.size();
-            match &operand.place {
-                Place::Input(input) => Address::Based(*input, offset),
-                Place::Cell(cell) => Address::Based(cells[*cell].0, cells[*cell].1.wrapping_add(offset)),
-                Place::Constant(tensor) => Address::Constant(tensor.view(operand.layout.clone())),
-            }
-        };
-        let (mut steps, mut unchecked) = (Vec::new(), 0usize);
-        for launch in &schedule.launches {
-            launch.inputs.iter().filter_map(Operand::value).try_for_each(|value| value.check_readable())?;
-            unchecked = unchecked.saturating_add(launch.cost());
-            let check_after = unchecked >= Cancel::CHECK_EVERY;
-            unchecked = if check_after { 0 } else { unchecked };
-            let (kernel, inputs) =
-                (kernels::prepare(cpu.isa, launch)?, launch.inputs.iter().map(address).collect());
-            steps.push(Step {
-                kernel,
-                inputs,
-                output: address(&launch.output),
-                tag: launch.tag,
-                bytes: launch.output.layout.len() * launch.output.dtype.size(),
-                check_after,
-            });
-        }
         let output = |operand: &Operand| match &operand.place {
             Place::Input(input) => Output::Input(*input, operand.layout.clone()),
-            Place::Constant(tensor) => Output::Constant(tensor.view(operand.layout.clone())),
             Place::Cell(cell) => {
                 Output::Buffer(cells[*cell].0 - first_buffer, operand.dtype, operand.layout.clone())
             }
+            _ => Output::Constant(operand.value().expect("packed weights are no output")),
         };
         let outputs = schedule.outputs.iter().map(output).collect();
-        Ok(Prepared { cpu: cpu.clone(), inputs: schedule.inputs.clone(), buffers, arena, steps, outputs })
+        Prepared {
+            cpu: cpu.clone(),
+            inputs: schedule.inputs.clone(),
+            buffers,
+            arena,
+            cells,
+            launches,
+            outputs,
+        }
     }
 }
 
 impl Executable for Prepared {
+    fn tags(&self) -> Vec<usize> {
+        self.launches.iter().map(|launch| launch.tag).collect()
+    }
+
+    fn revised(&self, schedule: &Schedule, changed: &[usize]) -> Option<Result<Box<dyn Executable>>> {
+        let mut changed = changed.iter().peekable();
+        let launch = |(position, old): (usize, &Arc<PreparedLaunch>)| match changed.next_if_eq(&&position) {
+            Some(_) => PreparedLaunch::new(&self.cpu, &schedule.launches[position]),
+            None => Ok(old.clone()),
+        };
+        let launches = self.launches.iter().enumerate().map(launch).collect::<Result<_>>();
+        Some(launches.map(|launches| Box::new(Prepared::with_launches(&self.cpu, schedule, launches)) as _))
+    }
+
     fn run(&self, inputs: &[&Tensor], cancel: &Cancel) -> Result<Tensors, LaunchError> {
         let suits = |(input, (dtype, shape)): (&&Tensor, &(DType, Shape))| {
             input.dtype() == *dtype
@@ -126,10 +152,12 @@ impl Executable for Prepared {
         let mut bases: SmallVec<[*mut u8; 16]> =
             inputs.iter().map(|input| input.as_ptr().cast_mut()).collect();
         let mut buffers = SmallVec::<[Arc<Buffer>; 4]>::new();
-        for &(bytes, extends) in &self.buffers {
+        for &Cell { bytes, extends, .. } in &self.buffers {
             // The system allocator is faster than the pool's lock for the very smallest.
             let pool = self.cpu.pool.as_ref().filter(|_| bytes >= 64);
-            let buffer = match extends.map(|input| inputs[input]) {
+            let buffer = match extends
+                .and_then(|(input, len)| Some(inputs[input]).filter(|old| old.nbytes() == len))
+            {
                 Some(old) if old.layout().offset == 0 && old.buffer().claim(old.nbytes()..bytes) => {
                     old.buffer().clone()
                 }
@@ -145,25 +173,33 @@ impl Executable for Prepared {
         bases.push(heap.as_ref().map_or(stack.0.as_mut_ptr().cast(), Buffer::as_ptr));
 
         let resolve = |address: &Address| match address {
-            Address::Based(base, offset) => bases[*base].wrapping_add(*offset),
+            Address::Input(input, offset) => bases[*input].wrapping_add(*offset),
+            Address::Cell(cell, offset) => {
+                let (base, start) = self.cells[*cell];
+                bases[base].wrapping_add(start).wrapping_add(*offset)
+            }
+            Address::Packed(panels) => panels.as_ptr(),
             Address::Constant(tensor) => tensor.as_ptr().cast_mut(),
         };
         let mut operands = SmallVec::<[*const u8; 16]>::new();
-        for step in &self.steps {
+        let mut unchecked = 0usize;
+        for launch in &self.launches {
             operands.clear();
-            operands.extend(step.inputs.iter().map(|input| resolve(input).cast_const()));
+            operands.extend(launch.inputs.iter().map(|input| resolve(input).cast_const()));
             let call = Call {
                 inputs: &operands,
-                output: resolve(&step.output),
+                output: resolve(&launch.output),
                 threads: self.cpu.threads,
                 pool: self.cpu.pool.as_ref(),
                 cancel,
             };
-            (step.kernel)(&call).map_err(|error| LaunchError { tag: Some(step.tag), error })?;
+            (launch.kernel)(&call).map_err(|error| LaunchError { tag: Some(launch.tag), error })?;
             if let Some(lap) = cancel.lap() {
-                lap(step.tag, step.bytes);
+                lap(launch.tag, launch.bytes);
             }
-            if step.check_after {
+            unchecked = unchecked.saturating_add(launch.cost);
+            if unchecked >= Cancel::CHECK_EVERY {
+                unchecked = 0;
                 cancel.check()?;
             }
         }

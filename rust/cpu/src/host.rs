@@ -3,18 +3,14 @@
 use std::sync::Arc;
 
 use hilt_core::prim::Elementwise;
-use hilt_core::{Cancel, DType, Element, Fact, Prim, Result, Tensor};
+use hilt_core::{DType, Element, Fact, Prim, Result, Tensor};
 use rustc_hash::FxHashMap;
 
-use crate::Cpu;
+/// Applies a primitive to plain operands, and gives a dense result.
+type Kernels<'a> = &'a dyn Fn(&Prim, &[Tensor]) -> Result<Tensor>;
 
 /// The result, if `prim` on these operands is such a case.
-pub(crate) fn evaluate(
-    cpu: &Cpu,
-    prim: &Prim,
-    operands: &[Tensor],
-    cancel: &Cancel,
-) -> Result<Option<Tensor>> {
+pub(crate) fn evaluate(prim: &Prim, operands: &[Tensor], kernels: Kernels) -> Result<Option<Tensor>> {
     let searches = matches!(prim, Prim::NonZero);
     if !searches && !operands.iter().any(|operand| operand.dtype().is_object()) {
         return Ok(None);
@@ -22,7 +18,7 @@ pub(crate) fn evaluate(
     let facts: Vec<Fact> = operands.iter().cloned().map(Fact::constant).collect();
     let result = prim.infer(&facts.iter().collect::<Vec<_>>())?;
     if searches {
-        return nonzero(&cpu.dense(operands[0].clone())?).map(Some);
+        return nonzero(&kernels(&Prim::Squeeze(Default::default()), operands)?).map(Some);
     }
     if let Prim::Shape = prim {
         let sizes: Vec<i64> = operands[0].shape().iter().map(|&size| size as i64).collect();
@@ -61,11 +57,10 @@ pub(crate) fn evaluate(
         let positions: Vec<u64> = tables[table].iter().enumerate().map(number).collect();
         *operand = Tensor::from_slice(&[positions.len()], &positions)?.view(operand.layout().clone());
     }
-    let numbers = cpu.evaluate(prim, &numbered, cancel)?;
+    let numbers = kernels(prim, &numbered)?;
     if !result.dtype.is_object() {
         return Ok(Some(numbers));
     }
-    let numbers = cpu.dense(numbers)?;
     let objects = numbers
         .to_vec::<u64>()?
         .into_iter()

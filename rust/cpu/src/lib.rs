@@ -2,6 +2,7 @@
 
 mod backend;
 mod call;
+mod cpu;
 mod executable;
 mod gemm;
 mod host;
@@ -10,8 +11,9 @@ mod map;
 mod number;
 mod simd;
 mod strided;
+mod target;
 mod threads;
 mod update;
 
-pub use backend::Cpu;
+pub use cpu::Cpu;
 pub use simd::InstructionSet;

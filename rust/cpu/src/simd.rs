@@ -100,6 +100,19 @@ impl InstructionSet {
         kinds.into_iter().flatten().map(InstructionSet).collect()
     }
 
+    /// Itself for good, as a plan refers to its target.
+    pub(crate) fn lasting(self) -> &'static InstructionSet {
+        match self.0 {
+            Kind::Portable => &InstructionSet(Kind::Portable),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => &InstructionSet(Kind::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => &InstructionSet(Kind::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => &InstructionSet(Kind::Neon),
+        }
+    }
+
     /// The fastest one that this machine has.
     pub fn best() -> InstructionSet {
         InstructionSet::available().pop().unwrap_or(InstructionSet(Kind::Portable))

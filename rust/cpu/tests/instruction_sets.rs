@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
-use hilt_core::prim::{Composite, Conv, Elementwise, Padding, Product, Program, Reduction};
-use hilt_core::{Cancel, DType, Prim, Tensor};
+use hilt_core::prim::{Composite, Conv, Elementwise, Padding, Program, Reduction};
+use hilt_core::schedule::{Operand, Scheduler};
+use hilt_core::{Backend, Cancel, DType, Layout, Packed, Prim, Tensor};
 use hilt_cpu::{Cpu, InstructionSet};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -26,23 +27,30 @@ fn laid_out(shape: &[usize], seed: usize, transposed: bool) -> Tensor {
 
 /// The result of the portable kernels, once all the others agree with it, with weights packed and not.
 fn on_every_isa(prim: &Prim, operands: &[Tensor]) -> Vec<f32> {
-    let mut results = Vec::new();
+    with_epilogue(prim, operands, Program::single(Elementwise::Cast(DType::F32)))
+}
+
+/// The same for a product and the map that follows it.
+fn with_epilogue(prim: &Prim, operands: &[Tensor], map: Program) -> Vec<f32> {
+    let (mut results, map) = (Vec::new(), Prim::Map(Arc::new(map)));
     for isa in InstructionSet::available() {
         let cpu = Cpu::new(isa, None);
-        let run = |prim: &Prim, operands: &[Tensor]| {
-            let result = cpu.evaluate(prim, operands, &Cancel::default()).unwrap();
-            let floats = cpu.evaluate(
-                &Prim::elementwise(Elementwise::Cast(DType::F32)),
-                &[result],
-                &Cancel::default(),
-            );
-            (isa, floats.unwrap().to_vec::<f32>().unwrap())
+        let run = |operands: &[Operand]| {
+            let mut scheduler = Scheduler::new(cpu.target());
+            let product = scheduler.apply(prim, &Vec::from_iter(operands), 0).unwrap();
+            let result = scheduler.apply_epilogue(&map, &[&product], 0, 1).unwrap();
+            let schedule = scheduler.finish([(&result, 2)]);
+            let is_fused = schedule.launches.iter().any(|launch| launch.epilogue.is_some());
+            assert!(is_fused || !prim.is_product() || operands[0].dtype == DType::I32);
+            let executable = cpu.prepare(&schedule, &Arc::default()).unwrap();
+            (isa, executable.run(&[], &Cancel::default()).unwrap()[0].to_vec::<f32>().unwrap())
         };
-        results.push(run(prim, operands));
-        if let Some(weights) = prim.product().and_then(|_| cpu.pack(prim, &operands[1]).unwrap()) {
-            let (mut prim, mut operands) = (prim.clone(), operands.to_vec());
-            (prim.product_mut().unwrap().packed, operands[1]) = (true, weights);
-            results.push(run(&prim, &operands));
+        let mut given: Vec<Operand> = operands.iter().cloned().map(Operand::constant).collect();
+        results.push(run(&given));
+        let pack = || cpu.target().pack(prim, operands[0].dtype(), &operands[1..2]).unwrap();
+        if let Some(weights) = prim.is_product().then(pack).flatten() {
+            given[1] = weights;
+            results.push(run(&given));
         }
     }
     let bits = |values: &[f32]| values.iter().map(|x| (!x.is_nan()).then(|| x.to_bits())).collect::<Vec<_>>();
@@ -52,8 +60,8 @@ fn on_every_isa(prim: &Prim, operands: &[Tensor]) -> Vec<f32> {
     results.swap_remove(0).1
 }
 
-fn with_abs() -> Product {
-    Product { packed: false, epilogue: Some(Arc::new(Program::single(Elementwise::Abs))) }
+fn abs() -> Program {
+    Program::single(Elementwise::Abs)
 }
 
 /// Sizes around the edges of tiles and blocks.
@@ -69,7 +77,7 @@ proptest! {
         let operands = [laid_out(&[m, k], 1, transposed[0]), laid_out(&[k, n], 2, transposed[1]), data(&[n], 3)];
         let [a, b, bias] = operands.each_ref().map(|operand| operand.to_vec::<f32>().unwrap());
         let entry = |at: usize| ((0..k).map(|inner| a[at / n * k + inner] * b[inner * n + at % n]).sum::<f32>() + bias[at % n]).abs();
-        prop_assert!(on_every_isa(&Prim::MatMul(with_abs()), &operands) == (0..m * n).map(entry).collect::<Vec<_>>());
+        prop_assert!(with_epilogue(&Prim::MatMul, &operands, abs()) == (0..m * n).map(entry).collect::<Vec<_>>());
     }
 
     #[test]
@@ -79,10 +87,9 @@ proptest! {
         let mut tripled = Program::COPY;
         let three = tripled.push(Elementwise::literal(&Tensor::scalar(3f32)).unwrap(), &[]);
         tripled.push(Elementwise::Mul, &[0, three]);
-        let prim = Prim::MatMul(Product { packed: false, epilogue: Some(Arc::new(tripled)) });
         let sum = |at: usize| (0..k).map(|inner| a[at / n * k + inner] * b[inner * n + at % n]).sum::<f32>();
         let expected: Vec<f32> = (0..m * n).map(|at| (sum(at) + bias[at % n]) * 3.0).collect();
-        prop_assert!(on_every_isa(&prim, &operands) == expected);
+        prop_assert!(with_epilogue(&Prim::MatMul, &operands, tripled) == expected);
     }
 
     #[test]
@@ -105,7 +112,7 @@ proptest! {
             };
             ((0..inputs * taps).filter_map(term).sum::<f32>() + bias[channel]).abs()
         };
-        let result = on_every_isa(&Prim::Conv(Arc::new(conv), with_abs()), &operands);
+        let result = with_epilogue(&Prim::Conv(Arc::new(conv)), &operands, abs());
         prop_assert!(result == (0..channels * width).map(entry).collect::<Vec<_>>());
     }
 
@@ -130,7 +137,7 @@ proptest! {
             };
             ((0..channels * high * wide).filter_map(term).sum::<f32>() + bias[filter]).abs()
         };
-        let result = on_every_isa(&Prim::Conv(Arc::new(conv), with_abs()), &operands);
+        let result = with_epilogue(&Prim::Conv(Arc::new(conv)), &operands, abs());
         prop_assert!(result == (0..2 * rows * columns * filters).map(entry).collect::<Vec<_>>());
     }
 
@@ -195,8 +202,7 @@ fn products_of_bytes_do_not_saturate() {
             let mut b: Vec<i8> = (0..k * n).map(|index| (index * 37 % 101) as i8 - 50).collect();
             [b[row * n + column], b[(row + 1) * n + column]] = pair;
             let [a, b] = [Tensor::from_slice(&[m, k], &a).unwrap(), Tensor::from_slice(&[k, n], &b).unwrap()];
-            let (prim, wide) =
-                (Prim::MatMul(Product::default()), [&a, &b].map(|x| cast(x.clone(), DType::I32)));
+            let (prim, wide) = (Prim::MatMul, [&a, &b].map(|x| cast(x.clone(), DType::I32)));
             assert_eq!(on_every_isa(&prim, &[a, b]), on_every_isa(&prim, &wide));
         }
     }
@@ -205,10 +211,7 @@ fn products_of_bytes_do_not_saturate() {
 #[test]
 fn large_packed_weights_are_streamed() {
     for (rows, depth) in [(1, 1100), (31, 1100), (31, 1024)] {
-        on_every_isa(
-            &Prim::MatMul(Product::default()),
-            &[data(&[rows, depth], 1), data(&[depth, 300], 2), data(&[300], 3)],
-        );
+        on_every_isa(&Prim::MatMul, &[data(&[rows, depth], 1), data(&[depth, 300], 2), data(&[300], 3)]);
     }
 }
 
@@ -219,13 +222,14 @@ fn depthwise_convolutions_agree() {
         let conv =
             Conv { strides, dilations, padding: Padding::SameUpper, groups: channels, channels_last: false };
         let operands = [data(&[2, channels, 5, 31], 1), data(&[channels, 1, 3, 3], 2), data(&[channels], 3)];
-        on_every_isa(&Prim::Conv(Arc::new(conv), Product::default()), &operands);
+        on_every_isa(&Prim::Conv(Arc::new(conv)), &operands);
     }
 }
 
 #[test]
 fn fused_kernels_agree_to_rounding() {
-    let (attention, row) = (Composite::Attention([None, None]), |seed| data(&[3, 37], seed));
+    let (attention, row) =
+        (Composite::Attention { programs: [None, None], grouped: false }, |seed| data(&[3, 37], seed));
     let blend = |x| vec![x, Tensor::from_slice(&[2, 3], &[0i64, 2, -1, 1, 2, 1]).unwrap(), data(&[2, 3], 2)];
     for (fused, operands) in [
         (Composite::Blend { axis: 0, kind: Reduction::Sum }, blend(data(&[3, 47], 1))),
@@ -252,4 +256,25 @@ fn fused_kernels_agree_to_rounding() {
             assert!(result.iter().zip(&results[0]).all(|(a, b)| (a - b).abs() < 1e-5), "{prim:?}");
         }
     }
+}
+
+#[test]
+fn packed_weights_serve_only_the_product_that_they_were_packed_for() {
+    let (cpu, weights) = (Cpu::plain(), data(&[40, 64], 1));
+    let packed = cpu.target().pack(&Prim::MatMul, DType::F32, &[weights]).unwrap().unwrap();
+    let prepare = |prim: &Prim, operands: &[&Operand]| {
+        let mut scheduler = Scheduler::new(cpu.target());
+        let result = scheduler.apply(prim, operands, 0)?;
+        cpu.prepare(&scheduler.finish([(&result, 0)]), &Arc::default()).map(drop)
+    };
+    let x = |depth: usize| Operand::constant(data(&[3, depth], 2));
+    assert!(prepare(&Prim::MatMul, &[&x(40), &packed]).is_ok());
+
+    let mut larger = packed.clone();
+    larger.layout = Layout::dense(&[400, 64]);
+    let forged = Operand::packed(Packed::new(DType::F32, &[40, 64], data(&[1], 1)));
+    assert!(prepare(&Prim::MatMul, &[&x(400), &larger]).is_err());
+    assert!(prepare(&Prim::MatMul, &[&x(40), &forged]).is_err());
+    assert!(prepare(&Prim::MatMul, &[&packed, &Operand::constant(data(&[64, 2], 3))]).is_err());
+    assert!(prepare(&Prim::elementwise(Elementwise::Abs), &[&packed]).is_err());
 }

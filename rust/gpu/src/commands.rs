@@ -85,6 +85,7 @@ pub(crate) struct Matrix<M> {
 /// A launch that runs on the CPU.
 pub(crate) struct Fallback {
     pub prim: Prim,
+    pub epilogue: Option<std::sync::Arc<hilt_core::prim::Program>>,
     pub operands: Vec<Output>,
     pub output: usize,
     /// The result's axes, as they are nested in memory.

@@ -11,6 +11,7 @@ mod driver;
 mod kernel;
 mod lower;
 mod registry;
+mod target;
 #[cfg(test)]
 mod tests;
 mod wgpu;

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use hilt_core::prim::{Conv, Elementwise, Padding, Product, Reduction};
+use hilt_core::prim::{Conv, Elementwise, Padding, Reduction};
 use hilt_core::schedule::{Operand, Schedule, Scheduler};
 use hilt_core::{
     Backend, Cancel, Counter, DType, Device, DeviceKind, ErrorKind, Prim, Result, Shape, Tensor, Traffic,
@@ -67,7 +67,6 @@ impl Driver for Cramped {
 static GPU: LazyLock<Gpu<Cramped>> = LazyLock::new(|| Gpu::new(DEVICE, Cramped(Wgpu::open(0).unwrap())));
 
 /// A schedule with its inputs.
-#[derive(Default)]
 struct Case {
     scheduler: Scheduler,
     inputs: Vec<Tensor>,
@@ -75,6 +74,12 @@ struct Case {
 
 fn ints(values: &[i64], shape: &[usize]) -> Operand {
     Operand::constant(Tensor::from_slice(shape, values).unwrap())
+}
+
+impl Default for Case {
+    fn default() -> Case {
+        Case { scheduler: Scheduler::new(&crate::target::Shaders), inputs: Vec::new() }
+    }
 }
 
 impl Case {
@@ -112,7 +117,7 @@ impl Case {
         self.apply(Prim::Unsqueeze(axes.into()), &[&reduced])
     }
 
-    fn check(self, result: &Operand) {
+    fn check(mut self, result: &Operand) {
         let schedule = self.scheduler.finish([(result, 0)]);
         let (actual, expected) = (
             run(&*GPU, &schedule, &self.inputs).unwrap(),
@@ -121,7 +126,7 @@ impl Case {
         assert_eq!(actual, expected);
     }
 
-    fn forms(self, result: &Operand) -> Vec<Form> {
+    fn forms(mut self, result: &Operand) -> Vec<Form> {
         let limits = Limits { binding: 1 << 27, ..GPU.0.driver.limits() };
         let commands = lower(&self.scheduler.finish([(result, 0)]), limits).unwrap().commands;
         commands
@@ -170,7 +175,7 @@ proptest! {
         let mut case = Case::default();
         let a = case.strided(dtype, &[batch, m, k], turned[0]);
         let b = case.strided(dtype, &[batch, k, n][usize::from(shared)..], turned[1]);
-        let (product, more) = (case.apply(Prim::MatMul(Product::default()), &[&a, &b]), case.input(dtype, &[m, 1], -3..4));
+        let (product, more) = (case.apply(Prim::MatMul, &[&a, &b]), case.input(dtype, &[m, 1], -3..4));
         let result = case.map(Elementwise::Add, &[&product, &more]);
         case.check(&result);
     }
@@ -183,7 +188,7 @@ proptest! {
         let bias = case.input(DType::F32, &[groups * filters], -3..4);
         let (strides, dilations) = ([stride, 2][..].into(), [dilation, 1][..].into());
         let conv = Conv { strides, dilations, padding: Padding::Explicit(vec![(pad, 0), (pad / 2, pad)]), groups, channels_last };
-        let result = case.apply(Prim::Conv(Arc::new(conv), Product::default()), &[&x, &weights, &bias]);
+        let result = case.apply(Prim::Conv(Arc::new(conv)), &[&x, &weights, &bias]);
         case.check(&result);
     }
 
@@ -251,7 +256,7 @@ fn a_softmax_is_one_kernel() {
 fn a_product_with_several_readers_is_computed_once_in_tiles() {
     let mut case = Case::default();
     let x = case.input(DType::F32, &[32, 32], -3..4);
-    let product = case.apply(Prim::MatMul(Product::default()), &[&x, &x]);
+    let product = case.apply(Prim::MatMul, &[&x, &x]);
     let scaled = case.map(Elementwise::Mul, &[&product, &x]);
     let most = case.reduce_keeping(Reduction::Max, &scaled, &[1]);
     let result = case.map(Elementwise::Sub, &[&scaled, &most]);

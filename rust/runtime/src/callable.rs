@@ -219,6 +219,11 @@ impl Run<'_> {
         self.warm.as_ref().is_some_and(|warm| warm.is_quick(&self.feeds))
     }
 
+    /// What it would do, without doing any of it.
+    pub fn explain(&self, cancel: &Cancel) -> Result<crate::debug::Explanation> {
+        self.callable.explain(&self.callable.context, &self.feeds, cancel)
+    }
+
     /// Does the work. If it fails, no handle that it made is kept.
     #[inline]
     pub fn finish(self, cancel: &Cancel) -> Result<Results> {

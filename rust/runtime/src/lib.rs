@@ -35,6 +35,7 @@ mod execute;
 mod feed;
 mod partial;
 mod plan;
+mod recent;
 mod resource;
 mod session;
 mod snapshot;
@@ -44,7 +45,7 @@ pub mod tensor_file;
 
 pub use callable::{Callable, Fetch, Fetched, Results, Run};
 pub use context::{Context, Options};
-pub use debug::{FeedKind, Kernel, Profile, Stepper};
+pub use debug::{Explanation, FeedKind, Item, Kernel, Profile, Stepper};
 pub use devices::{describe_device, list_devices};
 pub use eager::{Compiled, Invocation, Operator, Value};
 pub use execute::Journal;

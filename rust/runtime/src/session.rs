@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use hilt_core::{Device, Result, Tensor};
 use hilt_graph::{Graph, TensorId};
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::feed::{Given, blame_feed};
 use crate::plan::Input;
+use crate::recent::Recent;
 use crate::{Callable, Context, Description, Feed, Fetch, Options, Results, Stats, TensorHandle, lock};
 
 /// The most sets of feeds and fetches whose plans a session keeps.
@@ -16,11 +16,7 @@ const CACHED_CALLABLES: usize = 128;
 
 type Key = (SmallVec<[Fetch; 4]>, SmallVec<[Given; 8]>);
 
-#[derive(Default)]
-struct Cache {
-    callables: FxHashMap<Key, (Arc<Callable>, u64)>,
-    clock: u64,
-}
+type Cache = Recent<(Box<Key>, Arc<Callable>), CACHED_CALLABLES>;
 
 /// Runs a graph. Clones are the same session, and many threads may use it at once.
 #[derive(Clone)]
@@ -58,19 +54,13 @@ impl Session {
         given: impl Iterator<Item = Given>,
     ) -> Result<Arc<Callable>> {
         let key: Key = (SmallVec::from_slice(fetches), given.collect());
-        let Cache { callables, clock } = &mut *lock(&self.cache);
+        let mut cache = lock(&self.cache);
         self.context.state.check_open()?;
-        *clock += 1;
-        if let Some((callable, used)) = callables.get_mut(&key) {
-            *used = *clock;
+        if let Some((_, callable)) = cache.find(|(known, _)| **known == key) {
             return Ok(callable.clone());
         }
         let callable = Arc::new(Callable::new(self, fetches, &key.1)?);
-        if callables.len() >= CACHED_CALLABLES {
-            let oldest = callables.values().map(|(_, used)| *used).min();
-            callables.retain(|_, (_, used)| Some(*used) != oldest);
-        }
-        callables.insert(key, (callable.clone(), *clock));
+        cache.insert((key.into(), callable.clone()));
         Ok(callable)
     }
 
@@ -140,7 +130,7 @@ impl Session {
     pub fn close(&self) {
         self.context.close();
         let cache = std::mem::take(&mut *lock(&self.cache));
-        cache.callables.values().for_each(|(callable, _)| callable.plans.clear());
+        cache.entries().iter().for_each(|(_, callable)| callable.plans.clear());
         self.trim();
     }
 }

@@ -1,5 +1,5 @@
-//! Compositions that the CPU runs as one kernel. Each stands in for its decomposition there alone, so no other
-//! back end and no gradient meets one. All give `float32`.
+//! Layers that a back end may run as one kernel. `hilt_graph::library` defines each in primitives, for gradients and
+//! for the targets that lack it. All give `float32`.
 
 use std::sync::Arc;
 
@@ -19,10 +19,15 @@ pub enum Composite {
     },
     /// `(x, cos, sin, a, b)`: `x * cos + concat(-a, b) * sin`, whose last axes are not broadcast.
     Rotary,
-    /// `(queries, transposed keys, values, others..., factor?)`: `softmax(queries @ (keys * factor)) @ values`,
-    /// with a program before the softmax and one after it. Each takes the scores, and then the next of the
-    /// others. The factor has one element.
-    Attention([Option<Arc<Program>>; 2]),
+    /// `(queries, transposed keys, values, others..., factor?)`: `softmax(queries @ (keys * factor)) @ values`. The
+    /// factor has one element.
+    Attention {
+        /// One before the softmax and one after it. Each takes the scores, and then the next of the others.
+        programs: [Option<Arc<Program>>; 2],
+        /// Each head of the keys and values, along the third axis from the end, serves several neighbours among
+        /// the heads of the queries.
+        grouped: bool,
+    },
     /// `(x, offsets, weights, ...)`: weighted entries of `x`, combined for each of some points.
     ///
     /// Each pair of `int64` offsets and weights is a factor, of shape `[taps, points...]`; the points are

@@ -139,7 +139,7 @@ impl Elementwise {
 
 /// One operation of a [`Program`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Step {
+pub struct ProgramStep {
     /// What it computes.
     pub op: Elementwise,
     /// Its operands, numbered with the program's inputs first and then its steps.
@@ -152,7 +152,7 @@ pub struct Program {
     /// The number of inputs.
     pub inputs: usize,
     /// The steps, in order.
-    pub steps: Vec<Step>,
+    pub steps: Vec<ProgramStep>,
 }
 
 impl Program {
@@ -161,7 +161,7 @@ impl Program {
 
     /// The program that applies `op` to its inputs.
     pub fn single(op: Elementwise) -> Program {
-        Program { inputs: op.arity(), steps: vec![Step { op, args: (0..op.arity()).collect() }] }
+        Program { inputs: op.arity(), steps: vec![ProgramStep { op, args: (0..op.arity()).collect() }] }
     }
 
     /// The operation, if that is all it does, as in a trace.
@@ -172,7 +172,7 @@ impl Program {
 
     /// Appends a step and returns its number.
     pub fn push(&mut self, op: Elementwise, args: &[usize]) -> usize {
-        self.steps.push(Step { op, args: args.into() });
+        self.steps.push(ProgramStep { op, args: args.into() });
         self.inputs + self.steps.len() - 1
     }
 

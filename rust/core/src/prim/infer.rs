@@ -59,22 +59,36 @@ impl Prim {
                 }
             }
             Prim::Scan { .. } | Prim::SumTo => number(),
-            Prim::Concat { .. } => all(first, operands),
+            Prim::Concat { .. } | Prim::Append { .. } => all(first, operands),
             Prim::Gather { .. } => all(DType::I64, &operands[1..]).and(Ok(first)),
             Prim::Scatter(_) => all(DType::I64, &operands[1..2]).and(number()),
             Prim::TopK => number().and(Ok(DType::I64)),
             Prim::NonZero => all(DType::Bool, operands).and(Ok(DType::I64)),
             Prim::Random => all(DType::U64, &operands[..1]).and(Ok(DType::F64)),
-            Prim::MatMul(_) if (first, operands[1].dtype) == (DType::U8, DType::I8) => Ok(DType::I32),
-            Prim::MatMul(_) => all(number()?, operands),
-            Prim::Conv(..) => all(DType::F32, operands),
+            Prim::MatMul if (first, operands[1].dtype) == (DType::U8, DType::I8) => Ok(DType::I32),
+            Prim::MatMul => all(number()?, operands),
+            Prim::Conv(_) => all(DType::F32, operands),
             Prim::Composite(Composite::Blend { .. }) => {
                 for pair in operands[1..].chunks(2) {
                     all(DType::I64, &pair[..1]).and(all(DType::F32, &pair[1..]))?;
                 }
                 all(DType::F32, &operands[..1])
             }
-            Prim::Lstm(..) => {
+            Prim::Composite(Composite::Attention { programs, .. }) => {
+                let mut others = operands[3..].iter();
+                for program in programs.iter().flatten() {
+                    let inputs = others.by_ref().take(program.inputs - 1).map(|other| other.dtype);
+                    let result = program.dtypes([DType::F32].into_iter().chain(inputs))?.pop();
+                    ensure!(result == Some(DType::F32), InvalidType, "attention's scores must stay float32");
+                }
+                ensure!(
+                    others.as_slice().iter().all(|factor| factor.count() == Some(1)),
+                    "a factor is one number"
+                );
+                all(DType::F32, others.as_slice()).and(all(DType::F32, &operands[..3]))
+            }
+            Prim::Composite(_) => all(DType::F32, operands),
+            Prim::Lstm(_) => {
                 all(DType::I64, &operands[4..5])?;
                 all(DType::F32, &operands[..4]).and(all(DType::F32, &operands[5..]))
             }
@@ -111,7 +125,7 @@ impl Prim {
                 }
                 return Ok(x.dims.clone());
             }
-            Prim::Concat { axis } => known!(concat(operands, *axis)?),
+            Prim::Concat { axis } | Prim::Append { axis } => known!(concat(operands, *axis)?),
             Prim::Iota => smallvec![size(x)?],
             Prim::NonZero => smallvec![UNKNOWN, rank(x)],
             Prim::Random => {
@@ -215,26 +229,37 @@ impl Prim {
                 );
                 with(last, k)
             }
-            Prim::MatMul(_) => {
+            Prim::MatMul => {
                 let dims = matmul(x, known!(&operands[1].dims))?;
                 check_bias(operands, dims[dims.len() - 1])?;
                 dims
             }
-            Prim::Conv(conv, _) => {
+            Prim::Conv(conv) => {
                 let weights = known!(&operands[1].dims);
                 let dims = convolve(conv, x, weights)?;
                 check_bias(operands, weights[0])?;
                 dims
             }
-            Prim::Lstm(..) => known!(lstm(x, operands)?),
-            Prim::Composite(Composite::Softmax | Composite::Normalize { .. }) => x.clone(),
+            Prim::Lstm(_) => known!(lstm(x, operands)?),
+            Prim::Composite(Composite::Softmax | Composite::Normalize { .. }) => {
+                let width = at(x.len().saturating_sub(1))?;
+                check_widths(&operands[1..], width)?;
+                ensure!(
+                    operands[1..].iter().all(|vector| vector.rank() == Some(1)),
+                    "a scale or bias is a vector"
+                );
+                x.clone()
+            }
             Prim::Composite(Composite::Rotary) => {
-                let turned = known!(concat(&operands[3..], operands[3].rank().unwrap_or(1) - 1)?);
+                let turned =
+                    known!(concat(&operands[3..], operands[3].rank().unwrap_or(1).saturating_sub(1))?);
+                check_widths(&operands[..3], turned[turned.len() - 1])?;
                 known!(broadcast_all(turned, &operands[..3])?)
             }
-            Prim::Composite(Composite::Attention(_)) => {
-                let scores = known!(broadcast_all(matmul(x, known!(&operands[1].dims))?, &operands[3..])?);
-                matmul(&scores, known!(&operands[2].dims))?
+            Prim::Composite(Composite::Attention { grouped, .. }) => {
+                let [keys, values] = [known!(&operands[1].dims), known!(&operands[2].dims)]
+                    .map(|dims| if *grouped { repeat_heads(dims, x) } else { Ok(dims.clone()) });
+                matmul(&known!(broadcast_all(matmul(x, &keys?)?, &operands[3..])?), &values?)?
             }
             Prim::Composite(Composite::Blend { axis, .. }) => {
                 at(*axis)?;
@@ -283,6 +308,24 @@ fn broadcast_all(mut dims: Dims, operands: &[&Fact]) -> Result<Option<Dims>> {
         dims = broadcast(&dims, known!(&operand.dims))?;
     }
     Ok(Some(dims))
+}
+
+fn check_widths(rows: &[&Fact], width: Dim) -> Result<()> {
+    for (row, dims) in rows.iter().filter_map(|row| Some((row, row.dims.as_ref()?))) {
+        let fits = dims.last().and_then(|&last| merge(last, width)).is_some();
+        ensure!(fits, "the last axis of {row} must have size {width}");
+    }
+    Ok(())
+}
+
+/// The sizes of grouped keys or values, with a head for each of the `queries`.
+fn repeat_heads(dims: &Dims, queries: &[Dim]) -> Result<Dims> {
+    let ([batch @ .., groups, rows, columns], [.., heads, _, _]) = (&dims[..], queries) else {
+        return Err(error!(InvalidArgument, "{} and {} have no axis of heads", show(queries), show(dims)));
+    };
+    let divides = heads.size().zip(groups.size()).is_none_or(|(heads, groups)| heads.is_multiple_of(groups));
+    ensure!(divides, "{groups} heads of keys and values do not divide {heads} heads of queries");
+    Ok([batch, &[*heads, *rows, *columns]].concat().into())
 }
 
 /// The sizes of the points of a blend's `factors`.

@@ -10,9 +10,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use composite::Composite;
-pub use elementwise::{Elementwise, Program, Step};
+pub use elementwise::{Elementwise, Program, ProgramStep};
 pub(crate) use infer::slice_range;
-pub use product::{Conv, Lstm, Padding, Product};
+pub use product::{Conv, Lstm, Padding};
 
 use crate::Shape;
 
@@ -84,6 +84,9 @@ pub enum Prim {
     Scan { axis: usize, exclusive: bool, product: bool },
     /// `(parts...)`: joined along `axis`. Beside others, one with no entries along it may have any other sizes.
     Concat { axis: usize },
+    /// `(state, parts...)`: the same, where the first part is carried from run to run. The result is given room to
+    /// grow, so that the next append need only write its new parts. The scheduler makes it a concatenation.
+    Append { axis: usize },
     /// `(x, indices)`: entries along `axis`. The first `batch` axes pair up. With `wrap`, a negative index
     /// counts from the end. Indices are `int64`.
     Gather { axis: usize, batch: usize, wrap: bool },
@@ -99,13 +102,13 @@ pub enum Prim {
     NonZero,
     /// `(key, sizes)`: `float64` in `[0, 1)`, a pure function of the `uint64` key and the position.
     Random,
-    /// `(a, b, bias?)`: matrix products over broadcast batch axes. On the CPU, `uint8` times `int8` gives
-    /// `int32`.
-    MatMul(Product),
+    /// `(a, b, bias?)`: matrix products over broadcast batch axes. The bias has an entry for each column.
+    /// Where [the target has it](crate::Target::multiplies_bytes), `uint8` times `int8` gives `int32`.
+    MatMul,
     /// `(x, weights, bias?)`: see [`Conv`].
-    Conv(Arc<Conv>, Product),
+    Conv(Arc<Conv>),
     /// See [`Lstm`].
-    Lstm(Arc<Lstm>, Product),
+    Lstm(Arc<Lstm>),
     /// See [`Composite`].
     Composite(Composite),
 }
@@ -135,19 +138,25 @@ impl Prim {
             || matches!(self, Slice { .. } | Take { .. } | Window { .. } | Check(_))
     }
 
-    /// What is fused into this primitive, if it multiplies by weights.
-    pub fn product(&self) -> Option<&Product> {
-        match self {
-            Prim::MatMul(product) | Prim::Conv(_, product) | Prim::Lstm(_, product) => Some(product),
-            _ => None,
-        }
+    /// Whether it multiplies by weights, which are its second operand.
+    pub fn is_product(&self) -> bool {
+        matches!(self, Prim::MatMul | Prim::Conv(_) | Prim::Lstm(_))
     }
 
-    /// The mutable form of [`Prim::product`].
-    pub fn product_mut(&mut self) -> Option<&mut Product> {
+    /// What it is called in listings, such as `matmul`, `sum` or `exp`.
+    pub fn name(&self) -> String {
+        let word = |text: String| {
+            text.split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default().to_lowercase()
+        };
         match self {
-            Prim::MatMul(product) | Prim::Conv(_, product) | Prim::Lstm(_, product) => Some(product),
-            _ => None,
+            Prim::Map(program) if program.steps.is_empty() => "copy".into(),
+            Prim::Map(program) => {
+                let ops = program.steps.iter().map(|step| step.op).filter(|op| op.arity() > 0);
+                ops.map(|op| word(format!("{op:?}"))).collect::<Vec<_>>().join(" ")
+            }
+            Prim::Reduce { kind, .. } => format!("reduce {}", word(format!("{kind:?}"))),
+            Prim::Composite(composite) => word(format!("{composite:?}")),
+            other => word(format!("{other:?}")),
         }
     }
 }

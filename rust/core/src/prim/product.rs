@@ -5,15 +5,6 @@ use std::sync::Arc;
 use super::Program;
 use crate::Shape;
 
-/// What the planner has folded into a `float32` product. A bias, one per output channel, is an extra operand.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Product {
-    /// The second operand is in the layout that the CPU packs weights in.
-    pub packed: bool,
-    /// A `float32` program of one operand, applied after the bias while the result is in cache.
-    pub epilogue: Option<Arc<Program>>,
-}
-
 /// How a sliding window treats the edges.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Padding {

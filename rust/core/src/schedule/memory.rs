@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::revise::Planned;
 use super::{Cell, Launch, Operand, Place, Schedule};
 use crate::Prim;
 
@@ -9,7 +10,7 @@ use crate::Prim;
 const NEVER: usize = usize::MAX;
 
 /// Drops the launches that no output needs, and renumbers cells so that dead ones are reused.
-pub(super) fn plan(schedule: &mut Schedule) {
+pub(super) fn plan(schedule: &mut Schedule) -> Vec<Planned> {
     let mut last_use = vec![None; schedule.launches.len()];
     for launch in schedule.outputs.iter().filter_map(Operand::cell) {
         last_use[launch] = Some(NEVER);
@@ -26,10 +27,12 @@ pub(super) fn plan(schedule: &mut Schedule) {
     let joins: Vec<bool> = schedule.launches.iter().map(is_join).collect();
     let cells = &mut schedule.cells;
     let mut cell_of = vec![0; last_use.len()];
+    let mut planned = Vec::with_capacity(last_use.len());
     let mut free = BTreeSet::<(usize, usize)>::new();
     for (index, mut launch) in std::mem::take(&mut schedule.launches).into_iter().enumerate() {
+        let bytes = launch.bytes();
+        planned.push(Planned { position: None, cell: None, overwrites: None, epilogue: None, bytes });
         let Some(end) = last_use[index] else { continue };
-        let bytes = launch.output.layout.len() * launch.output.dtype.size();
         let mut dying: Vec<usize> = launch
             .inputs
             .iter()
@@ -45,6 +48,7 @@ pub(super) fn plan(schedule: &mut Schedule) {
         let reused = if end == NEVER {
             None
         } else if let Some(position) = dying.iter().position(is_spare) {
+            planned[index].overwrites = Some(dying[position]);
             Some(cell_of[dying.swap_remove(position)])
         } else {
             // The smallest free cell that is large enough, or else the largest, which grows.
@@ -52,33 +56,38 @@ pub(super) fn plan(schedule: &mut Schedule) {
             best.inspect(|best| _ = free.remove(best)).map(|(_, cell)| cell)
         };
         let cell = reused.unwrap_or_else(|| {
-            cells.push(Cell { bytes, escapes: end == NEVER });
+            cells.push(Cell { bytes, escapes: end == NEVER, extends: None });
             cells.len() - 1
         });
-        cells[cell].bytes = cells[cell].bytes.max(bytes);
-        cell_of[index] = cell;
+        cells[cell].hold(&launch, &schedule.inputs);
+        (cell_of[index], planned[index].cell) = (cell, Some(cell));
         free.extend(dying.into_iter().map(|input| (cells[cell_of[input]].bytes, cell_of[input])));
 
-        renumber(launch.inputs.iter_mut().chain([&mut launch.output]), &cell_of);
+        renumber(launch.inputs.iter_mut().chain([&mut launch.output]), |input| Some(cell_of[input]));
         if bytes > 0 {
+            planned[index].position = Some(schedule.launches.len());
             schedule.launches.push(launch);
         }
     }
-    renumber(schedule.outputs.iter_mut(), &cell_of);
+    renumber(schedule.outputs.iter_mut(), |output| Some(cell_of[output]));
+    planned
 }
 
 /// Whether `launch` reads the result of launch `input` only at the positions that it writes.
-fn can_overwrite(launch: &Launch, input: usize) -> bool {
+pub(super) fn can_overwrite(launch: &Launch, input: usize) -> bool {
     let aligned =
         |operand: &Operand| operand.layout == launch.output.layout && operand.dtype == launch.output.dtype;
     matches!(launch.prim, Prim::Map(_))
         && launch.inputs.iter().filter(|operand| operand.cell() == Some(input)).all(aligned)
 }
 
-fn renumber<'a>(operands: impl Iterator<Item = &'a mut Operand>, cell_of: &[usize]) {
+pub(super) fn renumber<'a>(
+    operands: impl Iterator<Item = &'a mut Operand>,
+    cell_of: impl Fn(usize) -> Option<usize>,
+) {
     for operand in operands {
         if let Place::Cell(cell) = &mut operand.place {
-            *cell = cell_of[*cell];
+            *cell = cell_of(*cell).expect("what is read has a cell");
         }
     }
 }
@@ -87,10 +96,10 @@ fn renumber<'a>(operands: impl Iterator<Item = &'a mut Operand>, cell_of: &[usiz
 mod tests {
     use crate::prim::Elementwise;
     use crate::schedule::Scheduler;
-    use crate::{DType, Prim};
+    use crate::{DType, Prim, Primitives};
 
     fn scratch_cells(transpose: bool) -> usize {
-        let mut scheduler = Scheduler::default();
+        let mut scheduler = Scheduler::new(&Primitives);
         let mut x = scheduler.input(DType::F32, &[8, 8]);
         for _ in 0..10 {
             let y = if transpose {

@@ -1,18 +1,19 @@
 //! From primitives on tensors of known shapes to a list of kernel launches. Views become layouts and cost
 //! nothing at run time; dead launches are dropped; temporaries share memory. No back end repeats this work.
 
-mod host;
+mod epilogue;
 mod memory;
+mod revise;
 mod tile;
 mod view;
 
 use std::sync::{Arc, LazyLock};
 
-pub use host::Tail;
+pub use epilogue::Epilogue;
 use smallvec::SmallVec;
 
 use crate::prim::{Composite, Program, Reduction};
-use crate::{DType, Fact, Layout, Prim, Result, Shape, Tensor, ensure, error};
+use crate::{DType, Fact, Layout, Packed, Prim, Result, Shape, Target, Tensor, Wanted, ensure, error};
 
 /// The storage that an [`Operand`] views.
 #[derive(Clone)]
@@ -21,6 +22,8 @@ pub enum Place {
     Input(usize),
     /// The buffer of this tensor.
     Constant(Tensor),
+    /// Packed weights, which only a product reads, and whole.
+    Packed(Packed),
     /// This one of [`Schedule::cells`].
     Cell(usize),
 }
@@ -41,6 +44,32 @@ impl Operand {
     /// The whole of a constant.
     pub fn constant(tensor: Tensor) -> Operand {
         Operand { dtype: tensor.dtype(), layout: tensor.layout().clone(), place: Place::Constant(tensor) }
+    }
+
+    /// Packed weights. Of the layout, only the shape counts.
+    pub fn packed(weights: Packed) -> Operand {
+        Operand { dtype: weights.dtype, layout: Layout::dense(&weights.shape), place: Place::Packed(weights) }
+    }
+
+    /// Whether it is packed weights.
+    pub fn is_packed(&self) -> bool {
+        matches!(self.place, Place::Packed(_))
+    }
+
+    /// Whether it is seen to have the elements of `other`, of the same scheduler.
+    pub fn is(&self, other: &Operand) -> bool {
+        let is_same_place = match (&self.place, &other.place) {
+            (Place::Input(a), Place::Input(b)) | (Place::Cell(a), Place::Cell(b)) => a == b,
+            (Place::Constant(a), Place::Constant(b)) if Arc::ptr_eq(a.buffer(), b.buffer()) => true,
+            (Place::Constant(a), Place::Constant(b)) => {
+                let is_small = a.layout() == b.layout()
+                    && a.layout().len() <= Tensor::SMALL
+                    && *a.layout() == self.layout;
+                is_small && a.as_bytes().is_some_and(|bytes| Some(bytes) == b.as_bytes())
+            }
+            _ => false,
+        };
+        is_same_place && self.layout == other.layout
     }
 
     /// The value, if it is a constant.
@@ -68,6 +97,7 @@ impl Operand {
 }
 
 /// One kernel call, whose operands satisfy [`Prim::infer`].
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Launch {
     /// What to compute.
@@ -75,17 +105,43 @@ pub struct Launch {
     /// Its operands. Those of kernels that cannot follow strides are dense.
     pub inputs: Vec<Operand>,
     /// A whole cell, not empty, with no gaps. Its axes are in row-major order except for a convolution
-    /// (channels last), a map (as its operands) and, on the CPU, a reduction, a join or a fused kernel; and
-    /// a join of slices is as the whole would be. Only a map's may share memory with an operand, and then they have
+    /// (channels last), a map (as its operands) and wherever [the target says](Target::result_order); an append
+    /// has its axis first, and a join of slices is as the whole would be. Only a map's may share memory with an operand, and then they have
     /// the same layout.
     pub output: Operand,
-    /// For a product on the CPU, what is then done to its result.
-    pub tail: Option<Tail>,
+    /// For a product, what is then done to its result.
+    pub epilogue: Option<Epilogue>,
     /// The caller's label, reported with errors.
     pub tag: usize,
+    /// For a map, the operand whose product it is offered to. For an append, the operand that it goes on from.
+    follows: Option<usize>,
+    /// What tells apart the ops that launches are a part of.
+    op: usize,
 }
 
 impl Launch {
+    /// What it computes, such as `matmul, bias, tanh`.
+    pub fn name(&self) -> String {
+        let name = if self.follows.is_some() && matches!(self.prim, Prim::Concat { .. }) {
+            "append".into()
+        } else {
+            self.prim.name()
+        };
+        let has_bias = matches!(self.prim, Prim::MatMul | Prim::Conv(_)) && self.prim_inputs().len() > 2;
+        let epilogue = self.epilogue.as_ref().map(|epilogue| Prim::Map(epilogue.program.clone()).name());
+        [name]
+            .into_iter()
+            .chain(has_bias.then(|| "bias".into()))
+            .chain(epilogue)
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+
+    /// The bytes of its result.
+    pub fn bytes(&self) -> usize {
+        self.output.layout.len() * self.output.dtype.size()
+    }
+
     /// A rough count of arithmetic operations, for deciding what is worth threads and checks.
     pub fn cost(&self) -> usize {
         let written = self.output.layout.len();
@@ -93,11 +149,11 @@ impl Launch {
         let weights = || &self.inputs[1].layout;
         // A product's multiply-adds run several times faster than other operations.
         match &self.prim {
-            Prim::MatMul(_) => written.saturating_mul(weights().shape[weights().rank() - 2] + 4) / 4,
-            Prim::Conv(..) => written.saturating_mul(weights().len() / weights().shape[0] + 4) / 4,
-            Prim::Lstm(..) => written.saturating_mul(weights().shape[1] + 4) / 4,
+            Prim::MatMul => written.saturating_mul(weights().shape[weights().rank() - 2] + 4) / 4,
+            Prim::Conv(_) => written.saturating_mul(weights().len() / weights().shape[0] + 4) / 4,
+            Prim::Lstm(_) => written.saturating_mul(weights().shape[1] + 4) / 4,
             Prim::Map(program) => written * (program.steps.len() + 1),
-            Prim::Composite(Composite::Attention(_)) => {
+            Prim::Composite(Composite::Attention { .. }) => {
                 written.saturating_mul(weights().shape[weights().rank() - 1] + 4)
             }
             Prim::Composite(Composite::Blend { .. }) => {
@@ -117,6 +173,24 @@ pub struct Cell {
     pub bytes: usize,
     /// An output lives here, so it needs a buffer of its own. Any other cell is scratch.
     pub escapes: bool,
+    /// For an output that is appended to all of an input: that input, and its bytes.
+    pub extends: Option<(usize, usize)>,
+}
+
+impl Cell {
+    /// Makes room for the result of `launch`, in a schedule with these `inputs`.
+    fn hold(&mut self, launch: &Launch, inputs: &[(DType, Shape)]) {
+        self.bytes = if self.escapes { launch.bytes() } else { self.bytes.max(launch.bytes()) };
+        let first = &launch.inputs[0];
+        let is_append =
+            self.escapes && launch.follows.is_some() && matches!(launch.prim, Prim::Concat { .. });
+        self.extends = match first.place {
+            Place::Input(input) if is_append && first.layout.len() == inputs[input].1.iter().product() => {
+                Some((input, first.layout.len() * first.dtype.size()))
+            }
+            _ => None,
+        };
+    }
 }
 
 /// Kernel launches for one set of input shapes, with their memory planned.
@@ -130,39 +204,37 @@ pub struct Schedule {
     pub launches: Vec<Launch>,
     /// The results, all dense.
     pub outputs: Vec<Operand>,
-}
-
-impl Schedule {
     /// The sum of the launches' [costs](Launch::cost).
-    pub fn cost(&self) -> usize {
-        self.launches.iter().fold(0, |cost, launch| cost.saturating_add(launch.cost()))
-    }
+    pub cost: usize,
 }
 
 /// Builds a [`Schedule`].
-#[derive(Default)]
 pub struct Scheduler {
+    target: &'static dyn Target,
     inputs: Vec<(DType, Shape)>,
-    /// Until memory is planned, launch `i` writes cell `i`.
+    /// Launch `i` writes cell `i`. The schedule has fewer of both.
     launches: Vec<Launch>,
-    /// The op of each launch, and that of the next.
-    ops: Vec<usize>,
+    /// The number and the op of the next launch.
+    next: usize,
     op: usize,
-    on_host: bool,
+    /// One for each launch while the schedule can be revised.
+    planned: Vec<revise::Planned>,
+    replaced: Vec<usize>,
 }
 
 static COPY: LazyLock<Prim> = LazyLock::new(|| Prim::Map(Arc::new(Program::COPY)));
 
 impl Scheduler {
-    /// A scheduler for the CPU, whose kernels do more than the primitives ask.
-    pub fn for_cpu() -> Scheduler {
-        Scheduler { on_host: true, ..Scheduler::default() }
+    /// A scheduler for the kernels of `target`.
+    pub fn new(target: &'static dyn Target) -> Scheduler {
+        let (inputs, launches, planned, replaced) = Default::default();
+        Scheduler { target, inputs, launches, next: 0, op: 0, planned, replaced }
     }
 
     /// Declares the next input.
     pub fn input(&mut self, dtype: DType, shape: &[usize]) -> Operand {
-        self.inputs.push((dtype, shape.into()));
-        Operand { place: Place::Input(self.inputs.len() - 1), dtype, layout: Layout::dense(shape) }
+        self.inputs.push((dtype, Shape::new()));
+        self.resize_input(self.inputs.len() - 1, shape)
     }
 
     /// Says which op the primitives that follow are a part of, by any number that tells ops apart.
@@ -170,8 +242,30 @@ impl Scheduler {
         self.op = op;
     }
 
+    /// Applies `map`, which cannot fail, and offers it as an epilogue to the product that operand `product` views.
+    /// Nothing else should read that product, or it is computed twice.
+    pub fn apply_epilogue(
+        &mut self,
+        map: &Prim,
+        operands: &[&Operand],
+        product: usize,
+        tag: usize,
+    ) -> Result<Operand> {
+        ensure!(matches!(map, Prim::Map(_)) && product < operands.len(), Internal, "{map:?} is no epilogue");
+        let result = self.apply(map, operands, tag)?;
+        self.launches[self.next - 1].follows = Some(product);
+        Ok(result)
+    }
+
     /// Applies `prim`. Its [host operands](Prim::host_operands) must be constants.
     pub fn apply(&mut self, prim: &Prim, operands: &[&Operand], tag: usize) -> Result<Operand> {
+        let is_misplaced =
+            |(index, operand): (usize, &&Operand)| operand.is_packed() && !(index == 1 && prim.is_product());
+        ensure!(
+            !operands.iter().enumerate().any(is_misplaced),
+            Internal,
+            "{prim:?} cannot read packed weights"
+        );
         let x = operands[0];
         if let Prim::Shape = prim {
             let sizes: SmallVec<[i64; 4]> = x.layout.shape.iter().map(|&size| size as i64).collect();
@@ -197,7 +291,7 @@ impl Scheduler {
             return self.apply(&Prim::Reshape, &[&sum, operands[1]], tag);
         }
         // Padding whose widths turn out to be zero costs nothing.
-        if let Prim::Concat { axis } = prim {
+        if let Prim::Concat { axis } | Prim::Append { axis } = prim {
             let mut parts = operands.iter().filter(|part| part.layout.shape[*axis] > 0);
             if let (Some(&only), None) = (parts.next(), parts.next()) {
                 return Ok(only.clone());
@@ -209,23 +303,46 @@ impl Scheduler {
             }
             return Ok(Operand { layout: Layout::dense(&shape), ..self.copy(x, tag) });
         }
-        let layout = match self.on_host.then(|| Scheduler::host_order(prim, operands, &shape)).flatten() {
+        if let &Prim::Append { axis } = prim {
+            return self.append(axis, operands, &shape, tag);
+        }
+        let layout = match self.target.result_order(prim, operands, &shape) {
             Some(order) => Layout::dense_in_order(&shape, order.into_iter()),
             None => output_layout(prim, operands, &shape),
         };
-        let inputs = operands.iter().enumerate().map(|(index, &operand)| {
-            if let Some(own) =
-                self.on_host.then(|| self.for_host(prim, operands, index, &shape, tag)).flatten()
-            {
-                own
-            } else if needs_dense(prim, index) && !operand.layout.is_dense() {
-                self.copy(operand, tag)
-            } else {
-                operand.clone()
-            }
-        });
-        let inputs = inputs.collect();
+        let input = |(index, operand): (usize, &&Operand)| {
+            self.arranged(operand, self.target.operand_layout(prim, operands, index, &shape), tag)
+        };
+        let inputs = operands.iter().enumerate().map(input).collect();
         Ok(self.launch(prim, inputs, result.dtype, layout, tag))
+    }
+
+    /// The result has `axis` first in memory, if the first part is then already as it would be there.
+    fn append(&mut self, axis: usize, parts: &[&Operand], shape: &[usize], tag: usize) -> Result<Operand> {
+        let (first, join) = (&parts[0].layout, Prim::Concat { axis });
+        let others = first.memory_order().into_iter().filter(|&other| other != axis);
+        let layout = Layout::dense_in_order(shape, [axis].into_iter().chain(others));
+        if first.is_empty() || !first.is_start_of(&layout) {
+            return self.apply(&join, parts, tag);
+        }
+        let result =
+            self.launch(&join, parts.iter().copied().cloned().collect(), parts[0].dtype, layout, tag);
+        self.launches[self.next - 1].follows = Some(0);
+        Ok(result)
+    }
+
+    /// `x`, or a copy of it that is as `wanted`.
+    fn arranged(&mut self, x: &Operand, wanted: Wanted, tag: usize) -> Operand {
+        let layout = &x.layout;
+        let is_apart = |&axis: &usize| layout.strides[axis] != 1 && layout.shape[axis] != 1;
+        match wanted {
+            Wanted::Dense if !layout.is_dense() => self.copy(x, tag),
+            Wanted::Innermost(order) if order.last().is_some_and(is_apart) && !x.is_packed() => {
+                let layout = Layout::dense_in_order(&layout.shape, order.into_iter());
+                self.launch(&COPY, vec![x.clone()], x.dtype, layout, tag)
+            }
+            _ => x.clone(),
+        }
     }
 
     fn launch(
@@ -236,9 +353,15 @@ impl Scheduler {
         layout: Layout,
         tag: usize,
     ) -> Operand {
-        let output = Operand { place: Place::Cell(self.launches.len()), dtype, layout };
-        self.ops.push(self.op);
-        self.launches.push(Launch { prim: prim.clone(), inputs, output: output.clone(), tail: None, tag });
+        let output = Operand { place: Place::Cell(self.next), dtype, layout };
+        let (prim, op) = (prim.clone(), self.op);
+        let launch = Launch { prim, inputs, output: output.clone(), epilogue: None, tag, follows: None, op };
+        if self.next < self.launches.len() {
+            self.replace(launch)
+        } else {
+            self.launches.push(launch)
+        }
+        self.next += 1;
         output
     }
 
@@ -246,53 +369,56 @@ impl Scheduler {
         self.launch(&COPY, vec![x.clone()], x.dtype, Layout::dense(&x.layout.shape), tag)
     }
 
-    /// Ends the schedule with these results, each with its tag.
-    pub fn finish<'a>(mut self, results: impl IntoIterator<Item = (&'a Operand, usize)>) -> Schedule {
-        let mut outputs = Vec::new();
-        for (result, tag) in results {
-            // A small part of a large temporary is copied out, so that it does not keep the whole alive.
-            let pins = matches!(result.place, Place::Cell(cell) if self.launches[cell].output.layout.len() > 2 * result.layout.len());
-            outputs.push(if pins || !result.layout.is_dense() {
-                self.copy(result, tag)
-            } else {
-                result.clone()
-            });
-        }
-        self.tile(&mut outputs);
-        if self.on_host {
-            self.attach_tails(&outputs);
+    /// `result` as a run can return it: dense, and no small part of a large temporary that it would keep alive.
+    pub fn output(&mut self, result: &Operand, tag: usize) -> Operand {
+        let pins = result
+            .cell()
+            .is_some_and(|cell| self.launches[cell].output.layout.len() > 2 * result.layout.len());
+        if pins || !result.layout.is_dense() { self.copy(result, tag) } else { result.clone() }
+    }
+
+    /// The schedule that gives these results, each with its tag.
+    pub fn finish<'a>(&mut self, results: impl IntoIterator<Item = (&'a Operand, usize)>) -> Schedule {
+        let mut outputs: Vec<Operand> =
+            results.into_iter().map(|(result, tag)| self.output(result, tag)).collect();
+        let is_tiled = self.tile(&mut outputs);
+        let (mut launches, mut epilogues) = (Vec::<Launch>::with_capacity(self.launches.len()), Vec::new());
+        for (index, launch) in self.launches.iter().enumerate() {
+            let Some((product, fused)) = self.with_product(index) else {
+                launches.push(launch.clone());
+                continue;
+            };
+            // The copies that were made for the product are a part of it.
+            let tag = launches[product].tag;
+            launches[..product]
+                .iter_mut()
+                .rev()
+                .take_while(|copy| copy.tag == tag)
+                .for_each(|copy| copy.tag = fused.tag);
+            launches.push(fused);
+            epilogues.push((product, index));
         }
         let mut schedule =
-            Schedule { inputs: self.inputs, cells: Vec::new(), launches: self.launches, outputs };
-        memory::plan(&mut schedule);
+            Schedule { inputs: self.inputs.clone(), cells: Vec::new(), launches, outputs, cost: 0 };
+        self.planned = memory::plan(&mut schedule);
+        epilogues.into_iter().for_each(|(product, map)| self.planned[product].epilogue = Some(map));
+        if is_tiled || self.planned.iter().any(|product| product.epilogue.is_some() && product.cell.is_some())
+        {
+            self.planned.clear();
+        }
+        schedule.cost = schedule.launches.iter().fold(0, |cost, launch| cost.saturating_add(launch.cost()));
         schedule
-    }
-}
-
-fn needs_dense(prim: &Prim, operand: usize) -> bool {
-    match prim {
-        Prim::Map(_)
-        | Prim::Reduce { .. }
-        | Prim::Concat { .. }
-        | Prim::Composite(Composite::Blend { .. }) => false,
-        Prim::MatMul(_) | Prim::Conv(..) => operand == 2,
-        Prim::Gather { .. } => operand == 1,
-        Prim::Lstm(..) => operand != 1,
-        _ => true,
     }
 }
 
 fn output_layout(prim: &Prim, operands: &[&Operand], shape: &[usize]) -> Layout {
     let order = match prim {
-        Prim::Conv(conv, _) => Some(conv.axes()),
+        Prim::Conv(conv) => Some(conv.axes()),
         // Following an operand's order keeps both in step in memory, whatever transposes came before.
         Prim::Map(_) => operands
             .iter()
             .map(|operand| &operand.layout)
-            .find(|layout| {
-                layout.shape[..] == *shape
-                    && layout.strides.iter().zip(shape).all(|(&stride, &size)| stride != 0 || size == 1)
-            })
+            .find(|layout| layout.shape[..] == *shape && layout.is_stored())
             .map(Layout::memory_order),
         _ => None,
     };

@@ -9,14 +9,10 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Launch, Operand, Place, Scheduler, needs_dense};
+use super::{Launch, Operand, Place, Scheduler};
 use crate::prim::Composite;
-use crate::{Layout, Prim};
+use crate::{Layout, Prim, Wanted};
 
-/// The bytes of temporaries that any op may have, beyond twice its operands and its result.
-const ALLOWED: usize = 16 << 20;
-/// A GPU needs this many times more work in a launch to be busy.
-const GPU_FACTOR: usize = 16;
 /// A temporary of fewer bytes is computed whole.
 const LEAST_SLICED: usize = 256 << 10;
 /// Slices that interleave within so few elements would each read every cache line.
@@ -65,10 +61,10 @@ fn operand_axes(launch: &Launch, axis: usize) -> Option<SmallVec<[Option<usize>;
         }
         Prim::TopK if axis + 1 < rank => smallvec![Some(axis)],
         Prim::Scatter(_) if axis == 1 => smallvec![Some(1)],
-        Prim::Conv(..) if axis == 0 => smallvec![Some(0)],
-        Prim::MatMul(_) if axis + 2 < rank => smallvec![aligned(0), aligned(1)],
-        Prim::MatMul(_) if axis + 2 == rank => smallvec![aligned(0)],
-        Prim::MatMul(product) if !product.packed => {
+        Prim::Conv(_) if axis == 0 => smallvec![Some(0)],
+        Prim::MatMul if axis + 2 < rank => smallvec![aligned(0), aligned(1)],
+        Prim::MatMul if axis + 2 == rank => smallvec![aligned(0)],
+        Prim::MatMul if !inputs[1].is_packed() => {
             [None].into_iter().chain((1..inputs.len()).map(aligned)).collect()
         }
         &Prim::Gather { axis: along, batch, .. } => match axis {
@@ -117,17 +113,17 @@ fn narrowed(view: &Layout, axis: usize, share: usize, grain: usize) -> Layout {
 }
 
 impl Scheduler {
-    /// Slices what needs it, and makes `outputs` refer to the new launches.
-    pub(super) fn tile(&mut self, outputs: &mut [Operand]) {
-        let allowed = if self.on_host { ALLOWED } else { ALLOWED * GPU_FACTOR };
+    /// Slices what needs it, and makes `outputs` refer to the new launches. Returns whether anything did.
+    pub(super) fn tile(&mut self, outputs: &mut [Operand]) -> bool {
+        let allowed = self.target.spare_bytes();
         if self.launches.iter().fold(0usize, |all, launch| all.saturating_add(bytes(&launch.output)))
             <= allowed
         {
-            return;
+            return false;
         }
         // How many launches each may still become.
         let mut budgets = vec![MAX_LAUNCHES; self.launches.len()];
-        for _ in 0..PASSES {
+        for pass in 0..PASSES {
             let mut reads = self.reads(outputs);
             let mut regions = BTreeMap::new();
             for last in (0..self.launches.len()).rev() {
@@ -145,19 +141,20 @@ impl Scheduler {
                 }
             }
             if regions.is_empty() {
-                return;
+                return pass > 0;
             }
 
-            let (old, ops) = (std::mem::take(&mut self.launches), std::mem::take(&mut self.ops));
+            let old = std::mem::take(&mut self.launches);
+            self.next = 0;
             let (mut places, mut left) = (vec![0; old.len()], Vec::new());
             for (index, launch) in old.iter().enumerate() {
-                self.op = ops[index];
+                self.op = launch.op;
                 if let Some(region) = regions.get(&index) {
                     let wanted = region.temporaries.div_ceil((region.boundary / 4).max(allowed / 2));
                     let count = wanted.min(region.grain).min(budgets[index] / region.members.len());
                     let slices = (0..count).map(|part| {
                         let [start, end] = [part, part + 1].map(|edge| edge * region.grain / count);
-                        let slice = self.slice(&old, &ops, &places, region, start..end);
+                        let slice = self.slice(&old, &places, region, start..end);
                         left.resize(self.launches.len() - 1, 0);
                         left.push(if count < wanted { budgets[index] / count } else { 0 });
                         slice
@@ -166,13 +163,7 @@ impl Scheduler {
                     self.launch(&join, slices, launch.output.dtype, launch.output.layout.clone(), launch.tag);
                 } else if reads[index] > 0 {
                     let inputs = launch.inputs.iter().map(|input| moved(input, &places)).collect();
-                    self.launch(
-                        &launch.prim,
-                        inputs,
-                        launch.output.dtype,
-                        launch.output.layout.clone(),
-                        launch.tag,
-                    );
+                    self.relaunch(launch, inputs, launch.output.layout.clone());
                 }
                 places[index] = self.launches.len().saturating_sub(1);
             }
@@ -180,6 +171,13 @@ impl Scheduler {
             left.resize(self.launches.len(), 0);
             budgets = left;
         }
+        true
+    }
+
+    /// Appends a launch like `old`, on other operands.
+    fn relaunch(&mut self, old: &Launch, inputs: Vec<Operand>, layout: Layout) {
+        self.launch(&old.prim, inputs, old.output.dtype, layout, old.tag);
+        self.launches[self.next - 1].follows = old.follows;
     }
 
     /// How often each launch's result is read on the way to `outputs`.
@@ -204,9 +202,10 @@ impl Scheduler {
         let mut wanted = BTreeMap::from([(last, (Some(axis), reads[last]))]);
         let (mut outside, mut other_op) = (BTreeMap::new(), None);
         while let Some((index, (axis, count))) = wanted.pop_last() {
-            let (launch, op) = (&self.launches[index], self.ops[index]);
+            let launch = &self.launches[index];
+            let op = launch.op;
             let layout = &launch.output.layout;
-            let is_near = op == self.ops[last] || other_op.is_none_or(|other| other == op);
+            let is_near = op == self.launches[last].op || other_op.is_none_or(|other| other == op);
             let cut = axis
                 .filter(|_| count == reads[index] && is_near && (index == last || is_large(index)))
                 .filter(|&axis| gcd(region.grain, layout.shape[axis]) > 1 && !layout.is_empty())
@@ -216,7 +215,7 @@ impl Scheduler {
                 if cut.is_none() || index == last { &mut region.boundary } else { &mut region.temporaries };
             *total = total.saturating_add(bytes(&launch.output));
             let Some((axis, axes)) = cut else { continue };
-            other_op = other_op.or((op != self.ops[last]).then_some(op));
+            other_op = other_op.or((op != self.launches[last].op).then_some(op));
             region.grain = gcd(region.grain, layout.shape[axis]);
             region.members.insert(index, axis);
             for (input, axis) in launch.inputs.iter().zip(axes) {
@@ -229,6 +228,7 @@ impl Scheduler {
                         continue;
                     }
                     Place::Input(number) => (*number, input.layout.span().len() * input.dtype.size()),
+                    Place::Packed(weights) => (weights.address(), bytes(input)),
                     Place::Constant(tensor) => (Arc::as_ptr(tensor.buffer()).addr(), tensor.buffer().bytes()),
                 };
                 outside.insert(key, stored.min(bytes(input)));
@@ -239,18 +239,11 @@ impl Scheduler {
     }
 
     /// Appends the launches of `region` for these `parts` of its grain, and returns the last one's result.
-    fn slice(
-        &mut self,
-        old: &[Launch],
-        ops: &[usize],
-        places: &[usize],
-        region: &Region,
-        parts: Range<usize>,
-    ) -> Operand {
+    fn slice(&mut self, old: &[Launch], places: &[usize], region: &Region, parts: Range<usize>) -> Operand {
         let mut cells = BTreeMap::new();
         for (&index, &axis) in &region.members {
-            let Launch { prim, inputs, output, tag, .. } = &old[index];
-            self.op = ops[index];
+            let Launch { prim, inputs, output, tag, op, .. } = &old[index];
+            self.op = *op;
             let axes = operand_axes(&old[index], axis).unwrap_or_default();
             let inputs = inputs.iter().zip(axes).enumerate().map(|(number, (input, axis))| {
                 let Some(axis) = axis else { return moved(input, places) };
@@ -261,15 +254,11 @@ impl Scheduler {
                 let each = input.layout.shape[axis] / region.grain;
                 let layout = input.layout.slice(axis, parts.start * each, parts.len() * each, 1);
                 let part = Operand { layout, ..moved(input, places) };
-                if needs_dense(prim, number) && !part.layout.is_dense() {
-                    self.copy(&part, *tag)
-                } else {
-                    part
-                }
+                self.arranged(&part, Wanted::usually(prim, number), *tag)
             });
             let (inputs, layout) =
                 (inputs.collect(), narrowed(&output.layout, axis, parts.len(), region.grain));
-            self.launch(prim, inputs, output.dtype, layout, *tag);
+            self.relaunch(&old[index], inputs, layout);
             cells.insert(index, self.launches.len() - 1);
         }
         self.launches[self.launches.len() - 1].output.clone()

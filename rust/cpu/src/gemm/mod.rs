@@ -5,8 +5,9 @@
 //! so a convolution can make up its rows as they are needed.
 
 mod bytes;
-mod finish;
 mod partial;
+mod epilogue;
+mod panels;
 mod stream;
 mod tile;
 mod weights;
@@ -17,13 +18,14 @@ use std::ops::Range;
 use std::ptr::null;
 
 pub(crate) use bytes::multiply_bytes;
-pub(crate) use finish::Finish;
-use hilt_core::prim::{Elementwise, Product, Program};
+pub(crate) use epilogue::Epilogue;
+use hilt_core::prim::{Elementwise, Program};
 use hilt_core::schedule::Launch;
 use hilt_core::{Buffer, DType, Result};
 pub(crate) use partial::PartialGemm;
+pub(crate) use panels::{pack, panels_of};
 use tile::{Strip, Tiles};
-pub(crate) use weights::{Weights, prepack};
+pub(crate) use weights::Weights;
 
 use crate::call::Call;
 use crate::simd::InstructionSet;
@@ -133,7 +135,7 @@ pub(crate) struct Gemm {
     packed: bool,
     depth_block: usize,
     column_block: usize,
-    finish: Finish,
+    epilogue: Epilogue,
     /// The distance between the rows of the result.
     pub result_stride: usize,
     /// The epilogue, if it only multiplies by a number. Tiles then do that themselves.
@@ -144,7 +146,9 @@ pub(crate) struct Gemm {
 fn factor(program: &Program) -> Option<f32> {
     let [literal, product] = &program.steps[..] else { return None };
     match (literal.op, product.op, &product.args[..]) {
-        (Elementwise::Literal(DType::F32, [a, b, c, d, ..]), Elementwise::Mul, [0, 1] | [1, 0]) => {
+        (Elementwise::Literal(DType::F32, [a, b, c, d, ..]), Elementwise::Mul, [0, 1] | [1, 0])
+            if program.inputs == 1 =>
+        {
             Some(f32::from_le_bytes([a, b, c, d]))
         }
         _ => None,
@@ -157,11 +161,11 @@ thread_local! {
 
 impl Gemm {
     /// The product of `launch`, whose weights are its second operand, with all that is fused into it.
-    pub fn of(isa: InstructionSet, rows: usize, launch: &Launch, product: &Product) -> Result<Gemm> {
-        let scale = product.epilogue.as_deref().and_then(factor);
-        let finish = Finish::new(isa, product.epilogue.as_deref().filter(|_| scale.is_none()), launch)?;
+    pub fn of(isa: InstructionSet, rows: usize, launch: &Launch) -> Result<Gemm> {
+        let scale = launch.epilogue.as_ref().and_then(|epilogue| factor(&epilogue.program));
+        let epilogue = if scale.is_some() { Epilogue::default() } else { Epilogue::new(isa, launch)? };
         let weights = Weights::of(&launch.prim, &launch.inputs[1].layout);
-        Ok(Gemm { packed: product.packed, scale, finish, ..Gemm::new(isa, rows, weights) })
+        Ok(Gemm { packed: launch.inputs[1].is_packed(), scale, epilogue, ..Gemm::new(isa, rows, weights) })
     }
 
     pub fn new(isa: InstructionSet, rows: usize, weights: Weights) -> Gemm {
@@ -172,7 +176,7 @@ impl Gemm {
             .max(1)
             .next_multiple_of(16);
         let column_block = (BLOCK / depth_block).min(256) / 64 * 64;
-        let (result_stride, finish) = (weights.columns * weights.groups, Finish::default());
+        let (result_stride, epilogue) = (weights.columns * weights.groups, Epilogue::default());
         Gemm {
             depth_block,
             column_block,
@@ -182,7 +186,7 @@ impl Gemm {
             depth,
             weights,
             packed: false,
-            finish,
+            epilogue,
             scale: None,
             result_stride,
         }
@@ -383,7 +387,7 @@ impl Gemm {
                     });
                     row += height;
                     if last && (row == rows.end || (row - finished) * columns >= FINISHED) {
-                        self.finish.run(
+                        self.epilogue.run(
                             call,
                             c.sub((row - height - finished) * c_row),
                             c_row,
@@ -427,7 +431,7 @@ impl Gemm {
                         c.add(index).write(scale.map_or(sum, |scale| sum * scale));
                     }
                 }
-                self.finish.run(call, c, c_row, 1, columns.len())?;
+                self.epilogue.run(call, c, c_row, 1, columns.len())?;
             }
         }
         Ok(())

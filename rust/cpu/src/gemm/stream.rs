@@ -83,7 +83,7 @@ impl Gemm {
                 if last && (end == columns.end || end - finished >= 256) {
                     let (c, _, c_row) = self.at(operands, rows.start, finished);
                     // SAFETY: these columns are complete.
-                    unsafe { self.finish.run(call, c, c_row, rows.len(), end - finished)? };
+                    unsafe { self.epilogue.run(call, c, c_row, rows.len(), end - finished)? };
                     finished = end;
                 }
             }

@@ -1,16 +1,13 @@
 //! The right operand of a product, and its packed form: panels of a tile's width, each row after row and
 //! padded with zeros.
 
-use std::hash::{Hash, Hasher};
 use std::ops::Range;
-use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use hilt_core::{Buffer, DType, Layout, Prim, Result, Tensor, lock};
+use hilt_core::{Layout, Prim};
 use rten_simd::Isa;
 use rten_simd::ops::BitOps;
-use rustc_hash::{FxHashMap, FxHasher};
 
-use super::{MAX_DEPTH, blocks};
+use super::MAX_DEPTH;
 use crate::simd::{InstructionSet, SimdFn};
 
 /// A view of `groups` matrices.
@@ -29,7 +26,7 @@ impl Weights {
     pub fn of(prim: &Prim, layout: &Layout) -> Weights {
         let rank = layout.rank();
         let (rows, column, groups) = match prim {
-            Prim::Conv(conv, _) => (layout.select((2..rank).chain([1])), 0, conv.groups),
+            Prim::Conv(conv) => (layout.select((2..rank).chain([1])), 0, conv.groups),
             _ => (layout.select([rank - 2]), rank - 1, 1),
         };
         let columns = layout.shape[column] / groups;
@@ -109,77 +106,4 @@ impl SimdFn for Pack {
             }
         }
     }
-}
-
-/// Packs constant weights for good, unless their panels would be mostly padding.
-pub(crate) fn prepack(isa: InstructionSet, prim: &Prim, tensor: &Tensor) -> Result<Option<Tensor>> {
-    let rank = match prim {
-        Prim::Conv(conv, _) => conv.strides.len() + 2,
-        _ => 2,
-    };
-    if !matches!(tensor.dtype(), DType::F32 | DType::I8)
-        || tensor.shape().len() != rank
-        || tensor.layout().is_empty()
-    {
-        return Ok(None);
-    }
-    let packed = |buffer| {
-        let layout = Layout { strides: vec![0; rank].into(), ..Layout::dense(tensor.shape()) };
-        // SAFETY: the buffer is initialised, and the layout reaches only its first element.
-        Ok(Some(unsafe { Tensor::from_buffer(tensor.dtype(), layout, share(buffer)) }))
-    };
-    if let (DType::I8, &[depth, columns], &[down, across]) =
-        (tensor.dtype(), tensor.shape(), &tensor.layout().strides[..])
-    {
-        // SAFETY: that is the tensor's layout.
-        return packed(unsafe {
-            super::bytes::pack(tensor.as_ptr().cast(), [down, across], depth, 0..columns)?
-        });
-    }
-    if matches!(prim, Prim::Conv(conv, _) if conv.is_depthwise(tensor.shape())) {
-        // Its kernel takes them as any other operand, with the channels last.
-        let dense = tensor.view(tensor.layout().select((1..rank).chain([0]))).copy()?;
-        return Ok(Some(dense.view(dense.layout().select([rank - 1].into_iter().chain(0..rank - 1)))));
-    }
-    let weights = Weights::of(prim, tensor.layout());
-    let (width, depth) = (2 * isa.registers().0, weights.rows.len());
-    if weights.columns < width / 4 {
-        return Ok(None);
-    }
-    let group_len = weights.packed_len(width);
-    let buffer = Buffer::allocate(weights.groups * group_len * 4, None)?;
-    for group in 0..weights.groups {
-        for rows in blocks(depth, MAX_DEPTH) {
-            let columns = group * weights.columns..(group + 1) * weights.columns;
-            // SAFETY: together these blocks fill the buffer exactly.
-            unsafe {
-                let target = buffer.as_ptr().cast::<f32>().add(group * group_len + rows.start * width);
-                weights.pack(isa, tensor.as_ptr().cast(), rows, columns, target, depth * width);
-            }
-        }
-    }
-    packed(buffer)
-}
-
-/// An equal buffer that is already in use, if there is one, so that plans and sessions hold weights once.
-fn share(buffer: Buffer) -> Arc<Buffer> {
-    static IN_USE: LazyLock<Mutex<FxHashMap<u64, Weak<Buffer>>>> = LazyLock::new(Mutex::default);
-    fn bytes(buffer: &Buffer) -> &[u8] {
-        // SAFETY: packing initialises the whole buffer.
-        unsafe { std::slice::from_raw_parts(buffer.as_ptr(), buffer.bytes()) }
-    }
-    // A sample is enough for a key: a collision only costs the sharing.
-    let mut hasher = FxHasher::default();
-    buffer.bytes().hash(&mut hasher);
-    bytes(&buffer).chunks(64).step_by(buffer.bytes() / 4096 + 1).for_each(|chunk| hasher.write(chunk));
-    let in_use = || lock(&IN_USE);
-    let known = in_use().get(&hasher.finish()).and_then(Weak::upgrade);
-    known.filter(|known| bytes(known) == bytes(&buffer)).unwrap_or_else(|| {
-        let (buffer, mut in_use) = (Arc::new(buffer), in_use());
-        if in_use.len() == in_use.capacity() {
-            in_use.retain(|_, known| known.strong_count() > 0);
-        }
-        in_use.insert(hasher.finish(), Arc::downgrade(&buffer));
-        buffer
-    })
 }

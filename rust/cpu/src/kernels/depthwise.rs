@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use hilt_core::Result;
-use hilt_core::prim::{Conv, Product};
+use hilt_core::prim::Conv;
 use hilt_core::schedule::Launch;
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps};
 
 use super::rows::vectors;
 use crate::call::{Kernel, kernel};
-use crate::gemm::Finish;
+use crate::gemm::Epilogue;
 use crate::simd::{InstructionSet, SimdFn};
 
 /// The neighbouring outputs that share each load of a weight.
@@ -112,12 +112,7 @@ impl SimdFn for Line {
     }
 }
 
-pub(super) fn prepare(
-    isa: InstructionSet,
-    launch: &Launch,
-    conv: &Conv,
-    product: &Product,
-) -> Result<Kernel> {
+pub(super) fn prepare(isa: InstructionSet, launch: &Launch, conv: &Conv) -> Result<Kernel> {
     let (order, filters, channels) = (conv.axes(), &launch.inputs[1].layout, conv.groups);
     let [x, out] = [&launch.inputs[0], &launch.output].map(|own| own.layout.select(order.iter().copied()));
     let mut axes =
@@ -133,8 +128,8 @@ pub(super) fn prepare(
             strides: [x.strides[index + 1], filters.strides[index + 2]],
         };
     }
-    let (finish, compute) = (Finish::new(isa, product.epilogue.as_deref(), launch)?, isa.compile::<Line>());
-    let ([height, width], own) = (axes.map(|axis| axis.outputs), launch.own_inputs().len());
+    let (epilogue, compute) = (Epilogue::new(isa, launch)?, isa.compile::<Line>());
+    let ([height, width], own) = (axes.map(|axis| axis.outputs), launch.prim_inputs().len());
     // A long row is cut, so that it is still in cache when it is finished.
     let (piece, batch_stride) = (width.min((32 << 10) / channels + TOGETHER), x.strides[0]);
     let (pieces, cost) = (width.div_ceil(piece), piece * channels * (axes[0].taps * axes[1].taps + 4) / 2);
@@ -162,7 +157,7 @@ pub(super) fn prepare(
                         columns,
                         result,
                     });
-                    finish.run(call, result.add(start * channels), channels, count, channels)
+                    epilogue.run(call, result.add(start * channels), channels, count, channels)
                 }
             })
         })

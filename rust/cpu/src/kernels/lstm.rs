@@ -2,7 +2,7 @@
 
 use std::ptr::null;
 
-use hilt_core::prim::{Lstm, Product};
+use hilt_core::prim::Lstm;
 use hilt_core::schedule::Launch;
 use hilt_core::{DType, Result, ensure};
 use smallvec::SmallVec;
@@ -12,15 +12,10 @@ use crate::gemm::{Gemm, Matrix, Operands};
 use crate::map::Code;
 use crate::simd::InstructionSet;
 
-pub(super) fn prepare(
-    isa: InstructionSet,
-    launch: &Launch,
-    lstm: &Lstm,
-    product: &Product,
-) -> Result<Kernel> {
+pub(super) fn prepare(isa: InstructionSet, launch: &Launch, lstm: &Lstm) -> Result<Kernel> {
     let shape = &launch.output.layout.shape;
     let (steps, batch, units, reverse) = (shape[0] - 2, shape[1], shape[2], lstm.reverse);
-    let gemm = Gemm::of(isa, batch, launch, product)?;
+    let gemm = Gemm::of(isa, batch, launch)?;
     let next_cell = Code::new(isa, &lstm.cell, &[DType::F32; 8])?;
     let next_hidden = Code::new(isa, &lstm.hidden, &[DType::F32; 8])?;
     let reset = lstm.reset.as_ref().map(|reset| Code::new(isa, reset, &[DType::F32; 8])).transpose()?;

@@ -1,6 +1,5 @@
 //! Batched matrix products.
 
-use hilt_core::prim::Product;
 use hilt_core::schedule::Launch;
 use hilt_core::{DType, Result, ensure};
 
@@ -9,7 +8,7 @@ use crate::gemm::{Gemm, Matrix, Operands, multiply_bytes};
 use crate::number::{Number, with_number};
 use crate::simd::InstructionSet;
 
-pub(super) fn prepare(isa: InstructionSet, launch: &Launch, product: &Product) -> Result<Kernel> {
+pub(super) fn prepare(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
     let (shape, left, right) =
         (&launch.output.layout.shape, &launch.inputs[0].layout, &launch.inputs[1].layout);
     let (batch, matrix) = shape.split_at(shape.len() - 2);
@@ -22,9 +21,9 @@ pub(super) fn prepare(isa: InstructionSet, launch: &Launch, product: &Product) -
     }
 
     if launch.inputs[0].dtype != launch.output.dtype {
-        return multiply_bytes(isa, launch, product.packed, [count, m, k, n], a, b);
+        return multiply_bytes(isa, launch, launch.inputs[1].is_packed(), [count, m, k, n], a, b);
     } else if launch.output.dtype == DType::F32 {
-        let (gemm, own) = (Gemm::of(isa, m, launch, product)?, launch.own_inputs().len());
+        let (gemm, own) = (Gemm::of(isa, m, launch)?, launch.prim_inputs().len());
         // SAFETY: each product is one matrix of each operand, and its own part of the dense output.
         return kernel(move |call| unsafe {
             gemm.run(call, count, |index| Operands {
@@ -37,7 +36,7 @@ pub(super) fn prepare(isa: InstructionSet, launch: &Launch, product: &Product) -
         });
     }
     ensure!(
-        launch.inputs.len() == 2 && product.epilogue.is_none(),
+        launch.inputs.len() == 2 && launch.epilogue.is_none(),
         Internal,
         "only float32 products are fused"
     );

@@ -35,19 +35,21 @@ pub(crate) fn prepare(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
         Prim::Scatter(kind) => movement::scatter(launch, *kind),
         Prim::Iota => generate::iota(launch),
         Prim::Random => generate::random(launch),
-        Prim::MatMul(product) => matmul::prepare(isa, launch, product),
-        Prim::Conv(conv, product) if conv.is_depthwise(&launch.inputs[1].layout.shape) => {
-            depthwise::prepare(isa, launch, conv, product)
+        Prim::MatMul => matmul::prepare(isa, launch),
+        Prim::Conv(conv) if conv.is_depthwise(&launch.inputs[1].layout.shape) => {
+            depthwise::prepare(isa, launch, conv)
         }
-        Prim::Conv(conv, product) => conv::prepare(isa, launch, conv, product),
-        Prim::Lstm(lstm, product) => lstm::prepare(isa, launch, lstm, product),
+        Prim::Conv(conv) => conv::prepare(isa, launch, conv),
+        Prim::Lstm(lstm) => lstm::prepare(isa, launch, lstm),
         Prim::Composite(Composite::Softmax) => rows::softmax(isa, launch),
         Prim::Composite(Composite::Normalize { centred, epsilon }) => {
             rows::normalize(isa, launch, *centred, f32::from_bits(*epsilon))
         }
         Prim::Composite(Composite::Blend { axis, kind }) => blend::prepare(isa, launch, *axis, *kind),
         Prim::Composite(Composite::Rotary) => rows::rotary(isa, launch),
-        Prim::Composite(Composite::Attention(programs)) => attention::prepare(isa, launch, programs),
+        Prim::Composite(Composite::Attention { programs, grouped }) => {
+            attention::prepare(isa, launch, programs, *grouped)
+        }
         other => Err(error!(Internal, "{other:?} has no kernel")),
     }
 }

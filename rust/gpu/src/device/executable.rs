@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use hilt_core::schedule::Schedule;
 use hilt_core::{
-    Buffer, Cancel, Counter, DType, DeviceMemory, Executable, LaunchError, Layout, Result, Shape, Tensor,
-    Tensors, Traffic, ensure, error,
+    Buffer, Cancel, Counter, DType, DeviceMemory, Executable, LaunchError, Layout, Prim, Result, Shape,
+    Tensor, Tensors, Traffic, ensure, error,
 };
 use hilt_cpu::Cpu;
 use smallvec::SmallVec;
@@ -39,6 +39,10 @@ pub(super) struct Prepared<D: Driver> {
 pub(super) struct Counted<D: Driver>(pub Prepared<D>, pub Arc<Traffic>);
 
 impl<D: Driver> Executable for Counted<D> {
+    fn tags(&self) -> Vec<usize> {
+        self.0.script.steps.iter().map(|(_, tag)| *tag).collect()
+    }
+
     fn run(&self, inputs: &[&Tensor], cancel: &Cancel) -> Result<Tensors, LaunchError> {
         self.0.run(inputs, &self.1, cancel)
     }
@@ -199,11 +203,17 @@ impl<D: Driver> Run<'_, D> {
         self.gpu.driver.gemm(Gemm { dtype: *dtype, sizes: *sizes, matrices: [a?, b?, c?] })
     }
 
-    fn fall_back(&self, Fallback { prim, operands, output, order, cause }: &Fallback) -> Result<()> {
+    fn fall_back(
+        &self,
+        Fallback { prim, epilogue, operands, output, order, cause }: &Fallback,
+    ) -> Result<()> {
         self.traffic.fall_back(&format!("{} {cause}", self.gpu.device.short_name()));
         let moved = &self.traffic.between;
         let operands = operands.iter().map(|operand| self.tensor(operand)?.readable(moved, self.cancel));
         let result = Cpu::plain().evaluate(prim, &operands.collect::<Result<Tensors>>()?, self.cancel)?;
+        let mapped =
+            |program| Cpu::plain().evaluate(&Prim::Map(program), std::slice::from_ref(&result), self.cancel);
+        let result = epilogue.clone().map(mapped).transpose()?.unwrap_or(result);
         let result = Cpu::plain().dense(result.view(result.layout().select(order.iter().copied())))?;
         self.memory(*output)?.0.write(memory::bytes_of(&result)?, moved)
     }

@@ -16,6 +16,7 @@ use hilt_core::{
 use super::{Prepared, Shared};
 use crate::check_process;
 use crate::driver::Driver;
+use crate::target::Shaders;
 
 pub(crate) struct Memory<D: Driver> {
     pub gpu: &'static Shared<D>,
@@ -104,7 +105,7 @@ impl<D: Driver> DeviceMemory for Memory<D> {
     }
 
     fn join(&self, parts: &[Tensor], shape: &[usize]) -> Result<Tensor> {
-        let mut scheduler = Scheduler::default();
+        let mut scheduler = Scheduler::new(&Shaders);
         let row = |part: &Tensor| {
             Operand::constant(part.view(part.layout().broadcast(&[&[1], part.shape()].concat())))
         };

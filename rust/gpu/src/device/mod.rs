@@ -88,6 +88,10 @@ impl<D: Driver> Shared<D> {
 }
 
 impl<D: Driver> Backend for Gpu<D> {
+    fn target(&self) -> &'static dyn hilt_core::Target {
+        &crate::target::Shaders
+    }
+
     fn upload(&self, tensor: Tensor, moved: &Counter) -> Result<Tensor> {
         // The host keeps what could be a size or a condition, so that it need not wait to read that back.
         self.0.upload(&tensor, tensor.may_decide(), moved)

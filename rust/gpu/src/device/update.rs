@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::{Prepared, Shared};
 use crate::driver::Driver;
 use crate::lower::put_rows;
+use crate::target::Shaders;
 use crate::{check_process, lock};
 
 /// The most updates of variables that stay prepared.
@@ -38,7 +39,7 @@ impl<D: Driver> Shared<D> {
             (program.clone(), inputs.iter().map(|input| (input.dtype(), input.shape().into())).collect());
         let known = lock(&self.updates).get(&key).cloned();
         let prepare = || {
-            let mut scheduler = Scheduler::default();
+            let mut scheduler = Scheduler::new(&Shaders);
             let declared =
                 Vec::from_iter(inputs.iter().map(|input| scheduler.input(input.dtype(), input.shape())));
             let result = scheduler.apply(&Prim::Map(program.clone()), &Vec::from_iter(&declared), 0)?;
@@ -83,7 +84,7 @@ impl<D: Driver> Shared<D> {
         let as_table =
             |target: &Tensor| target.view(Layout { offset: target.layout().offset, ..Layout::dense(&shape) });
 
-        let mut scheduler = Scheduler::default();
+        let mut scheduler = Scheduler::new(&Shaders);
         let (table, given) = (scheduler.input(dtype, &shape), scheduler.input(dtype, updates.shape()));
         let mut apply = |prim: Prim, operands: &[&Operand]| scheduler.apply(&prim, operands, 0);
         let gather = || Prim::Gather { axis: 0, batch: 0, wrap: false };

@@ -94,6 +94,10 @@ pub(crate) fn lower(schedule: &Schedule, limits: Limits) -> Result<CommandList> 
     Ok(CommandList { outputs, ..lowering.builder.list.into_inner() })
 }
 
+fn foreign(weights: &hilt_core::Packed) -> hilt_core::Error {
+    error!(Internal, "{weights:?} was packed for another back end")
+}
+
 /// The values of a constant list of `int64` that the host can read.
 fn known(operand: &Operand) -> Option<Vec<i64>> {
     operand.value().filter(Tensor::is_readable)?.to_ints().ok()
@@ -114,8 +118,8 @@ fn obstacle(launch: &Launch, limits: Limits) -> Option<String> {
         }
         Prim::Concat { .. } => (vec![], 0),
         Prim::Gather { axis, .. } => (vec![], x.layout.shape[*axis]),
-        Prim::Lstm(..) if takes_every_step(launch) => (vec![], 0),
-        Prim::Lstm(..) => (vec![DType::I64], 0),
+        Prim::Lstm(_) if takes_every_step(launch) => (vec![], 0),
+        Prim::Lstm(_) => (vec![DType::I64], 0),
         Prim::Iota | Prim::Random => (vec![output.dtype], output.layout.len()),
         Prim::Scatter(_) => (vec![x.dtype, DType::I64], x.layout.shape[0].max(output.layout.shape[0])),
         Prim::TopK => (vec![x.dtype, DType::I64], x.layout.shape[x.layout.rank() - 1]),
@@ -125,8 +129,7 @@ fn obstacle(launch: &Launch, limits: Limits) -> Option<String> {
         _ => (vec![x.dtype], 0),
     };
     let lacks = |dtype: &DType| dtype.size() == 8 && !(limits.int64 && (limits.float64 || dtype.is_int()));
-    let epilogue =
-        launch.prim.product().and_then(|product| product.epilogue.as_ref()?.dtypes([x.dtype]).ok());
+    let epilogue = launch.epilogue.as_ref().and_then(|epilogue| epilogue.program.dtypes([x.dtype]).ok());
     match dtypes.into_iter().chain(epilogue.into_iter().flatten()).find(lacks) {
         Some(dtype) => Some(format!("has no {dtype}")),
         None => (positions > MAX_INDEX).then(|| format!("cannot count more than {MAX_INDEX} positions")),
@@ -153,6 +156,7 @@ impl Lowering {
                 self.cells[*cell] = Held::Stored(source);
                 at(source, layout.clone())
             }
+            Place::Packed(weights) => Err(foreign(weights)),
             Place::Constant(tensor) => {
                 let span = layout.span();
                 let spanned = tensor.view(Layout { offset: span.start, ..Layout::dense(&[span.len()]) });
@@ -184,6 +188,7 @@ impl Lowering {
         Ok(match &operand.place {
             _ if layout.is_empty() => Output::Constant(Tensor::empty(*dtype, &layout.shape)?),
             Place::Constant(tensor) => Output::Constant(tensor.view(layout.clone())),
+            Place::Packed(weights) => return Err(foreign(weights)),
             Place::Input(input) => Output::Input(*input, layout.clone()),
             Place::Cell(_) => {
                 let slot =
@@ -200,6 +205,7 @@ impl Lowering {
         let output = result.slot().unwrap_or_default();
         self.builder.push(Command::Fallback(Fallback {
             prim: launch.prim.clone(),
+            epilogue: launch.epilogue.as_ref().map(|epilogue| epilogue.program.clone()),
             operands,
             output,
             order,
@@ -244,7 +250,7 @@ impl Lowering {
     /// The primitives that read their operands many times, or not in step.
     fn on_views(&self, launch: &Launch, views: &[View]) -> Result<Expr> {
         let (builder, layout) = (&self.builder, &launch.output.layout);
-        let shape = &layout.shape;
+        let (shape, epilogue) = (&layout.shape, launch.epilogue.as_ref().map(|epilogue| &*epilogue.program));
         let positions =
             || Expr::from(View { source: Source::Position, dtype: DType::I32, layout: layout.clone() });
         let reshaped = |x: Expr| Ok(builder.dense(&x)?.reshaped(shape).into());
@@ -273,11 +279,11 @@ impl Lowering {
                 let key = views[0].broadcast(shape).into();
                 builder.combine(&[&key, &positions()], DType::F64, |args| Node::Random([args[0], args[1]]))
             }
-            Prim::MatMul(product) => {
-                builder.conclude(builder.matmul(&views[0], &views[1], shape)?, views.get(2), 1, product)
+            Prim::MatMul => {
+                builder.conclude(builder.matmul(&views[0], &views[1], shape)?, views.get(2), 1, epilogue)
             }
-            Prim::Conv(conv, product) => Ok(builder.conv(conv, product, views, layout)?.into()),
-            Prim::Lstm(lstm, _) => Ok(builder.lstm(lstm, views, takes_every_step(launch))?.into()),
+            Prim::Conv(conv) => Ok(builder.conv(conv, epilogue, views, layout)?.into()),
+            Prim::Lstm(lstm) => Ok(builder.lstm(lstm, views, takes_every_step(launch))?.into()),
             other => Err(error!(Internal, "{other:?} has no kernel")),
         }
     }

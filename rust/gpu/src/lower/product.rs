@@ -1,7 +1,7 @@
 //! Matrix products, convolutions and LSTMs. Each is a sum of products of strided views, which becomes tiles
 //! if it is wide enough.
 
-use hilt_core::prim::{Conv, Elementwise, Lstm, Product, Reduction};
+use hilt_core::prim::{Conv, Elementwise, Lstm, Program, Reduction};
 use hilt_core::{DType, Layout, Result, Shape};
 
 use super::build::Builder;
@@ -22,12 +22,18 @@ impl Builder {
     }
 
     /// Adds `bias`, which is dense and runs along the last `axes` of `x`, and applies the epilogue.
-    pub fn conclude(&self, mut x: Expr, bias: Option<&View>, axes: usize, product: &Product) -> Result<Expr> {
+    pub fn conclude(
+        &self,
+        mut x: Expr,
+        bias: Option<&View>,
+        axes: usize,
+        epilogue: Option<&Program>,
+    ) -> Result<Expr> {
         if let Some(bias) = bias {
             let bias = bias.reshaped(&x.shape[x.shape.len() - axes..]).broadcast(&x.shape);
             x = self.apply(Elementwise::Add, &[&x, &bias.into()])?;
         }
-        match &product.epilogue {
+        match epilogue {
             Some(program) => self.run(program, vec![x]),
             None => Ok(x),
         }
@@ -87,7 +93,13 @@ impl Builder {
     }
 
     /// The result is dense, with its channels last.
-    pub fn conv(&self, conv: &Conv, product: &Product, operands: &[View], output: &Layout) -> Result<View> {
+    pub fn conv(
+        &self,
+        conv: &Conv,
+        epilogue: Option<&Program>,
+        operands: &[View],
+        output: &Layout,
+    ) -> Result<View> {
         let (order, weights) = (conv.axes(), &operands[1]);
         let (spatial, kernel) = (order.len() - 2, &weights.shape()[2..]);
         let x = operands[0].with(operands[0].layout.select(order.iter().copied()));
@@ -109,7 +121,7 @@ impl Builder {
         let filter =
             [&vec![0; spatial + 1][..], &[weight_strides[0] * filters as isize], weight_strides].concat();
         let sums = self.contract(x.strided(&whole, windows), weights.strided(&whole, filter), spatial + 3)?;
-        Ok(self.dense(&self.conclude(sums, operands.get(2), 2, product)?)?.with(output.clone()))
+        Ok(self.dense(&self.conclude(sums, operands.get(2), 2, epilogue)?)?.with(output.clone()))
     }
 
     /// With `whole`, every sequence is known to take all the steps.

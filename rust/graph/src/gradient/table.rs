@@ -65,11 +65,12 @@ pub(super) fn primitive<'a>(
             let chosen = x.equal(y.unsqueeze(axes)).cast(x.dtype());
             chosen * (dy.unsqueeze(axes) / chosen.reduce_keeping(Reduction::Sum, axes))
         }
-        Prim::MatMul(_) => matmul(index, all[0], all[1], dy)?,
-        Prim::Lstm(..) => return Err(error!(Unimplemented, "an LSTM has no gradient")),
+        Prim::MatMul => matmul(index, all[0], all[1], dy)?,
+        Prim::Lstm(_) => return Err(error!(Unimplemented, "an LSTM has no gradient")),
         // A convolution is differentiated as a product of windows, and the rest take or give no floats.
-        Prim::Conv(..)
+        Prim::Conv(_)
         | Prim::Composite(_)
+        | Prim::Append { .. }
         | Prim::Shape
         | Prim::Iota
         | Prim::TopK

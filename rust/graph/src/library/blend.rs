@@ -41,17 +41,11 @@ impl<'a> Val<'a> {
             [offsets, taps.weights.broadcast(offsets.shape())]
         };
         let pairs: Vec<[Val; 2]> = factors.iter().map(pair).collect();
-        if self.dtype() != DType::F32 || self.trace.device().is_gpu() {
-            return self.gathered(axis, &pairs, kind);
-        }
-        let spelled_out = || self.trace.or_fail(self.gathered(axis, &pairs, kind));
-        Ok(self
-            .then(Prim::Composite(Composite::Blend { axis, kind }), pairs.as_flattened())
-            .differentiated_as(spelled_out))
+        Ok(self.composite(Composite::Blend { axis, kind }, pairs.as_flattened()))
     }
 
     /// Gathers every combination of taps, with an axis for each factor, and reduces those.
-    fn gathered(self, axis: usize, pairs: &[[Self; 2]], kind: Reduction) -> Result<Self> {
+    pub(super) fn gathered(self, axis: usize, pairs: &[[Self; 2]], kind: Reduction) -> Result<Self> {
         let count = pairs.len();
         let apart = pairs.iter().enumerate().map(|(index, pair)| {
             let others: Vec<usize> = (0..count).filter(|&other| other != index).collect();

@@ -110,13 +110,4 @@ impl<'a> Val<'a> {
     pub fn hard_sigmoid(self, alpha: f64, beta: f64) -> Self {
         self.precisely(|x| (x * alpha + beta).clamp(0.0, 1.0))
     }
-
-    /// `x` over its root mean square along `axes`, after taking off its mean if `centred`. Also gives that
-    /// mean and that root.
-    pub fn normalize(self, axes: &[usize], centred: bool, epsilon: f64) -> [Self; 3] {
-        let mean = self.mean(axes).unsqueeze(axes);
-        let x = if centred { self - mean } else { self };
-        let root = ((x * x).mean(axes).unsqueeze(axes) + epsilon).sqrt();
-        [x / root, mean, root]
-    }
 }

@@ -105,8 +105,11 @@ impl<'a> Val<'a> {
                 Prim::elementwise(kind.step()),
                 &[updates.then(Prim::Scatter(kind), &[positions, rows])],
             ),
-            // An `int64` for each row would be several times the size of a column. A GPU sorts for each scatter.
-            None if self.dim(1).is_literally(1.0) && !dtype.is_object() && !self.trace.device().is_gpu() => {
+            // An `int64` for each row would be several times the size of a column.
+            None if self.dim(1).is_literally(1.0)
+                && !dtype.is_object()
+                && self.trace.target().scatters_cheaply() =>
+            {
                 self.put_elements(positions, updates).differentiated_as(|| self.put_rows(positions, updates))
             }
             None => self.put_rows(positions, updates),

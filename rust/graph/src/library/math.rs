@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use hilt_core::prim::{Product, Reduction};
+use hilt_core::prim::Reduction;
 use hilt_core::{DType, Prim, Result, ensure};
 
 use crate::Val;
@@ -71,16 +71,6 @@ impl<'a> Val<'a> {
         (wide.reduce(Reduction::Sum, axes) / count.cast(wide.dtype())).cast(self.dtype())
     }
 
-    /// The softmax along `axis`, or with `log` its logarithm.
-    pub fn softmax(self, axis: usize, log: bool) -> Self {
-        self.precisely(|x| {
-            let shifted = x - x.detached().reduce_keeping(Reduction::Max, &[axis]);
-            let powers = shifted.exp();
-            let total = powers.reduce_keeping(Reduction::Sum, &[axis]);
-            if log { shifted - total.log() } else { powers / total }
-        })
-    }
-
     /// With the last two axes swapped.
     pub fn transpose_matrix(self) -> Result<Self> {
         let rank = self.rank()?;
@@ -90,14 +80,14 @@ impl<'a> Val<'a> {
 
     /// [`Prim::MatMul`]
     pub fn matmul(self, other: Self) -> Self {
-        self.then(Prim::MatMul(Product::default()), &[other])
+        self.then(Prim::MatMul, &[other])
     }
 
     /// The `int32` product of matrices of `uint8` by matrices of `int8`.
     pub fn byte_matmul(self, other: Self) -> Self {
-        match self.trace.device().is_gpu() {
-            true => self.cast(DType::I32).matmul(other.cast(DType::I32)),
-            false => self.matmul(other),
+        match self.trace.target().multiplies_bytes() {
+            true => self.matmul(other),
+            false => self.cast(DType::I32).matmul(other.cast(DType::I32)),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hilt_core::prim::{Conv, Padding, Product};
+use hilt_core::prim::{Conv, Padding};
 use hilt_core::{DType, Fact, Prim, Result, ensure};
 
 use super::PadMode;
@@ -54,7 +54,7 @@ impl<'a> Val<'a> {
     pub fn conv(self, weights: Self, bias: Option<Self>, conv: Conv) -> Result<Self> {
         let dtype = self.dtype();
         let operands: Vec<Val> = [weights].into_iter().chain(bias).collect();
-        let prim = Prim::Conv(Arc::new(conv.clone()), Product::default());
+        let prim = Prim::Conv(Arc::new(conv.clone()));
         if dtype == DType::F32 || dtype.is_half() {
             let product = || self.trace.or_fail(self.conv_as_product(weights, bias, &conv));
             return Ok(self.then(prim, &operands).differentiated_as(product));

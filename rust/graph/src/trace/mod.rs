@@ -12,7 +12,10 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program};
-use hilt_core::{Cancel, DType, Device, Error, Fact, Prim, Result, Shape, Tensor, Tensors, Traffic, error};
+use hilt_core::{
+    Cancel, DType, Device, Error, Fact, Packed, Prim, Primitives, Result, Shape, Target, Tensor, Tensors,
+    Traffic, error,
+};
 use hilt_cpu::Cpu;
 pub use outline::{Outline, is_small};
 use rustc_hash::FxHashMap;
@@ -43,8 +46,8 @@ fn is_worth_folding(prim: &Prim, operands: &[&Fact], result: &Fact, budget: usiz
     let stored: usize = values().map(|value| value.buffer().bytes() / value.dtype().size()).sum();
     let largest = values().map(|value| value.layout().len()).fold(count, usize::max);
     let depth = match (prim, values().nth(1).map(Tensor::shape)) {
-        (Prim::MatMul(_), Some([.., depth, _])) => *depth,
-        (Prim::Conv(..) | Prim::Lstm(..), Some([_, rest @ ..])) => rest.iter().product(),
+        (Prim::MatMul, Some([.., depth, _])) => *depth,
+        (Prim::Conv(_) | Prim::Lstm(_), Some([_, rest @ ..])) => rest.iter().product(),
         _ => 0,
     };
     largest <= FOLD_GROWTH.max(2 * stored)
@@ -59,6 +62,8 @@ pub enum Def {
     Feed(usize),
     /// Its fact's value.
     Constant,
+    /// Weights that the compiler has had packed.
+    Packed(Packed),
     /// A primitive.
     Prim(Prim),
     /// An effect, which has no value itself.
@@ -84,6 +89,8 @@ pub struct Entry {
     pub node: NodeId,
     /// Where it is computed.
     pub device: Device,
+    /// What that device has.
+    pub target: &'static dyn Target,
     /// The planner's number for the set of blocking ops that it must wait for; 0 for none.
     pub wait_set: usize,
 }
@@ -100,6 +107,7 @@ struct State {
     entries: Vec<Entry>,
     failure: Option<Error>,
     origin: (NodeId, Device, usize),
+    target: &'static dyn Target,
     /// A gradient traces its op again, and finds the values that are already there.
     known: FxHashMap<Identity, ValueId>,
     /// The `float32` twin of each half that has one.
@@ -117,7 +125,7 @@ pub struct Trace {
     /// Only shapes are wanted, so only small values are folded.
     inferring: bool,
     state: RefCell<State>,
-    tape: RefCell<Vec<tape::Step>>,
+    tape: RefCell<Vec<tape::TapeRecord>>,
 }
 
 impl Trace {
@@ -128,6 +136,7 @@ impl Trace {
             entries: Vec::new(),
             failure: None,
             origin,
+            target: &Primitives,
             known: FxHashMap::default(),
             unrounded: FxHashMap::default(),
             fold_budget: 64 << 20,
@@ -149,19 +158,21 @@ impl Trace {
         self.inferring
     }
 
-    /// Attributes the entries that follow to `node`, on `device`, in `wait_set`.
-    pub fn enter(&self, node: NodeId, device: Device, wait_set: usize) {
-        self.state.borrow_mut().origin = (node, device, wait_set);
+    /// Attributes the entries that follow to `node`, on `device` with its `target`, in `wait_set`.
+    pub fn enter(&self, node: NodeId, device: Device, target: &'static dyn Target, wait_set: usize) {
+        let state = &mut *self.state.borrow_mut();
+        (state.origin, state.target) = ((node, device, wait_set), target);
     }
 
-    /// Where the entries that follow are computed.
-    pub fn device(&self) -> Device {
-        self.state.borrow().origin.1
+    /// What the device of the entries that follow has.
+    pub fn target(&self) -> &'static dyn Target {
+        self.state.borrow().target
     }
 
     /// Appends an entry. In a plan, each of its unknown sizes gets a symbol.
     pub fn push(&self, def: Def, operands: &[ValueId], mut fact: Fact) -> ValueId {
-        let State { entries, origin: (node, device, wait_set), symbols, .. } = &mut *self.state.borrow_mut();
+        let State { entries, origin: (node, device, wait_set), target, symbols, .. } =
+            &mut *self.state.borrow_mut();
         if !self.inferring {
             symbols.name_unknowns(&mut fact);
         }
@@ -171,6 +182,7 @@ impl Trace {
             fact,
             node: *node,
             device: *device,
+            target: *target,
             wait_set: *wait_set,
         });
         entries.len() - 1

@@ -186,6 +186,28 @@ impl Outline {
         (facts, errors)
     }
 
+    /// What can be known of each value from what is known of the `feeds`.
+    pub fn replay_on(&self, feeds: &[Fact]) -> Vec<Fact> {
+        let mut facts = Vec::new();
+        for entry in &self.entries {
+            let fact = if let Def::Feed(index) = entry.def {
+                Ok(feeds[index].clone())
+            } else {
+                replay(entry, &facts, &[])
+            };
+            facts.push(fact.unwrap_or_else(|_| entry.fact.without_value()));
+        }
+        facts
+    }
+
+    /// The entry of feed `index`.
+    pub fn feed(&self, index: usize) -> ValueId {
+        self.entries
+            .iter()
+            .position(|entry| matches!(entry.def, Def::Feed(fed) if fed == index))
+            .expect("each feed has an entry")
+    }
+
     /// The entry `id`.
     pub fn entry(&self, id: ValueId) -> &Entry {
         &self.entries[id]

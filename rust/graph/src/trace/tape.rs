@@ -10,7 +10,7 @@ use super::{Trace, Val, ValueId};
 
 /// One application of a primitive to a watched value, or with `None` a new name for its operand.
 #[derive(Clone)]
-pub(super) struct Step {
+pub(super) struct TapeRecord {
     prim: Option<Prim>,
     operands: SmallVec<[(ValueId, Option<usize>); 3]>,
     result: ValueId,
@@ -22,7 +22,7 @@ pub(crate) type Table = for<'a> fn(&Prim, usize, &[Val<'a>], Val<'a>, Val<'a>) -
 impl Trace {
     fn tape<'a>(&'a self, prim: Option<Prim>, operands: &[Val<'a>], result: ValueId) -> Val<'a> {
         let mut tape = self.tape.borrow_mut();
-        tape.push(Step { prim, operands: operands.iter().map(|x| (x.id(), x.step)).collect(), result });
+        tape.push(TapeRecord { prim, operands: operands.iter().map(|x| (x.id(), x.step)).collect(), result });
         Val { step: Some(tape.len() - 1), ..self.value(result) }
     }
 
@@ -52,7 +52,7 @@ impl Trace {
         }
         for step in (start..end).rev().filter(|step| !sources.contains(step)) {
             let Some(dy) = sums[step - start] else { continue };
-            let Step { prim, operands, result } = self.tape.borrow()[step].clone();
+            let TapeRecord { prim, operands, result } = self.tape.borrow()[step].clone();
             let x: Vec<Val> = operands.iter().map(|&(id, step)| Val { step, ..self.value(id) }).collect();
             let y = Val { step: Some(step), ..self.value(result) };
             for (index, at) in x.iter().enumerate().filter_map(|(index, x)| Some((index, position(x)?))) {

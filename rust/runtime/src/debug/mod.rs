@@ -2,8 +2,9 @@
 //!
 //! Each node is planned alone and fed the handles of its inputs, so the session's own plans are never
 //! touched. `route` knows what needs what, `history` what has happened to state, and `whole` runs many nodes
-//! at once.
+//! at once. `explain` lists a plan without running it.
 
+mod explain;
 mod history;
 mod profile;
 mod route;
@@ -12,6 +13,7 @@ mod whole;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use explain::{Explanation, Item};
 use hilt_core::{Cancel, Fact, Result, Tensor, Tensors, ensure, error};
 use hilt_graph::effect::{Action, VariableOp};
 use hilt_graph::{Effect, Graph, Node, NodeId, Op, Target, TensorId};

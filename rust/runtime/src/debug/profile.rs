@@ -1,16 +1,13 @@
 //! A run's kernels, each with the user's nodes that were fused into it.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hilt_core::{Device, Prim};
+use hilt_core::Device;
 use hilt_graph::Node;
-use hilt_graph::trace::{Def, ValueId};
 use rustc_hash::FxHashMap;
 
 use crate::execute::Lap;
-use crate::plan::Plan;
 
 /// Work that runs as one piece.
 pub struct Kernel {
@@ -40,30 +37,9 @@ impl Profile {
             events.push((*number, lap.end, lap.bytes));
         }
         let kernel = |Lap { plan, value, .. }: &Lap| Kernel {
-            nodes: members(plan, *value, |other| numbers.contains_key(&(Arc::as_ptr(plan), other))),
-            device: plan.outline.entry(*value).device,
+            nodes: plan.nodes(*value, |other| numbers.contains_key(&(Arc::as_ptr(plan), other))),
+            device: plan.outline.entry(plan.listing.origin(*value)).device,
         };
         Profile { kernels: firsts.into_iter().map(kernel).collect(), events }
     }
-}
-
-/// What `root` reads and no other kernel computes was fused into it, or is a view. Sizes come earlier.
-fn members(plan: &Plan, root: ValueId, is_kernel: impl Fn(ValueId) -> bool) -> Vec<Arc<Node>> {
-    let (mut stack, mut seen) = (vec![root], BTreeSet::from([root]));
-    while let Some(id) = stack.pop() {
-        let entry = plan.outline.entry(id);
-        let Def::Prim(prim) = &entry.def else { continue };
-        for (index, &operand) in entry.operands.iter().enumerate() {
-            let is_work = matches!(&plan.outline.entry(operand).def, Def::Prim(own) if *own != Prim::Shape);
-            if is_work
-                && !prim.host_operands().contains(&index)
-                && !is_kernel(operand)
-                && seen.insert(operand)
-            {
-                stack.push(operand);
-            }
-        }
-    }
-    let nodes: BTreeSet<_> = seen.into_iter().map(|id| plan.outline.entry(id).node).collect();
-    nodes.into_iter().map(|id| plan.graph.node(id)).collect()
 }

@@ -217,8 +217,8 @@ impl Executor<'_> {
             // A call's own frames have followed them.
             Work::Call { .. } => {}
             _ if all().next().is_none() => {}
-            Work::Kernels(segment) => {
-                for (output, reads) in outputs.iter_mut().zip(segment.reads()) {
+            Work::Kernels(kernels) => {
+                for (output, reads) in outputs.iter_mut().zip(kernels.segment.reads()) {
                     self.dequeued
                         .mark(output, Origin::join(reads.ones().filter_map(|input| origins[input].clone())));
                 }

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
+use hilt_compile::Binding;
 use hilt_core::{Cancel, Error, ErrorKind, LaunchError, Prim, Result, Tensor, Tensors};
 use hilt_graph::effect::{Action, QueueOp, VariableOp};
 use hilt_graph::trace::ValueId;
@@ -12,7 +13,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::dequeued::Origin;
 use super::{Executor, Journaling};
-use crate::plan::{Binding, Plan, PlanCache, Source, Stage, WaitSet, Work};
+use crate::plan::{Plan, PlanCache, Source, Stage, WaitSet, Work};
 
 /// The cost of a run of a few microseconds.
 const QUICK: usize = 1 << 15;
@@ -52,8 +53,8 @@ impl Warm {
     pub fn find(plans: &PlanCache, feeds: &[Tensor]) -> Option<Warm> {
         let plan = plans.cached(feeds)?;
         let binding = match plan.stages.first() {
-            Some(Stage { work: Work::Kernels(segment), inputs, .. }) => {
-                segment.cached(&inputs.iter().map(|input| read(input, feeds, &[])).collect::<Operands>())
+            Some(Stage { work: Work::Kernels(kernels), inputs, .. }) => {
+                kernels.cached(&inputs.iter().map(|input| read(input, feeds, &[])).collect::<Operands>())
             }
             _ => None,
         };
@@ -230,7 +231,8 @@ impl<'a> Executor<'a> {
         };
         self.spend(STAGE);
         let result = match &stage.work {
-            Work::Kernels(segment) => {
+            Work::Kernels(kernels) => {
+                let segment = &kernels.segment;
                 // A call's results are wherever its body has left them.
                 let is_elsewhere = |input: &Tensor| input.gpu().is_some_and(|own| own != segment.device);
                 if inputs.iter().copied().any(is_elsewhere) {
@@ -249,8 +251,8 @@ impl<'a> Executor<'a> {
                     );
                 }
                 let binding = binding
-                    .or_else(|| segment.cached(inputs))
-                    .map_or_else(|| segment.bind(devices, inputs, cancel), Ok)?;
+                    .or_else(|| kernels.cached(inputs))
+                    .map_or_else(|| kernels.bind(self.context, inputs, cancel), Ok)?;
                 self.spend(binding.cost);
                 return binding.executable.run(inputs, cancel).map(Started::Done);
             }
@@ -297,12 +299,12 @@ fn explain(plan: &Plan, failure: LaunchError, feeds: &[Tensor], registers: &[Opt
         failure.error.kind(),
         ErrorKind::Cancelled | ErrorKind::DeadlineExceeded | ErrorKind::Closed
     );
-    let Some(tag) = failure.tag.filter(|_| !stopped) else { return failure.error };
+    let Some(tag) = failure.tag.filter(|_| !stopped).map(|tag| plan.listing.origin(tag)) else {
+        return failure.error;
+    };
     let computed = |id: ValueId| registers[plan.registers.iter().position(|&own| own == id)?].as_ref();
     let (facts, errors) = plan.outline.explain(feeds, computed);
     let (culprit, error) =
         errors.into_iter().find(|(id, _)| *id <= tag && plan.live[*id]).unwrap_or((tag, failure.error));
-    let node = plan.outline.entry(culprit).node;
-    let inputs = plan.node_inputs.get(&node).into_iter().flatten().map(|&id| &facts[id]);
-    plan.graph.node(node).blame(error, inputs)
+    plan.blame(culprit, error, &facts)
 }

@@ -3,15 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use hilt_compile::{Group, Ir, Listing, PASSES, Segment};
 use hilt_core::{Cancel, Result, Tensor, error};
 use hilt_graph::Graph;
-use hilt_graph::trace::{Def, Entry, ValueId};
+use hilt_graph::trace::{Def, ValueId};
 use rustc_hash::FxHashMap;
 
-use super::fuse::Fuser;
 use super::lower::Lowered;
-use super::recognise::recognise;
-use super::{Memo, Plan, Segment, Source, Stage, Work, stages};
+use super::{Call, Kernels, Memo, Plan, Source, Stage, Work};
 use crate::Context;
 
 #[derive(Default)]
@@ -30,8 +29,8 @@ impl Registers {
         first..self.values.len()
     }
 
-    fn sources(&self, entries: &[Entry], ids: &[ValueId]) -> Vec<Source> {
-        let source = |&id: &ValueId| match (&entries[id].def, &entries[id].fact.value) {
+    fn sources(&self, ir: &Ir, ids: &[ValueId]) -> Vec<Source> {
+        let source = |&id: &ValueId| match (&ir[id].def, &ir[id].fact.value) {
             (Def::Feed(index), _) => Source::Feed(*index),
             (_, Some(value)) => Source::Constant(value.clone()),
             _ => Source::Register(self.of[&id]),
@@ -48,72 +47,30 @@ pub(super) fn assemble(
     cancel: &Cancel,
 ) -> Result<Plan> {
     let Lowered { trace, results, forced, calls, node_inputs, wait_sets, saved } = lowered;
-    let (mut entries, outline) = trace.finish();
-    let mut roots = vec![false; entries.len()];
-    results.iter().chain(&forced).for_each(|&id| roots[id] = true);
-    let live = stages::liveness(&entries, &roots);
-    recognise(&mut entries, &live, &roots);
-    let (mut kept, mut placements) = (stages::liveness(&entries, &roots), stages::place(&entries, &forced));
-    Fuser { entries: &mut entries, live: &mut kept, placements: &mut placements, roots: &roots }
-        .run(&context.devices().cpu, cancel)?;
+    let (entries, outline) = trace.finish();
+    let mut ir = Ir::new(entries, results.iter().chain(&forced).copied());
+    let live = ir.liveness();
+    PASSES.iter().try_for_each(|(_, pass)| pass(&mut ir, cancel))?;
 
-    let computed = |&id: &ValueId| {
-        kept[id] && !matches!(entries[id].def, Def::Feed(_) | Def::Constant | Def::Returned(_))
-    };
-    let mut order: Vec<ValueId> = (0..entries.len()).filter(computed).collect();
-    order.sort_by_key(|&id| {
-        let placement = placements[id];
-        // A wait set comes after those that it includes.
-        (
-            placement.level,
-            placement.is_kernel().then(|| (wait_sets[placement.wait_set].count_ones(..), placement)),
-        )
-    });
-    let mut escapes = roots;
-    escapes.resize(entries.len(), false);
-    for &id in &order {
-        entries[id]
-            .operands
-            .iter()
-            .for_each(|&operand| escapes[operand] |= placements[operand] != placements[id]);
-    }
-
-    let (mut registers, mut stages) = (Registers::default(), Vec::new());
-    for ids in order.chunk_by(|&a, &b| placements[a] == placements[b] && placements[a].is_kernel()) {
-        let (value, entry) = (ids[0], &entries[ids[0]]);
-        let (mut inputs, mut outputs) = (entry.operands.to_vec(), vec![value]);
-        let work = match &entry.def {
-            _ if placements[value].is_kernel() => {
-                outputs = ids.iter().copied().filter(|&id| escapes[id]).collect();
-                let segment;
-                (segment, inputs) = Segment::new(context.devices(), &entries, ids, &outputs, cancel)?;
-                Work::Kernels(segment)
+    let (devices, mut registers, mut stages) = (context.devices(), Registers::default(), Vec::new());
+    for group in hilt_compile::stages(&ir, &forced, |wait_set| wait_sets[wait_set].count_ones(..)) {
+        let (value, work, inputs, outputs) = match group {
+            Group::Kernels(ids, outputs) => {
+                let backend = devices.backend(ir[ids[0]].device)?;
+                let segment = Segment::new(&ir, &ids, &outputs, backend, &devices.traffic.to_device, cancel)?;
+                let inputs = registers.sources(&ir, &segment.inputs);
+                (ids[0], Work::Kernels(Kernels::new(segment)), inputs, outputs)
             }
-            Def::Prim(prim) => Work::Host(prim.clone()),
-            Def::Effect(effect) => {
-                outputs = (value + 1..).take(effect.results.len()).collect();
-                Work::Effect(effect.clone())
+            Group::Host(id) => {
+                let (work, outputs) = on_host(&ir, id, &calls, &live)?;
+                (id, work, registers.sources(&ir, &ir[id].operands), outputs.collect())
             }
-            Def::Transfer => Work::Transfer { from: entries[entry.operands[0]].device },
-            Def::Call(index) => {
-                let call = calls[*index].clone();
-                outputs = (value + 1..).take(call.results.len()).collect();
-                Work::Call { wants_all: outputs.last().is_some_and(|&last| live[last]), call }
-            }
-            other => return Err(error!(Internal, "{other:?} is not a stage")),
         };
-        let inputs = registers.sources(&entries, &inputs);
-        stages.push(Stage {
-            work,
-            value,
-            inputs,
-            outputs: registers.assign(outputs),
-            wait_set: wait_sets[entry.wait_set].clone(),
-            frees: Vec::new(),
-        });
+        let (outputs, wait_set) = (registers.assign(outputs), wait_sets[ir[value].wait_set].clone());
+        stages.push(Stage { work, value: ir.origin(value), inputs, outputs, wait_set, frees: Vec::new() });
     }
 
-    let results = registers.sources(&entries, &results);
+    let results = registers.sources(&ir, &results);
     free_after_last_use(&mut stages, &results, registers.values.len());
     let ranks = feeds.iter().map(|feed| feed.shape().len()).collect();
     let guards_hold = Memo::new(outline.deciding_feeds());
@@ -123,11 +80,27 @@ pub(super) fn assemble(
         registers: registers.values,
         results,
         outline,
+        listing: Listing::new(&ir),
         live,
         node_inputs,
         folded: saved.folded,
         ranks,
         guards_hold,
+    })
+}
+
+/// The work of an entry that is no kernel, and the entries that it gives.
+fn on_host(ir: &Ir, id: ValueId, calls: &[Arc<Call>], live: &[bool]) -> Result<(Work, Range<ValueId>)> {
+    let returned = |count: usize| id + 1..id + 1 + count;
+    Ok(match &ir[id].def {
+        Def::Prim(prim) => (Work::Host(prim.clone()), id..id + 1),
+        Def::Transfer => (Work::Transfer { from: ir[ir[id].operands[0]].device }, id..id + 1),
+        Def::Effect(effect) => (Work::Effect(effect.clone()), returned(effect.results.len())),
+        Def::Call(index) => {
+            let (call, outputs) = (calls[*index].clone(), returned(calls[*index].results.len()));
+            (Work::Call { wants_all: !outputs.is_empty() && live[outputs.end - 1], call }, outputs)
+        }
+        other => return Err(error!(Internal, "{other:?} is not a stage")),
     })
 }
 

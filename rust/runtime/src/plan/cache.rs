@@ -9,6 +9,7 @@ use std::time::Duration;
 use hilt_core::{Cancel, Result, Tensor, process};
 
 use super::{Plan, Region, Request, assemble, lower};
+use crate::recent::Recent;
 use crate::{Context, lock};
 
 const CAPACITY: usize = 16;
@@ -17,8 +18,7 @@ const MAX_GUARDED_PLANS: usize = 8;
 
 pub(crate) struct PlanCache {
     pub request: Request,
-    /// The most recently used first.
-    plans: Mutex<Vec<Arc<Plan>>>,
+    plans: Mutex<Recent<Arc<Plan>, CAPACITY>>,
     guarded_plans: AtomicUsize,
     /// Held while planning, so that threads that start together do not each pack the weights.
     /// It holds the process's generation plus one, so a forked child does not wait for its parent's thread.
@@ -40,12 +40,7 @@ impl PlanCache {
 
     #[inline]
     pub fn cached(&self, feeds: &[Tensor]) -> Option<Arc<Plan>> {
-        let mut plans = lock(&self.plans);
-        let position = plans.iter().position(|plan| plan.suits(feeds))?;
-        if position > 0 {
-            plans[..=position].rotate_right(1);
-        }
-        Some(plans[0].clone())
+        lock(&self.plans).find(|plan| plan.suits(feeds)).cloned()
     }
 
     /// As [`PlanCache::cached`], once the feeds that plans rest on have been read from their GPUs.
@@ -56,8 +51,11 @@ impl PlanCache {
         cancel: &Cancel,
     ) -> Result<Option<Arc<Plan>>> {
         if context.has_gpu() {
-            let deciding: Vec<usize> =
-                lock(&self.plans).iter().flat_map(|plan| plan.guards_hold.by_value.clone()).collect();
+            let deciding: Vec<usize> = lock(&self.plans)
+                .entries()
+                .iter()
+                .flat_map(|plan| plan.guards_hold.by_value.clone())
+                .collect();
             for index in deciding {
                 if feeds[index].may_decide() && !feeds[index].is_readable() {
                     feeds.to_mut()[index] = context.devices().to_host(&feeds[index], cancel)?;
@@ -85,19 +83,23 @@ impl PlanCache {
         }
         let guess = matches!(self.request.region, Region::Node(_))
             || self.guarded_plans.load(Relaxed) < MAX_GUARDED_PLANS;
-        let lowered = lower::lower(context, &self.request, &feeds, guess, cancel)?;
-        let plan = Arc::new(assemble::assemble(context, &self.request.graph, lowered, &feeds, cancel)?);
+        let plan = Arc::new(self.build(context, &feeds, guess, cancel)?);
         self.guarded_plans
             .fetch_add(usize::from(plan.outline.has_guards() || plan.outline.symbols.has_guards()), Relaxed);
         context.state.plans_built.fetch_add(1, Relaxed);
         let mut plans = lock(&self.plans);
         plans.retain(|plan| plan.is_current());
-        plans.truncate(CAPACITY - 1);
-        plans.insert(0, plan.clone());
+        plans.insert(plan.clone());
         Ok(plan)
     }
 
+    /// A plan that is not kept. Without `guess`, only the ranks of `feeds` count.
+    pub fn build(&self, context: &Context, feeds: &[Tensor], guess: bool, cancel: &Cancel) -> Result<Plan> {
+        let lowered = lower::lower(context, &self.request, feeds, guess, cancel)?;
+        assemble::assemble(context, &self.request.graph, lowered, feeds, cancel)
+    }
+
     pub fn clear(&self) {
-        lock(&self.plans).clear();
+        lock(&self.plans).retain(|_| false);
     }
 }

@@ -68,19 +68,22 @@ pub(super) fn lower(
     if guess {
         trace.guess_from(feeds, &context.devices().traffic);
     }
+    let enter = |node, device| {
+        context.devices().backend(device).map(|backend| trace.enter(node, device, backend.target(), 0))
+    };
     let mut values = FxHashMap::default();
     let as_declared = |id: TensorId, given: ValueId| match request.graph.fact(id).dtype {
         half if half.is_half() => trace.value(given).cast(half).id(),
         _ => given,
     };
     for (index, (input, dims)) in request.feeds.iter().zip(dims).enumerate() {
-        trace.enter(input.id.node, input.device, 0);
+        enter(input.id.node, input.device)?;
         let fed = trace.push(Def::Feed(index), &[], Fact::new(input.fact.dtype, Some(dims)));
         values.insert(input.id, as_declared(input.id, fed));
     }
     for &(index, axis) in &request.moved[0] {
         let Input { id, device, .. } = request.feeds[index];
-        trace.enter(id.node, device, 0);
+        enter(id.node, device)?;
         values.insert(id, trace.value(values[&id]).move_axis(0, axis)?.id());
     }
     values.extend(
@@ -160,8 +163,8 @@ fn feed_sizes(request: &Request, feeds: &[Tensor], guess: bool) -> (Vec<Dims>, S
 
 /// Value `id`, to whose node, device and wait set what follows is attributed.
 fn beside(trace: &Trace, id: ValueId) -> Val<'_> {
-    let (node, device, wait_set) = trace.with(id, |entry| (entry.node, entry.device, entry.wait_set));
-    trace.enter(node, device, wait_set);
+    let Entry { node, device, target, wait_set, .. } = trace.with(id, Entry::clone);
+    trace.enter(node, device, target, wait_set);
     trace.value(id)
 }
 
@@ -276,7 +279,7 @@ impl Lowerer<'_> {
         let device = self.context.device_or_own(node.device.or(Some(self.request.device)));
         let device = device.map_err(|error| self.blame(node, error, &[]))?;
         let wait_set = self.wait_sets.after(earlier, blocks);
-        self.out.trace.enter(id, device, wait_set);
+        self.out.trace.enter(id, device, self.context.devices().backend(device)?.target(), wait_set);
         Ok((device, wait_set))
     }
 

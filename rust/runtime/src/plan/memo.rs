@@ -6,14 +6,14 @@ use hilt_core::Tensor;
 use smallvec::SmallVec;
 
 use crate::lock;
+use crate::recent::Recent;
 
 pub(crate) type Key = SmallVec<[u64; 14]>;
 
 pub(crate) struct Memo<T, const CAPACITY: usize = 16> {
     /// The tensors whose values count, in increasing order.
     pub by_value: Vec<usize>,
-    /// The most recently used first.
-    entries: Mutex<Vec<(Key, T)>>,
+    entries: Mutex<Recent<(Key, T), CAPACITY>>,
 }
 
 impl<T: Clone, const CAPACITY: usize> Memo<T, CAPACITY> {
@@ -39,18 +39,15 @@ impl<T: Clone, const CAPACITY: usize> Memo<T, CAPACITY> {
 
     #[inline]
     pub fn get(&self, key: &Key) -> Option<T> {
-        let mut entries = lock(&self.entries);
-        let position = entries.iter().position(|(known, _)| known == key)?;
-        if position > 0 {
-            entries[..=position].rotate_right(1);
-        }
-        Some(entries[0].1.clone())
+        lock(&self.entries).find(|(known, _)| known == key).map(|(_, value)| value.clone())
     }
 
     pub fn insert(&self, key: Key, value: T) -> T {
-        let mut entries = lock(&self.entries);
-        entries.truncate(CAPACITY - 1);
-        entries.insert(0, (key, value.clone()));
+        lock(&self.entries).insert((key, value.clone()));
         value
+    }
+
+    pub fn is_empty(&self) -> bool {
+        lock(&self.entries).entries().is_empty()
     }
 }

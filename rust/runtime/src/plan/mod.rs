@@ -1,33 +1,30 @@
 //! From a graph and a set of feeds and fetches to an immutable plan.
 //!
-//! `reachable` finds the nodes that may be needed, `lower` traces them into primitives, `calls` leaves branches
-//! and loops to plans of their own, `wait_sets` keeps apart what a queue could hold up, `saved` makes constants
-//! of unchanged weights, `recognise` finds the layers that have kernels, `stages` decides what must happen on
-//! the host in between, `fuse` merges and packs the rest, and `assemble` lays the result out. A plan depends
-//! on dtypes, ranks and its guards; `segment` binds it to sizes.
+//! `reachable` finds the nodes that may be needed, `lower` traces them into primitives, `calls` leaves branches and
+//! loops to plans of their own, `wait_sets` keeps apart what a queue could hold up, and `saved` makes constants of
+//! unchanged weights. `assemble` has the trace compiled, and lays the result out. A plan depends on dtypes, ranks
+//! and its guards; `kernels` binds it to sizes.
 
 mod assemble;
 mod cache;
 mod calls;
-mod fuse;
+mod kernels;
 mod lower;
 mod memo;
 mod reachable;
-mod recognise;
 mod saved;
-mod segment;
-mod stages;
 mod wait_sets;
 
 use std::sync::Arc;
 
 pub(crate) use cache::PlanCache;
+use hilt_compile::Listing;
 use hilt_core::{Device, Error, Fact, Prim, Shape, Tensor};
 use hilt_graph::trace::{Outline, ValueId};
-use hilt_graph::{Branch, Effect, Function, Graph, NodeId, Target, TensorId};
+use hilt_graph::{Branch, Effect, Function, Graph, Node, NodeId, Target, TensorId};
+pub(crate) use kernels::Kernels;
 pub(crate) use memo::Memo;
 use rustc_hash::{FxHashMap, FxHashSet};
-pub(crate) use segment::{Binding, Segment};
 pub(crate) use wait_sets::WaitSet;
 
 use crate::resource::Unchanged;
@@ -151,7 +148,7 @@ pub(crate) enum Source {
 }
 
 pub(crate) enum Work {
-    Kernels(Segment),
+    Kernels(Kernels),
     Host(Prim),
     Effect(Effect),
     Transfer {
@@ -178,7 +175,7 @@ impl Work {
 
 pub(crate) struct Stage {
     pub work: Work,
-    /// The entry that it computes, or the first of them.
+    /// The entry of the outline that it computes, or the first of them.
     pub value: ValueId,
     pub inputs: Vec<Source>,
     /// Its results go to these.
@@ -202,6 +199,7 @@ pub(crate) struct Plan {
     pub registers: Vec<ValueId>,
     pub results: Vec<Source>,
     pub outline: Outline,
+    pub listing: Listing,
     /// Which entries of the outline the plan computes, and each node's inputs among them.
     pub live: Vec<bool>,
     pub node_inputs: FxHashMap<NodeId, Vec<ValueId>>,
@@ -215,6 +213,18 @@ impl Plan {
     /// The feeds on whose values its guards rest.
     pub fn deciding_feeds(&self) -> &[usize] {
         &self.guards_hold.by_value
+    }
+
+    /// `error`, with the node of entry `id` and the `facts` of its inputs.
+    pub fn blame(&self, id: ValueId, error: Error, facts: &[Fact]) -> Error {
+        let node = self.outline.entry(id).node;
+        let inputs = self.node_inputs.get(&node).into_iter().flatten().map(|&id| &facts[id]);
+        self.graph.node(node).blame(error, inputs)
+    }
+
+    /// See [`Listing::nodes`].
+    pub fn nodes(&self, root: ValueId, is_kernel: impl Fn(ValueId) -> bool) -> Vec<Arc<Node>> {
+        self.listing.nodes(root, is_kernel).into_iter().map(|id| self.graph.node(id)).collect()
     }
 
     #[inline]

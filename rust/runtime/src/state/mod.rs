@@ -35,12 +35,15 @@ pub struct Stats {
     pub host_fallbacks: u64,
     /// The plans that have been built.
     pub plans_built: u64,
+    /// The kernels that have been chosen and set up for their sizes.
+    pub kernels_prepared: u64,
 }
 
 pub(crate) struct State {
     pub closed: AtomicBool,
     pub devices: Devices,
     pub plans_built: AtomicU64,
+    pub kernels_prepared: AtomicU64,
     table: Mutex<Table>,
     pub draws: Draws,
 }
@@ -51,6 +54,7 @@ impl State {
             closed: false.into(),
             devices,
             plans_built: 0.into(),
+            kernels_prepared: 0.into(),
             table: Mutex::default(),
             draws: Draws::default(),
         }
@@ -79,6 +83,7 @@ impl State {
             bytes_between_devices: traffic.between.get(),
             host_fallbacks: traffic.fallbacks(),
             plans_built: self.plans_built.load(Relaxed),
+            kernels_prepared: self.kernels_prepared.load(Relaxed),
         }
     }
 }

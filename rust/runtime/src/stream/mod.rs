@@ -72,7 +72,13 @@ impl Stream {
         let mut initial = initial.into_iter().zip(&inputs).map(hold).collect::<Result<Vec<_>>>()?;
         let (mut fetches, mut axes) = (fetches.to_vec(), Vec::new());
         for (index, &(input, output)) in state.iter().enumerate() {
-            let axis = growing_axis(graph, input, output).filter(|_| !inputs[index].device.is_gpu());
+            let axis = context
+                .devices()
+                .backend(inputs[index].device)?
+                .target()
+                .appends_in_place()
+                .then(|| growing_axis(graph, input, output))
+                .flatten();
             fetches.push(axis.map_or(Fetch::Hold(output), |axis| Fetch::Grow(output, input, axis)));
             axes.push(axis.unwrap_or(0));
             if let Some(axis) = axis {

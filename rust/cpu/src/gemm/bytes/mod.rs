@@ -11,7 +11,7 @@ use std::ops::Range;
 use hilt_core::schedule::Launch;
 use hilt_core::{Buffer, Result};
 
-use super::Finish;
+use super::Epilogue;
 use crate::call::{Batch, Kernel, kernel};
 use crate::simd::InstructionSet;
 
@@ -105,7 +105,7 @@ pub(crate) fn multiply_bytes(
     a: Batch,
     b: Batch,
 ) -> Result<Kernel> {
-    let (tiles, finish, depth) = (tiles(isa), Finish::new(isa, None, launch)?, k.next_multiple_of(4));
+    let (tiles, epilogue, depth) = (tiles(isa), Epilogue::new(isa, launch)?, k.next_multiple_of(4));
     let width = (BLOCK / depth.max(1)).clamp(WIDTH, 512) / WIDTH * WIDTH;
     let width = n.div_ceil(n.div_ceil(width)).next_multiple_of(WIDTH);
     // Weights that are packed here are worth more rows.
@@ -148,7 +148,7 @@ pub(crate) fn multiply_bytes(
                             }
                         }
                     }
-                    finish.run(call, result.cast(), n, rows, columns.len())?;
+                    epilogue.run(call, result.cast(), n, rows, columns.len())?;
                 }
                 Ok(())
             })

@@ -5,7 +5,7 @@ mod narrow;
 
 use std::ops::Range;
 
-use hilt_core::prim::{Conv, Product};
+use hilt_core::prim::Conv;
 use hilt_core::schedule::Launch;
 use hilt_core::{Layout, Result};
 use smallvec::SmallVec;
@@ -170,21 +170,16 @@ impl Rows for Patches<'_> {
 /// dense.
 const REREAD: usize = 8;
 
-pub(super) fn prepare(
-    isa: InstructionSet,
-    launch: &Launch,
-    conv: &Conv,
-    product: &Product,
-) -> Result<Kernel> {
+pub(super) fn prepare(isa: InstructionSet, launch: &Launch, conv: &Conv) -> Result<Kernel> {
     let x = launch.inputs[0].layout.select(conv.axes());
     let (filters, len) = (&launch.inputs[1].layout, x.len());
     let reads =
         (launch.output.layout.len() / filters.shape[0]).saturating_mul(filters.len() / filters.shape[0]);
     let has_dense_lines = x.select(x.rank() - 2..x.rank()).merged().strides[..] == [1];
     if has_dense_lines || len == 0 || reads / REREAD < len {
-        return on_layout(isa, launch, conv, product, x);
+        return on_layout(isa, launch, conv, x);
     }
-    let (inner, apart) = (on_layout(isa, launch, conv, product, Layout::dense(&x.shape))?, x.merged());
+    let (inner, apart) = (on_layout(isa, launch, conv, Layout::dense(&x.shape))?, x.merged());
     kernel(move |call| {
         let copy = call.scratch(len * size_of::<f32>())?;
         // SAFETY: the ranges partition the copy, which has room for the input.
@@ -200,13 +195,7 @@ pub(super) fn prepare(
 }
 
 /// The kernel for an input like `x`, whose axes are batch, space and channels.
-fn on_layout(
-    isa: InstructionSet,
-    launch: &Launch,
-    conv: &Conv,
-    product: &Product,
-    x: Layout,
-) -> Result<Kernel> {
+fn on_layout(isa: InstructionSet, launch: &Launch, conv: &Conv, x: Layout) -> Result<Kernel> {
     let order = conv.axes();
     let out = launch.output.layout.select(order.iter().copied());
     let (filters, last) = (&launch.inputs[1].layout, order.len() - 1);
@@ -226,8 +215,8 @@ fn on_layout(
         1 => Some(tap_stride),
         _ => (tap_stride == channels as isize * channel_stride).then_some(channel_stride),
     };
-    let (rows, groups, own) = (out.len() / out.shape[last], conv.groups, launch.own_inputs().len());
-    let mut gemm = Gemm::of(isa, rows, launch, product)?;
+    let (rows, groups, own) = (out.len() / out.shape[last], conv.groups, launch.prim_inputs().len());
+    let mut gemm = Gemm::of(isa, rows, launch)?;
     // Most strips of a wide image can be read where they are, one line of the window at a time.
     if run_stride == Some(1) && axes[0].outputs >= 48 {
         gemm.prefer_depth(axes[0].taps * channels);
@@ -238,7 +227,7 @@ fn on_layout(
     let geometry = Geometry { axes, batch_stride: x.strides[0], channels, channel_stride, run_stride };
     let weights = Weights::of(&launch.prim, filters);
     if narrow::suits(isa, &geometry, &weights, rows) {
-        return narrow::prepare(isa, launch, product, geometry, weights, rows);
+        return narrow::prepare(isa, launch, geometry, weights, rows);
     }
     // SAFETY: each group has its own input channels, and its own columns of the channels-last output.
     kernel(move |call| unsafe {

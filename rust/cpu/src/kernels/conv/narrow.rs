@@ -2,7 +2,6 @@
 //! the window instead, and are added up once for each output.
 
 use hilt_core::Result;
-use hilt_core::prim::Product;
 use hilt_core::schedule::Launch;
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps};
@@ -10,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::Geometry;
 use crate::call::{Kernel, kernel};
-use crate::gemm::{Finish, Weights};
+use crate::gemm::{Epilogue, Weights};
 use crate::simd::{Compiled, InstructionSet, SimdFn};
 
 /// The steps that it takes to add up the lanes of one sum.
@@ -100,7 +99,6 @@ pub(super) fn suits(isa: InstructionSet, geometry: &Geometry, weights: &Weights,
 pub(super) fn prepare(
     isa: InstructionSet,
     launch: &Launch,
-    product: &Product,
     geometry: Geometry,
     weights: Weights,
     rows: usize,
@@ -116,8 +114,8 @@ pub(super) fn prepare(
         3 | 4 => tiles::<3, 4>(isa),
         _ => tiles::<3, 8>(isa),
     };
-    let (filters, depth, own) = (weights.columns, weights.rows.len(), launch.own_inputs().len());
-    let (finish, is_packed) = (Finish::new(isa, product.epilogue.as_deref(), launch)?, product.packed);
+    let (filters, depth, own) = (weights.columns, weights.rows.len(), launch.prim_inputs().len());
+    let (epilogue, is_packed) = (Epilogue::new(isa, launch)?, launch.inputs[1].is_packed());
     let (width, line) = (geometry.axes[0].outputs, geometry.axes[0].taps * geometry.channels);
     let (pieces, panel) = (width.div_ceil(PIECE), 2 * isa.registers().0);
     kernel(move |call| {
@@ -177,7 +175,7 @@ pub(super) fn prepare(
                     column += if is_inside { height } else { 1 };
                 }
                 // SAFETY: the piece is complete.
-                unsafe { finish.run(call, result(first), filters, end - first, filters) }
+                unsafe { epilogue.run(call, result(first), filters, end - first, filters) }
             })
         })
     })

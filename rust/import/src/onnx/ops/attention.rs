@@ -1,10 +1,11 @@
-//! Attention and rotary embeddings, written as exporters decompose them, so that the planner fuses both
-//! alike.
+//! Attention and rotary embeddings.
 
-use hilt_core::prim::Reduction;
-use hilt_core::{DType, Result, ensure, error};
+use std::sync::Arc;
+
+use hilt_core::prim::{Composite, Reduction};
+use hilt_core::{DType, Error, Result, ensure, error};
 use hilt_graph::library::PadMode;
-use hilt_graph::{Args, Rule, Val};
+use hilt_graph::{Args, Rule, Trace, Val};
 
 use super::{Site, unsupported};
 
@@ -71,29 +72,39 @@ impl Attention {
             Ok::<_, hilt_core::Error>(args.get(index + 3).map_or(new, |past| trace.join(&[past, new], 2)))
         };
         let (keys, values) = (present(1)?, present(2)?);
-        let [k, v] = [keys, values].map(|x| {
-            let [batch, heads, steps, size] = [0, 1, 2, 3].map(|axis| x.dim(axis));
-            let repeated =
-                x.unsqueeze(&[2]).broadcast(trace.vector(&[batch, heads, q.dim(1) / heads, steps, size]));
-            repeated.resized(&[batch, q.dim(1), steps, size])
-        });
-        // Each side takes a root of the scale, so that halves do not overflow.
-        let default = q.dim(3).cast(DType::F32).sqrt().reciprocal();
-        let scale = self.scale.map_or(default, |scale| trace.number(scale, DType::F32));
+        let is_double =
+            [q.dtype(), values.dtype(), self.precision.unwrap_or(DType::F32)].contains(&DType::F64);
+        let dtype = if is_double { DType::F64 } else { DType::F32 };
+        // Each side takes a root of the scale, so that neither overflows where their product does not.
+        let usual = q.dim(3).cast(DType::F32).sqrt().reciprocal();
+        let scale = self.scale.map_or(usual, |scale| trace.number(scale, DType::F32));
         let [left, right] =
-            [scale.abs().sqrt() * scale.sign(), scale.abs().sqrt()].map(|root| root.cast(q.dtype()));
-        let product = (q * left).matmul(k.transpose_matrix()? * right);
-        let capped =
-            if self.softcap > 0.0 { (product / self.softcap).tanh() * self.softcap } else { product };
-        let bias = self.bias(args, q.dim(2), k.dim(2))?;
-        let scores = bias.map_or(capped, |bias| capped + bias);
-        let mut weights = scores.cast(self.precision.unwrap_or(q.dtype())).softmax(3, false).cast(q.dtype());
-        if let Some(bias) = bias {
-            let seen = bias.reduce_keeping(Reduction::Max, &[bias.rank()? - 1]);
-            weights = seen.equal(HIDDEN).select(trace.zero(q.dtype()), weights);
-        }
-        let y = join_heads(weights.cast(v.dtype()).matmul(v).cast(q.dtype()), args[0])?;
-        Ok(vec![y, keys, values, [product, capped, scores, weights][self.shown]])
+            [scale.abs().sqrt() * scale.sign(), scale.abs().sqrt()].map(|root| root.cast(dtype));
+        let bias = self.bias(args, q.dim(2), keys.dim(2))?.map(|bias| bias.cast(dtype));
+        let seen = bias
+            .map(|bias| Ok::<_, Error>(bias.reduce_keeping(Reduction::Max, &[bias.rank()? - 1])))
+            .transpose()?;
+        let before = Trace::program(1 + usize::from(bias.is_some()), |x| {
+            x.get(1).map_or(self.capped(x[0]), |&bias| self.capped(x[0]) + bias)
+        })?;
+        // A query that sees no key gives zeros.
+        let after = Trace::program(2, |x| x[1].equal(HIDDEN).select(x[0].trace.zero(DType::F32), x[0]))?;
+        let programs = [(self.softcap > 0.0 || bias.is_some()).then_some(before), bias.and(Some(after))]
+            .map(|program| program.map(Arc::new));
+
+        let like_queries = |x: Val<'a>| x.typed(&q.dtype().to_string(), |given| given == q.dtype());
+        let [queries, k, v] =
+            [q.typed("floats", DType::is_float), like_queries(keys), values].map(|x| x.cast(dtype));
+        let operands: Vec<Val> =
+            [k.transpose_matrix()?, v].into_iter().chain(bias).chain(seen).chain([right]).collect();
+        let stages = (queries * left).attention_stages(&programs, true, &operands)?;
+        let y = (queries * left).composite(Composite::Attention { programs, grouped: true }, &operands);
+        let shown = [stages.product, self.capped(stages.product), stages.scores, stages.weights][self.shown];
+        Ok(vec![join_heads(y.cast(q.dtype()), args[0])?, keys, values, shown.cast(q.dtype())])
+    }
+
+    fn capped<'a>(&self, scores: Val<'a>) -> Val<'a> {
+        if self.softcap > 0.0 { (scores / self.softcap).tanh() * self.softcap } else { scores }
     }
 }
 
@@ -112,8 +123,8 @@ fn rotary<'a>(args: &Args<'a>, heads: Option<usize>, interleaved: bool, width: u
         trace.concat(&pairs, 4).reshape(turned.shape())
     } else {
         let [cos, sin] = [cos, sin].map(|part| trace.concat(&[part, part], 3));
-        turned * cos
-            + trace.concat(&[-turned.slice(3, half, end, 1), turned.slice(3, start, half, 1)], 3) * sin
+        let [a, b] = [turned.slice(3, half, end, 1), turned.slice(3, start, half, 1)];
+        turned.precisely(|x| x.composite(Composite::Rotary, &[cos, sin, a, b].map(Val::widen)))
     };
     join_heads(if width == 0 { y } else { trace.concat(&[y, x.slice(3, end, x.dim(3), 1)], 3) }, args[0])
 }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use hilt_core::prim::{Lstm, Product};
+use hilt_core::prim::Lstm;
 use hilt_core::{DType, Prim, Result, ensure, error};
 use hilt_graph::{Args, Attrs, Rule, Trace, Val};
 
@@ -165,7 +165,7 @@ fn lower<'a>(
         let halves = directed(biases).split(0, &[rows; 2]);
         let projected = x.matmul(as_gates(directed(w), 0).transpose([1, 0]))
             + (as_gates(halves[0], 0) + as_gates(halves[1], 1));
-        let prim = Prim::Lstm(variants[usize::from(args.get(7).is_some())].clone(), Product::default());
+        let prim = Prim::Lstm(variants[usize::from(args.get(7).is_some())].clone());
         let peepholes = directed(peepholes).resized(&[trace.int(3), units]);
         let all = projected.then(
             prim,

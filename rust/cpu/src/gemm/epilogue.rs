@@ -1,33 +1,26 @@
-//! What is done to a product's result while it is in cache: its epilogue, and then its tail.
+//! What is done to a product's result while it is in cache.
 
-use hilt_core::prim::Program;
+use hilt_core::Result;
 use hilt_core::schedule::Launch;
-use hilt_core::{DType, Result};
 use smallvec::SmallVec;
 
 use crate::call::Call;
 use crate::map::Mapper;
 use crate::simd::InstructionSet;
 
-/// Each map, with the input of the launch that each of its operands is, or `None` for the result.
+/// A map if there is one, with the input of the launch that each of its operands is, or `None` for the result.
 #[derive(Default)]
-pub(crate) struct Finish(Vec<(Mapper, Vec<Option<usize>>)>);
+pub(crate) struct Epilogue(Option<(Mapper, Vec<Option<usize>>)>);
 
-impl Finish {
-    pub fn new(isa: InstructionSet, epilogue: Option<&Program>, launch: &Launch) -> Result<Finish> {
-        let (mut maps, output) = (Vec::new(), &launch.output.layout);
-        if let Some(program) = epilogue {
-            maps.push((Mapper::new(isa, program, [(DType::F32, output)].into_iter(), output)?, vec![None]));
-        }
-        if let Some(tail) = &launch.tail {
-            let operand = |index: &Option<usize>| match index.map(|index| &launch.inputs[index]) {
-                Some(input) => (input.dtype, &input.layout),
-                None => (launch.output.dtype, &tail.layout),
-            };
-            let mapper = Mapper::new(isa, &tail.program, tail.operands.iter().map(operand), &tail.layout)?;
-            maps.push((mapper, tail.operands.clone()));
-        }
-        Ok(Finish(maps))
+impl Epilogue {
+    pub fn new(isa: InstructionSet, launch: &Launch) -> Result<Epilogue> {
+        let Some(map) = &launch.epilogue else { return Ok(Epilogue(None)) };
+        let operand = |index: &Option<usize>| match index.map(|index| &launch.inputs[index]) {
+            Some(input) => (input.dtype, &input.layout),
+            None => (launch.output.dtype, &map.layout),
+        };
+        let mapper = Mapper::new(isa, &map.program, map.operands.iter().map(operand), &map.layout)?;
+        Ok(Epilogue(Some((mapper, map.operands.clone()))))
     }
 
     /// Finishes `rows` of `columns` elements, which start at `first` and are `stride` apart.

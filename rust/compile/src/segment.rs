@@ -1,0 +1,159 @@
+//! A run of kernels, before its sizes are known.
+
+use std::sync::OnceLock;
+
+use fixedbitset::FixedBitSet;
+use hilt_core::schedule::Operand;
+use hilt_core::{Backend, Cancel, Counter, Device, Prim, Result, Tensor};
+use hilt_graph::NodeId;
+use hilt_graph::trace::{Def, ValueId, is_small};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::Ir;
+
+pub(crate) enum Source {
+    Input(usize),
+    Constant(Operand),
+    Computed {
+        prim: Prim,
+        /// If its operands are known while binding, so is its value.
+        is_small: bool,
+        node: NodeId,
+        epilogue_of: Option<usize>,
+    },
+    /// Its operand, as this result of the segment.
+    Output(usize),
+}
+
+pub(crate) struct Slot {
+    pub source: Source,
+    pub value: ValueId,
+    pub operands: SmallVec<[usize; 3]>,
+    pub readers: SmallVec<[usize; 2]>,
+}
+
+/// Primitives that are scheduled together.
+pub struct Segment {
+    /// Where they run.
+    pub device: Device,
+    /// The values that it takes, in order.
+    pub inputs: Vec<ValueId>,
+    /// The inputs that sizes are computed from, in increasing order. Their values are part of a binding.
+    pub by_value: Vec<usize>,
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) input_slots: Vec<usize>,
+    reads: OnceLock<Vec<FixedBitSet>>,
+}
+
+impl Segment {
+    /// The segment that computes the entries `ids`, and gives `outputs`. Its weights go to `backend` now, so that the
+    /// host need not keep them.
+    pub fn new(
+        ir: &Ir,
+        ids: &[ValueId],
+        outputs: &[ValueId],
+        backend: &dyn Backend,
+        moved: &Counter,
+        cancel: &Cancel,
+    ) -> Result<Segment> {
+        let (inputs, by_value, slots, input_slots, reads) = Default::default();
+        let mut segment = Segment { device: ir[ids[0]].device, inputs, by_value, slots, input_slots, reads };
+        let mut slot_of = FxHashMap::default();
+        for (id, prim) in ids.iter().filter_map(|&id| Some((id, ir.prim(id)?.clone()))) {
+            let entry = &ir[id];
+            let operands = entry
+                .operands
+                .iter()
+                .map(|&operand| *slot_of.entry(operand).or_insert_with(|| segment.given(ir, operand)))
+                .collect();
+            let source = Source::Computed {
+                prim,
+                is_small: is_small(&entry.fact),
+                node: entry.node,
+                epilogue_of: ir.notes[id].epilogue_of,
+            };
+            slot_of.insert(id, segment.push(source, id, operands));
+        }
+        for (index, &id) in outputs.iter().enumerate() {
+            segment.push(Source::Output(index), id, [slot_of[&id]][..].into());
+        }
+        let deciding = segment.deciding();
+        for (slot, decides) in segment.slots.iter_mut().zip(deciding) {
+            match &mut slot.source {
+                Source::Input(input) if decides => segment.by_value.push(*input),
+                Source::Constant(operand) if !decides => {
+                    if let Some(value) =
+                        operand.value().filter(|value| value.layout().span().len() > Tensor::SMALL)
+                    {
+                        cancel.check()?;
+                        *operand = Operand::constant(backend.constant(&value, moved)?);
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(segment)
+    }
+
+    fn push(&mut self, source: Source, value: ValueId, operands: SmallVec<[usize; 3]>) -> usize {
+        let index = self.slots.len();
+        operands.iter().for_each(|&operand| self.slots[operand].readers.push(index));
+        self.slots.push(Slot { source, value, operands, readers: SmallVec::new() });
+        index
+    }
+
+    /// A slot for a value from outside.
+    fn given(&mut self, ir: &Ir, id: ValueId) -> usize {
+        let source = match (&ir[id].def, &ir[id].fact.value) {
+            (Def::Packed(weights), _) => Source::Constant(Operand::packed(weights.clone())),
+            (_, Some(value)) => Source::Constant(Operand::constant(value.clone())),
+            _ => {
+                self.input_slots.push(self.slots.len());
+                self.inputs.push(id);
+                Source::Input(self.inputs.len() - 1)
+            }
+        };
+        self.push(source, id, SmallVec::new())
+    }
+
+    /// Whether a size depends on the elements of each slot.
+    fn deciding(&self) -> Vec<bool> {
+        let mut decides = vec![false; self.slots.len()];
+        for (index, Slot { source, operands, .. }) in self.slots.iter().enumerate().rev() {
+            if let Source::Computed { prim, .. } = source
+                && *prim != Prim::Shape
+            {
+                let needed = if decides[index] { &operands[..] } else { &operands[prim.host_operands()] };
+                needed.iter().for_each(|&operand| decides[operand] = true);
+            }
+        }
+        decides
+    }
+
+    /// The primitives that take a kernel at some sizes, each with its entry. Views and sizes are left out.
+    pub fn work(&self) -> impl Iterator<Item = (ValueId, &Prim)> {
+        self.slots.iter().zip(self.deciding()).filter_map(|(slot, decides)| match &slot.source {
+            Source::Computed { prim, .. } if !decides && !prim.is_view() && *prim != Prim::Shape => {
+                Some((slot.value, prim))
+            }
+            _ => None,
+        })
+    }
+
+    /// The inputs that each output is computed from.
+    pub fn reads(&self) -> &[FixedBitSet] {
+        self.reads.get_or_init(|| {
+            let mut reads: Vec<FixedBitSet> = Vec::with_capacity(self.slots.len());
+            for slot in &self.slots {
+                let mut inputs = FixedBitSet::new();
+                if let Source::Input(input) = slot.source {
+                    inputs.grow_and_insert(input);
+                }
+                slot.operands.iter().for_each(|&operand| inputs.union_with(&reads[operand]));
+                reads.push(inputs);
+            }
+            reads.split_off(self.slots.partition_point(|slot| !matches!(slot.source, Source::Output(_))))
+        })
+    }
+}

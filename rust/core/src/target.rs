@@ -1,0 +1,119 @@
+//! What a back end tells the compiler and the scheduler about itself.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::prim::Composite;
+use crate::schedule::Operand;
+use crate::{DType, Prim, Result, Shape, Tensor};
+
+/// The kernels, layouts and packings of a back end. By default it has the primitives and nothing more.
+pub trait Target: Sync {
+    /// Whether it has a kernel for `composite`. Otherwise that stays in primitives.
+    fn runs(&self, _composite: &Composite) -> bool {
+        false
+    }
+
+    /// Whether it multiplies matrices of `uint8` by matrices of `int8`.
+    fn multiplies_bytes(&self) -> bool {
+        false
+    }
+
+    /// Whether a scatter costs only what its updates do, rather than a sort.
+    fn scatters_cheaply(&self) -> bool {
+        false
+    }
+
+    /// Whether it can write an [append](Prim::Append) into the room after its first operand.
+    fn appends_in_place(&self) -> bool {
+        false
+    }
+
+    /// Whether a product of `product` can apply a map, which gives `result` and also reads `others` operands.
+    fn takes_epilogue(&self, _product: [DType; 2], _result: DType, _others: usize) -> bool {
+        false
+    }
+
+    /// The bytes of temporaries that any op may have, beyond twice its operands and its result.
+    fn spare_bytes(&self) -> usize {
+        16 << 20
+    }
+
+    /// How the kernel of `prim`, whose result has `shape`, wants operand `index`.
+    fn operand_layout(&self, prim: &Prim, _operands: &[&Operand], index: usize, _shape: &[usize]) -> Wanted {
+        Wanted::usually(prim, index)
+    }
+
+    /// The order in memory of the axes of that result, where it is not the usual one.
+    fn result_order(&self, _prim: &Prim, _operands: &[&Operand], _shape: &[usize]) -> Option<Shape> {
+        None
+    }
+
+    /// The constant weights of `prim`, whose first operand has dtype `x`, as its kernel reads them fastest.
+    /// Several `parts` are matrices side by side. `None` if it has nothing better for these.
+    fn pack(&self, _prim: &Prim, _x: DType, _parts: &[Tensor]) -> Result<Option<Operand>> {
+        Ok(None)
+    }
+}
+
+/// The target that every back end can stand in for.
+pub struct Primitives;
+
+impl Target for Primitives {}
+
+/// The layouts in which a kernel takes an operand. Any other is copied first.
+pub enum Wanted {
+    /// It follows strides.
+    Any,
+    /// Row-major, with no gaps.
+    Dense,
+    /// The last of these axes is dense. A copy has them all in this order.
+    Innermost(Shape),
+}
+
+impl Wanted {
+    /// What every back end's kernel for `prim` takes as operand `index`.
+    pub fn usually(prim: &Prim, index: usize) -> Wanted {
+        let is_dense = match prim {
+            Prim::Map(_) | Prim::Reduce { .. } | Prim::Concat { .. } | Prim::Composite(_) => false,
+            Prim::MatMul | Prim::Conv(_) => index == 2,
+            Prim::Gather { .. } => index == 1,
+            Prim::Lstm(_) => index != 1,
+            _ => true,
+        };
+        if is_dense { Wanted::Dense } else { Wanted::Any }
+    }
+}
+
+/// Weights in a form that only the back end that packed them can read. They are no tensor, so nothing can view
+/// or fetch them.
+#[derive(Clone)]
+pub struct Packed {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Shape,
+    contents: Arc<dyn Any + Send + Sync>,
+}
+
+impl Packed {
+    /// `contents` that stand for weights of `dtype` and `shape`.
+    pub fn new(dtype: DType, shape: &[usize], contents: impl Any + Send + Sync) -> Packed {
+        Packed { dtype, shape: shape.into(), contents: Arc::new(contents) }
+    }
+
+    /// The contents, if they are of a back end's type `T`.
+    pub fn contents<T: Any>(&self) -> Option<&T> {
+        self.contents.downcast_ref()
+    }
+
+    /// What tells it from others while it lives.
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.contents).addr()
+    }
+}
+
+impl fmt::Debug for Packed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}

@@ -1,0 +1,109 @@
+//! What the CPU has beyond the primitives, and the layouts that its kernels want.
+
+use hilt_core::prim::Composite;
+use hilt_core::schedule::Operand;
+use hilt_core::{DType, Prim, Result, Shape, Target, Tensor, Wanted};
+
+use crate::gemm;
+use crate::simd::InstructionSet;
+
+/// With fewer rows than this, a product's time goes on reading its weights.
+const FEW_ROWS: usize = 24;
+
+/// Whether a blend of these operands reads each row of a matrix so often that it repays making the rows dense.
+fn rereads_rows(operands: &[&Operand], axis: usize, shape: &[usize]) -> bool {
+    let (x, taps) = (&operands[0].layout, operands[1..].iter().step_by(2).map(|own| own.layout.shape[0]));
+    let reads = taps.fold(shape.iter().product(), usize::saturating_mul);
+    (axis, x.rank()) == (0, 2) && x.shape[1] >= 8 && reads / 8 >= x.len()
+}
+
+/// The axes of a blend's result in the order of its input's, with the points together in place of `axis`.
+fn blend_order(operands: &[&Operand], axis: usize, shape: &[usize]) -> Shape {
+    let (x, points) = (&operands[0].layout, operands[1].layout.rank() - 1);
+    let order = if rereads_rows(operands, axis, shape) { (0..2).collect() } else { x.memory_order() };
+    let becomes = |own: usize| match own {
+        _ if own < axis => own..own + 1,
+        _ if own == axis => own..own + points,
+        _ => own + points - 1..own + points,
+    };
+    order.into_iter().flat_map(becomes).collect()
+}
+
+impl Target for InstructionSet {
+    fn runs(&self, _: &Composite) -> bool {
+        true
+    }
+
+    fn multiplies_bytes(&self) -> bool {
+        true
+    }
+
+    fn scatters_cheaply(&self) -> bool {
+        true
+    }
+
+    fn appends_in_place(&self) -> bool {
+        true
+    }
+
+    fn takes_epilogue(&self, [x, product]: [DType; 2], result: DType, _: usize) -> bool {
+        (product == DType::F32 || x != product) && result.size() == product.size()
+    }
+
+    fn operand_layout(&self, prim: &Prim, operands: &[&Operand], index: usize, shape: &[usize]) -> Wanted {
+        let layout = &operands[index].layout;
+        let (rank, weights) = (layout.rank(), || &operands[1].layout.shape);
+        match prim {
+            Prim::Conv(conv) if index == 1 && conv.is_depthwise(weights()) => {
+                Wanted::Innermost((1..rank).chain([0]).collect())
+            }
+            // Each element is gathered into several windows, and a run of channels is much faster to gather.
+            Prim::Conv(conv)
+                if index == 0
+                    && (conv.is_depthwise(weights()) || weights()[1..].iter().all(|&size| size > 1)) =>
+            {
+                Wanted::Innermost(conv.axes())
+            }
+            // Only evenly spaced rows are one product, which reads the weights once.
+            Prim::MatMul if index == 0 && operands[1].is_packed() && layout.shape[rank - 2] < FEW_ROWS => {
+                if layout.select(0..rank - 1).merged().rank() > 1 {
+                    Wanted::Dense
+                } else {
+                    Wanted::Any
+                }
+            }
+            Prim::Composite(Composite::Attention { .. }) => Wanted::Any,
+            &Prim::Composite(Composite::Blend { axis, .. })
+                if index > 0 || !rereads_rows(operands, axis, shape) =>
+            {
+                Wanted::Any
+            }
+            Prim::Composite(_) => Wanted::Innermost((0..rank).collect()),
+            _ => Wanted::usually(prim, index),
+        }
+    }
+
+    fn result_order(&self, prim: &Prim, operands: &[&Operand], shape: &[usize]) -> Option<Shape> {
+        let leader = match prim {
+            Prim::Composite(Composite::Blend { axis, .. }) => {
+                return Some(blend_order(operands, *axis, shape));
+            }
+            Prim::Reduce { axes, .. } => {
+                let x = &operands[0].layout;
+                let kept = x.select((0..x.rank()).filter(|axis| !axes.contains(axis)));
+                return kept.is_stored().then(|| kept.memory_order());
+            }
+            Prim::Concat { .. } => operands.iter().rev().max_by_key(|part| part.layout.len())?,
+            Prim::Composite(Composite::Attention { .. } | Composite::Rotary) => operands[0],
+            _ => return None,
+        };
+        let order = leader.layout.memory_order();
+        let keeps_rows = matches!(prim, Prim::Concat { .. }) || order.last() == Some(&(shape.len() - 1));
+        (leader.layout.is_stored() && order.len() == shape.len() && keeps_rows).then_some(order)
+    }
+
+    fn pack(&self, prim: &Prim, x: DType, parts: &[Tensor]) -> Result<Option<Operand>> {
+        parts.iter().try_for_each(Tensor::check_readable)?;
+        gemm::pack(*self, prim, x, parts)
+    }
+}

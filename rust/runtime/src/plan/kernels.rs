@@ -1,0 +1,61 @@
+//! A run of kernels, and its bindings to the sizes that it has met.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use hilt_compile::{Binder, Binding, Segment};
+use hilt_core::{Cancel, LaunchError, Result, Tensor, error};
+
+use super::Memo;
+use crate::{Context, lock};
+
+pub(crate) struct Kernels {
+    pub segment: Segment,
+    bindings: Memo<Arc<Binding>>,
+    /// The last binding's workings, once sizes are seen to vary.
+    latest: Mutex<Option<Box<Binder>>>,
+}
+
+impl Kernels {
+    pub fn new(segment: Segment) -> Kernels {
+        Kernels { bindings: Memo::new(segment.by_value.clone()), segment, latest: Mutex::default() }
+    }
+
+    #[inline]
+    pub fn cached(&self, inputs: &[&Tensor]) -> Option<Arc<Binding>> {
+        self.bindings.get(&self.bindings.key(inputs.iter().copied())?)
+    }
+
+    /// Works out sizes, views, memory and kernels for `inputs`. An error's tag is the entry to blame.
+    pub fn bind(
+        &self,
+        context: &Context,
+        inputs: &[&Tensor],
+        cancel: &Cancel,
+    ) -> Result<Arc<Binding>, LaunchError> {
+        let (segment, devices) = (&self.segment, context.devices());
+        // A borrowed input may change meanwhile, so the binding and its key are both made from one copy.
+        let fix = |(index, &input): (usize, &&Tensor)| match segment.by_value.contains(&index) {
+            true if input.gpu().is_some() => devices.to_host(input, cancel),
+            true => input.copy(),
+            false => Ok(input.clone()),
+        };
+        let inputs: Vec<Tensor> = inputs.iter().enumerate().map(fix).collect::<Result<_>>()?;
+        let key =
+            self.bindings.key(inputs.iter()).ok_or_else(|| error!(Internal, "a size is not on the host"))?;
+        if let Some(binding) = self.bindings.get(&key) {
+            return Ok(binding);
+        }
+        let (backend, latest) = (devices.backend(segment.device)?, lock(&self.latest).take());
+        let binder = match latest {
+            Some(binder) => binder.again(segment, &inputs, backend, &devices.traffic, cancel)?,
+            None => Binder::new(segment, &inputs, backend, &devices.traffic, cancel)?,
+        };
+        let binding = binder.binding.clone();
+        context.state.kernels_prepared.fetch_add(binding.prepared as u64, Relaxed);
+        if !self.bindings.is_empty() {
+            *lock(&self.latest) = Some(Box::new(binder));
+        }
+        Ok(self.bindings.insert(key, binding))
+    }
+}
