@@ -18,7 +18,7 @@ import hilt
 from hilt import debug
 from hilt._cli import inputs, screen
 from hilt._cli.prompt import Prompt
-from hilt.debug import _dump, _text
+from hilt.debug import _dump, _explain, _text
 from hilt.debug._report import Report, Statistics
 from hilt.debug._walk import is_constant, value_of
 from hilt.errors import _invalid
@@ -79,7 +79,19 @@ def _bytes_on_disk(model: str) -> int:
     return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
 
 
-def _running(command: Callable[..., int]) -> click.Command:
+def _require_inputs(job: Run) -> None:
+    with debug.Stepper(job.sess, job.fetches, job.feeds) as stepper:
+        needed = set(stepper.sorted_nodes())
+    listed = "".join(
+        f"\n  {_text.printable(key)}: {screen.declared(tensor)}"
+        for key, tensor in job.sess.graph.inputs.items()
+        if tensor not in job.feeds and tensor.op.name in needed
+    )
+    if listed:
+        raise _invalid(f"give these inputs with -i NAME=VALUE (see --help):{listed}")
+
+
+def _running(command: Callable[..., int], needs_inputs: bool = True) -> click.Command:
     """Makes a subcommand of a function that takes a `Run`."""
 
     @hilt_command.command(epilog=_VALUES)
@@ -110,20 +122,10 @@ def _running(command: Callable[..., int]) -> click.Command:
             raise _invalid(f"the model names no outputs: choose a tensor with -o{choices}")
         feeds = inputs.feeds(graph, files, given, seed)
         with _session(graph, device) as sess:
-            with debug.Stepper(sess, fetches, feeds) as stepper:
-                needed = set(stepper.sorted_nodes())
-            missing = {
-                key: tensor
-                for key, tensor in graph.inputs.items()
-                if tensor not in feeds and tensor.op.name in needed
-            }
-            if missing:
-                listed = "".join(
-                    f"\n  {_text.printable(key)}: {screen.declared(tensor)}"
-                    for key, tensor in missing.items()
-                )
-                raise _invalid(f"give these inputs with -i NAME=VALUE (see --help):{listed}")
-            return command(Run(sess, fetches, feeds), **rest)
+            job = Run(sess, fetches, feeds)
+            if needs_inputs:
+                _require_inputs(job)
+            return command(job, **rest)
 
     return start
 
@@ -300,6 +302,19 @@ def profile(job: Run, top: int, trace: str | None, as_json: bool) -> int:
         screen.say(
             f"{_text.duration(timed.seconds)} in {_text.count(len(timed.rows), 'kernel')}{shown}", "bold"
         )
+    return 0
+
+
+@functools.partial(_running, needs_inputs=False)
+@_json
+def explain(job: Run, as_json: bool) -> int:
+    """Show the plan: its kernels, and what was not fused. Inputs may be left out."""
+    with screen.working("planning"):
+        plan = _explain.explanation(job.sess, job.fetches, job.feeds)
+    if as_json:
+        screen.as_json(dataclasses.asdict(plan))
+    else:
+        click.echo(str(plan))
     return 0
 
 

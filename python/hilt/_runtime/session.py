@@ -43,6 +43,7 @@ class Stats:
     bytes_between_devices: int
     host_fallbacks: int
     plans_built: int
+    kernels_prepared: int
 
 
 @dataclass(frozen=True, slots=True)

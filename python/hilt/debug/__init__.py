@@ -1,4 +1,4 @@
-"""See inside a model: step through a run, find its first NaN or divergence, dump it and time it.
+"""See inside a model: step through a run, find its first NaN or divergence, dump it, time it and list its plan.
 
 The functions here put back the variables and seeded random ops that their run changes. What it takes from a
 queue, or adds to one, stays so, as after one plain run.
@@ -6,8 +6,9 @@ queue, or adds to one, stays so, as after one plain run.
 
 from hilt.debug._divergence import first_divergence
 from hilt.debug._dump import dump, load_dump
+from hilt.debug._explain import explain
 from hilt.debug._nonfinite import first_nonfinite
 from hilt.debug._profile import profile
 from hilt.debug._stepper import Stepper
 
-__all__ = ["Stepper", "dump", "first_divergence", "first_nonfinite", "load_dump", "profile"]
+__all__ = ["Stepper", "dump", "explain", "first_divergence", "first_nonfinite", "load_dump", "profile"]

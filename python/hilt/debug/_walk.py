@@ -22,11 +22,15 @@ from hilt.errors import CancelledError, DeadlineExceededError, InvalidArgumentEr
 progress: ContextVar[Callable[[int, int], object]] = ContextVar("progress", default=lambda done, total: None)
 
 
+def check_session(sess: Session) -> None:
+    if not isinstance(sess, Session):
+        raise TypeError(f"expected a hilt.Session, but got {type(sess).__name__}")
+
+
 def open_stepper(
     sess: Session, fetches: Any, feed_dict: Mapping[Any, Any] | None, private: bool
 ) -> _native.Stepper:
-    if not isinstance(sess, Session):
-        raise TypeError(f"expected a hilt.Session, but got {type(sess).__name__}")
+    check_session(sess)
     return _native.Stepper(sess, fetches, feed_dict, private)
 
 

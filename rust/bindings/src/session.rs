@@ -153,7 +153,40 @@ impl SessionBase {
         PyContext(self.session.context().clone())
     }
 
-    fn _stats(&self) -> [u64; 7] {
+    #[allow(clippy::type_complexity, reason = "the fields of `Explanation`")]
+    fn _explain<'py>(
+        &self,
+        fetches: &Bound<'py, PyAny>,
+        feed_dict: Option<&Bound<'py, PyAny>>,
+    ) -> Outcome<(
+        Vec<(String, i64)>,
+        Vec<(String, Vec<String>, String, Vec<String>, (String, String, usize, usize))>,
+        Vec<(&'static str, String, String)>,
+    )> {
+        guarded(|| {
+            let (flat, given) =
+                (fetches::read(&self.graph, fetches)?.1, FeedDict::new(&self.graph, feed_dict)?);
+            let feeds = feeds::convert_all(&*self.session.callable(&flat, &given.ids)?, &given.values)?;
+            let feeds: Vec<_> = given.ids.iter().copied().zip(feeds).collect();
+            let explain = |cancel: &hilt_core::Cancel| self.session.explain(&flat, &feeds, cancel);
+            let plan = running::run(fetches.py(), self.session.context(), false, None, explain)?;
+            let item = |item: hilt_runtime::Item| {
+                let nodes = item.nodes.iter().map(|node| node.name.to_string()).collect();
+                (
+                    item.name,
+                    nodes,
+                    item.device.to_string(),
+                    item.operands,
+                    (item.result, item.sizes, item.launches, item.depth),
+                )
+            };
+            let refusals =
+                plan.refusals.into_iter().map(|(fusion, node, why)| (fusion, node.name.to_string(), why));
+            Ok((plan.sizes, plan.items.into_iter().map(item).collect(), refusals.collect()))
+        })
+    }
+
+    fn _stats(&self) -> [u64; 8] {
         let all = self.session.stats();
         [
             all.live_handles,
@@ -163,6 +196,7 @@ impl SessionBase {
             all.bytes_between_devices,
             all.host_fallbacks,
             all.plans_built,
+            all.kernels_prepared,
         ]
     }
 

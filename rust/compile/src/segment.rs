@@ -131,14 +131,27 @@ impl Segment {
         decides
     }
 
-    /// The primitives that take a kernel at some sizes, each with its entry. Views and sizes are left out.
-    pub fn work(&self) -> impl Iterator<Item = (ValueId, &Prim)> {
-        self.slots.iter().zip(self.deciding()).filter_map(|(slot, decides)| match &slot.source {
-            Source::Computed { prim, .. } if !decides && !prim.is_view() && *prim != Prim::Shape => {
-                Some((slot.value, prim))
-            }
-            _ => None,
-        })
+    /// The entries that take a kernel, each with what that computes, as far as can be told without sizes.
+    pub fn work(&self) -> Vec<(ValueId, String)> {
+        let (mut names, mut is_known) = (Vec::<Option<String>>::new(), Vec::new());
+        for (slot, decides) in self.slots.iter().zip(self.deciding()) {
+            let Source::Computed { prim, is_small, epilogue_of, .. } = &slot.source else {
+                is_known.push(decides || matches!(slot.source, Source::Constant(_)));
+                names.push(None);
+                continue;
+            };
+            let is_size =
+                *prim == Prim::Shape || (*is_small && slot.operands.iter().all(|&operand| is_known[operand]));
+            let views = std::iter::successors(epilogue_of.map(|index| slot.operands[index]), |&view| {
+                self.slots[view].operands.first().copied()
+            });
+            let product = views.into_iter().find_map(|source| names[source].take());
+            let has_bias = matches!(prim, Prim::MatMul | Prim::Conv(_)) && slot.operands.len() > 2;
+            let name = product.into_iter().chain([prim.name()]).chain(has_bias.then(|| "bias".into()));
+            names.push((!is_size && !prim.is_view()).then(|| name.collect::<Vec<_>>().join(", ")));
+            is_known.push(is_size);
+        }
+        self.slots.iter().zip(names).filter_map(|(slot, name)| Some((slot.value, name?))).collect()
     }
 
     /// The inputs that each output is computed from.

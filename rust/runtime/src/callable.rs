@@ -82,7 +82,7 @@ pub struct Callable {
 /// A run whose feeds have been checked.
 pub struct Run<'a> {
     callable: &'a Callable,
-    feeds: Tensors,
+    pub(crate) feeds: Tensors,
     warm: Option<Warm>,
 }
 
@@ -217,11 +217,6 @@ impl Run<'_> {
     /// [park](Cancel::parking).
     pub fn is_quick(&self) -> bool {
         self.warm.as_ref().is_some_and(|warm| warm.is_quick(&self.feeds))
-    }
-
-    /// What it would do, without doing any of it.
-    pub fn explain(&self, cancel: &Cancel) -> Result<crate::debug::Explanation> {
-        self.callable.explain(&self.callable.context, &self.feeds, cancel)
     }
 
     /// Does the work. If it fails, no handle that it made is kept.

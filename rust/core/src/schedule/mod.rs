@@ -304,7 +304,7 @@ impl Scheduler {
             return Ok(Operand { layout: Layout::dense(&shape), ..self.copy(x, tag) });
         }
         if let &Prim::Append { axis } = prim {
-            return self.append(axis, operands, &shape, tag);
+            return Ok(self.append(axis, operands, &shape, tag));
         }
         let layout = match self.target.result_order(prim, operands, &shape) {
             Some(order) => Layout::dense_in_order(&shape, order.into_iter()),
@@ -317,18 +317,25 @@ impl Scheduler {
         Ok(self.launch(prim, inputs, result.dtype, layout, tag))
     }
 
-    /// The result has `axis` first in memory, if the first part is then already as it would be there.
-    fn append(&mut self, axis: usize, parts: &[&Operand], shape: &[usize], tag: usize) -> Result<Operand> {
-        let (first, join) = (&parts[0].layout, Prim::Concat { axis });
-        let others = first.memory_order().into_iter().filter(|&other| other != axis);
-        let layout = Layout::dense_in_order(shape, [axis].into_iter().chain(others));
-        if first.is_empty() || !first.is_start_of(&layout) {
-            return self.apply(&join, parts, tag);
-        }
-        let result =
-            self.launch(&join, parts.iter().copied().cloned().collect(), parts[0].dtype, layout, tag);
-        self.launches[self.next - 1].follows = Some(0);
-        Ok(result)
+    /// The result has `axis` first in memory, if the state is then already as it would be there. Otherwise it is in
+    /// the state's order, as the next run will take it.
+    fn append(&mut self, axis: usize, parts: &[&Operand], shape: &[usize], tag: usize) -> Operand {
+        let (state, order) = (&parts[0].layout, parts[0].layout.memory_order());
+        let growing = Layout::dense_in_order(
+            shape,
+            [axis].into_iter().chain(order.iter().copied().filter(|&other| other != axis)),
+        );
+        let grows = !state.is_empty() && state.is_start_of(&growing);
+        let layout = if grows { growing } else { Layout::dense_in_order(shape, order.into_iter()) };
+        let result = self.launch(
+            &Prim::Concat { axis },
+            parts.iter().copied().cloned().collect(),
+            parts[0].dtype,
+            layout,
+            tag,
+        );
+        self.launches[self.next - 1].follows = grows.then_some(0);
+        result
     }
 
     /// `x`, or a copy of it that is as `wanted`.

@@ -103,6 +103,11 @@ impl<'a> Val<'a> {
             delta.greater(0.0) & start.less_equal(limit) | delta.less(0.0) & start.greater_equal(limit);
         let delta =
             delta.check(ordered, "a range's delta must be non-zero and lead from its start to its limit");
+        // From one size to another, the count is a size that the plan can follow.
+        if start.dtype().is_int() && delta.is_literally(1.0) && (limit - start).fact().elements.is_some() {
+            let steps = (limit - start).iota().cast(start.dtype());
+            return if start.is_literally(0.0) { steps } else { start + steps };
+        }
         let count = if start.dtype().is_int() {
             // As `uint64`, no distance overflows.
             let distance = (start.max(limit).index() - start.min(limit).index()).cast(DType::U64);

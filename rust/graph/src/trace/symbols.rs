@@ -27,8 +27,9 @@ pub struct Symbols {
 }
 
 impl Symbols {
-    /// Gives symbols to the unknown ones of `dims`, which are those of `feeds`, given their `names`.
-    pub fn new(dims: &mut [Dims], feeds: &[Tensor], names: &[AxisNames]) -> Symbols {
+    /// Gives symbols to the unknown ones of `dims`, which are those of `feeds`, given their `names`. Without feeds,
+    /// the names are believed.
+    pub fn new(dims: &mut [Dims], feeds: Option<&[Tensor]>, names: &[AxisNames]) -> Symbols {
         let unknown = |(feed, dims): (usize, &Dims)| {
             (0..dims.len()).filter(|&axis| dims[axis] == UNKNOWN).map(|axis| (feed, axis)).collect::<Vec<_>>()
         };
@@ -38,7 +39,7 @@ impl Symbols {
         let (mut symbols, mut named) =
             (Symbols::default(), rustc_hash::FxHashMap::<Arc<str>, Dim>::default());
         for (feed, axis) in axes {
-            let (size, name) = (feeds[feed].shape()[axis] as i64, name((feed, axis)));
+            let (size, name) = (feeds.map(|feeds| feeds[feed].shape()[axis] as i64), name((feed, axis)));
             let term = |term: &str| term.parse::<i64>().map(Dim::from).ok().or(named.get(term).copied());
             let sum = |name: &str| {
                 name.split('+').try_fold(Dim::from(0), |sum, each| Some(sum + term(each.trim())?))
@@ -46,7 +47,7 @@ impl Symbols {
             let meant = name.as_deref().and_then(|name| named.get(name).copied().or_else(|| sum(name)));
             // A name that is only a number says nothing of other runs.
             dims[feed][axis] = match meant.filter(|dim| dim.get().is_none()) {
-                Some(dim) if dim.evaluate(&symbols.observed) == Some(size) => {
+                Some(dim) if size.is_none() || dim.evaluate(&symbols.observed) == size => {
                     symbols.equal.push(((feed, axis), dim));
                     dim
                 }
@@ -54,12 +55,17 @@ impl Symbols {
                     let (symbol, name) = (symbols.fresh(), name.filter(|name| !named.contains_key(name)));
                     named.extend(name.clone().map(|name| (name, symbol)));
                     symbols.sources.push(((feed, axis), name));
-                    symbols.observed.push(size);
+                    symbols.observed.push(size.unwrap_or(1));
                     symbol
                 }
             };
         }
         symbols
+    }
+
+    /// These symbols for a plan that is to assume nothing more.
+    pub fn unguarded(self) -> Symbols {
+        Symbols { observed: Vec::new(), ..self }
     }
 
     fn fresh(&mut self) -> Dim {

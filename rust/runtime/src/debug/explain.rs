@@ -6,11 +6,11 @@ use hilt_compile::{Binder, Reason, Refusal, Segment};
 use hilt_core::schedule::Operand;
 use hilt_core::{Cancel, Device, Dim, Fact, Layout, Result, Symbol, Tensor};
 use hilt_graph::trace::ValueId;
-use hilt_graph::{Node, NodeId};
+use hilt_graph::{Node, NodeId, Op, Target, TensorId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::plan::{Call, Callee, Plan, PlanCache, Source, Stage, Work};
-use crate::{Callable, Context};
+use crate::plan::{Assume, Call, Callee, Plan, PlanCache, Source, Stage, Work};
+use crate::{Context, Feed, Fetch, Session};
 
 /// The most calls within calls that are looked into.
 const MAX_DEPTH: usize = 8;
@@ -46,24 +46,49 @@ pub struct Explanation {
     pub refusals: Vec<(&'static str, Arc<Node>, String)>,
 }
 
-impl Callable {
-    /// Plans a run with these checked `feeds`, and says what it would do.
-    pub(crate) fn explain(
+impl Session {
+    /// What a run would do. An input that it needs and is not given has the sizes that the graph declares.
+    pub fn explain(
         &self,
-        context: &Context,
-        feeds: &[Tensor],
+        fetches: &[Fetch],
+        feeds: &[(TensorId, Feed)],
         cancel: &Cancel,
     ) -> Result<Explanation> {
-        let plan = self.plans.plan(context, feeds, cancel)?;
-        let (facts, errors) = plan.outline.explain(feeds, |_| None);
-        if let Some((id, error)) = errors.into_iter().find(|(id, _)| plan.live[*id]) {
-            return Err(plan.blame(id, error, &facts));
+        let (context, graph, mut ids) =
+            (&*self.context, self.graph(), Vec::from_iter(feeds.iter().map(|feed| feed.0)));
+        let callable = self.callable(fetches, &ids)?;
+        let tensors = callable.start(feeds.iter().map(|feed| feed.1.clone()))?.feeds;
+        let is_given = |target| matches!(target, Target::Tensor(id) if ids.contains(&id));
+        let needed = graph.ancestors(fetches.iter().map(|fetch| fetch.target()), is_given).into_iter();
+        let unfed: Vec<TensorId> = needed
+            .filter(|&id| matches!(graph.node(id).op, Op::Placeholder))
+            .map(|id| id.output(0))
+            .collect();
+        let mut explanation = Explanation::default();
+        match callable.plans.plan(context, &tensors, cancel) {
+            Ok(plan) => {
+                let (facts, errors) = plan.outline.explain(&tensors, |_| None);
+                if let Some((id, error)) = errors.into_iter().find(|(id, _)| plan.live[*id]) {
+                    return Err(plan.blame(id, error, &facts));
+                }
+                let reader = Reader { context, cancel, plans: &callable.plans, plan: &plan, facts, depth: 0 };
+                let values = (0..).zip(plan.outline.symbols.values(&tensors));
+                explanation.sizes =
+                    values.map(|(symbol, value)| (reader.symbol(Symbol(symbol)), value)).collect();
+                reader.read(&mut explanation)?;
+            }
+            Err(error) if unfed.is_empty() => return Err(error),
+            Err(error) => {
+                let given = tensors.iter().map(|tensor| Fact::shaped(tensor.dtype(), tensor.shape()));
+                let facts: Vec<Fact> = given.chain(unfed.iter().map(|&id| graph.fact(id))).collect();
+                ids.extend(unfed);
+                let plans = &self.callable(fetches, &ids)?.plans;
+                let plan = &plans.build(context, &of_ranks(&facts).ok_or(error)?, Assume::Names, cancel)?;
+                Reader { context, cancel, plans, plan, facts: plan.outline.replay_on(&facts), depth: 0 }
+                    .read(&mut explanation)?;
+            }
         }
-        let mut reader = Reader { context, cancel, plans: &self.plans, plan: &plan, facts, depth: 0 };
-        let values = plan.outline.symbols.values(feeds);
-        let sizes = (0..).zip(values).map(|(symbol, value)| (reader.symbol(Symbol(symbol)), value)).collect();
-        let mut explanation = Explanation { sizes, ..Explanation::default() };
-        reader.read(&mut explanation).map(|()| explanation)
+        Ok(explanation)
     }
 }
 
@@ -86,12 +111,17 @@ fn stand_in(fact: &Fact) -> Option<Tensor> {
     fact.value.clone().or_else(|| Some(element().ok()?.view(Layout::dense(&[]).broadcast(&fact.shape()?))))
 }
 
+/// Feeds to plan with, of which only the ranks count.
+fn of_ranks(facts: &[Fact]) -> Option<Vec<Tensor>> {
+    facts.iter().map(|fact| stand_in(&Fact::shaped(fact.dtype, &vec![0; fact.rank()?]))).collect()
+}
+
 fn describe(operand: &Operand) -> String {
     format!("{}{}", if operand.is_packed() { "packed " } else { "" }, operand.fact())
 }
 
 impl Reader<'_> {
-    fn read(&mut self, explanation: &mut Explanation) -> Result<()> {
+    fn read(&self, explanation: &mut Explanation) -> Result<()> {
         for stage in &self.plan.stages {
             self.cancel.check()?;
             let inputs: Vec<Fact> = stage.inputs.iter().map(|source| self.fact(source)).collect();
@@ -180,11 +210,13 @@ impl Reader<'_> {
         let is_bindable = segment.by_value.iter().all(|&input| inputs[input].value.is_some());
         let Some(tensors) = inputs.iter().map(stand_in).collect::<Option<Vec<_>>>().filter(|_| is_bindable)
         else {
-            // Its sizes depend on data, so the copies that it may need are not known yet.
-            let kernels: FxHashSet<ValueId> = segment.work().map(|(id, _)| id).collect();
-            for (id, prim) in segment.work() {
+            // Without its sizes, the copies that it may need are not known.
+            let work = segment.work();
+            let kernels: FxHashSet<ValueId> = work.iter().map(|(id, _)| *id).collect();
+            for (id, name) in work {
                 let nodes = self.plan.nodes(id, |other| kernels.contains(&other));
-                items.push(self.item(id, prim.name(), nodes, Vec::new(), self.known(id).to_string()));
+                let item = self.item(id, name, nodes, Vec::new(), String::new());
+                items.push(Item { result: format!("{}{}", self.known(id).dtype, item.sizes), ..item });
             }
             return Ok(());
         };
@@ -251,12 +283,10 @@ impl Reader<'_> {
                 if index < carried { fact.without_value() } else { fact.clone() }
             };
             let feeds: Vec<Fact> = inputs.iter().enumerate().map(known).collect();
-            let of_rank = |fact: &Fact| stand_in(&Fact::shaped(fact.dtype, &vec![0; fact.rank()?]));
-            let ranked: Option<Vec<Tensor>> = feeds.iter().map(of_rank).collect();
             // A branch that cannot be planned fails only the runs that take it.
-            let plan = ranked
+            let plan = of_ranks(&feeds)
                 .filter(|_| self.depth < MAX_DEPTH)
-                .and_then(|feeds| plans.build(self.context, &feeds, false, self.cancel).ok());
+                .and_then(|feeds| plans.build(self.context, &feeds, Assume::Nothing, self.cancel).ok());
             let name = if plan.is_some() { name.into() } else { format!("{name}, planned when reached") };
             explanation.items.push(Item {
                 result: String::new(),

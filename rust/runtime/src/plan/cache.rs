@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hilt_core::{Cancel, Result, Tensor, process};
 
-use super::{Plan, Region, Request, assemble, lower};
+use super::{Assume, Plan, Region, Request, assemble, lower};
 use crate::recent::Recent;
 use crate::{Context, lock};
 
@@ -83,7 +83,12 @@ impl PlanCache {
         }
         let guess = matches!(self.request.region, Region::Node(_))
             || self.guarded_plans.load(Relaxed) < MAX_GUARDED_PLANS;
-        let plan = Arc::new(self.build(context, &feeds, guess, cancel)?);
+        let plan = Arc::new(self.build(
+            context,
+            &feeds,
+            if guess { Assume::Feeds } else { Assume::Nothing },
+            cancel,
+        )?);
         self.guarded_plans
             .fetch_add(usize::from(plan.outline.has_guards() || plan.outline.symbols.has_guards()), Relaxed);
         context.state.plans_built.fetch_add(1, Relaxed);
@@ -93,9 +98,15 @@ impl PlanCache {
         Ok(plan)
     }
 
-    /// A plan that is not kept. Without `guess`, only the ranks of `feeds` count.
-    pub fn build(&self, context: &Context, feeds: &[Tensor], guess: bool, cancel: &Cancel) -> Result<Plan> {
-        let lowered = lower::lower(context, &self.request, feeds, guess, cancel)?;
+    /// A plan that is not kept.
+    pub fn build(
+        &self,
+        context: &Context,
+        feeds: &[Tensor],
+        assume: Assume,
+        cancel: &Cancel,
+    ) -> Result<Plan> {
+        let lowered = lower::lower(context, &self.request, feeds, assume, cancel)?;
         assemble::assemble(context, &self.request.graph, lowered, feeds, cancel)
     }
 

@@ -54,18 +54,27 @@ pub(super) struct Lowerer<'a> {
     transfers: FxHashMap<(ValueId, Device, usize), ValueId>,
 }
 
-/// With `guess`, conditions and axes may be taken from the shapes and small values of these `feeds`.
+/// What a plan may assume beyond the ranks of the feeds, and check with guards.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Assume {
+    Nothing,
+    /// Axes of one name have one size.
+    Names,
+    /// The same where it is so for these feeds. Conditions and axes may be taken from their shapes and small values.
+    Feeds,
+}
+
 pub(super) fn lower(
     context: &Context,
     request: &Request,
     feeds: &[Tensor],
-    guess: bool,
+    assume: Assume,
     cancel: &Cancel,
 ) -> Result<Lowered> {
     let reachable = Reachable::new(request);
-    let (dims, symbols) = feed_sizes(request, feeds, guess);
+    let (dims, symbols) = feed_sizes(request, feeds, assume);
     let trace = Trace::new(context.devices().cpu.unpooled(), symbols);
-    if guess {
+    if assume == Assume::Feeds {
         trace.guess_from(feeds, &context.devices().traffic);
     }
     let enter = |node, device| {
@@ -147,8 +156,8 @@ pub(super) fn lower(
     Ok(Lowered { results, wait_sets: lowerer.wait_sets.all, ..lowerer.out })
 }
 
-/// The sizes of the feeds, and their symbols. Without `guess`, nothing is assumed of those.
-fn feed_sizes(request: &Request, feeds: &[Tensor], guess: bool) -> (Vec<Dims>, Symbols) {
+/// The sizes of the feeds, and their symbols.
+fn feed_sizes(request: &Request, feeds: &[Tensor], assume: Assume) -> (Vec<Dims>, Symbols) {
     let declared = |(input, feed): (&Input, &Tensor)| {
         input.fact.dims.clone().unwrap_or_else(|| feed.shape().iter().map(|_| UNKNOWN).collect())
     };
@@ -157,7 +166,11 @@ fn feed_sizes(request: &Request, feeds: &[Tensor], guess: bool) -> (Vec<Dims>, S
     for &(feed, axis) in &request.moved[0] {
         names[feed].get_mut(..=axis).into_iter().for_each(|names| names.rotate_right(1));
     }
-    let symbols = if guess { Symbols::new(&mut dims, feeds, &names) } else { Symbols::default() };
+    let symbols = match assume {
+        Assume::Nothing => Symbols::new(&mut dims, None, &[]).unguarded(),
+        Assume::Names => Symbols::new(&mut dims, None, &names),
+        Assume::Feeds => Symbols::new(&mut dims, Some(feeds), &names),
+    };
     (dims, symbols)
 }
 

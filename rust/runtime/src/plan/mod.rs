@@ -23,6 +23,7 @@ use hilt_core::{Device, Error, Fact, Prim, Shape, Tensor};
 use hilt_graph::trace::{Outline, ValueId};
 use hilt_graph::{Branch, Effect, Function, Graph, Node, NodeId, Target, TensorId};
 pub(crate) use kernels::Kernels;
+pub(crate) use lower::Assume;
 pub(crate) use memo::Memo;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use wait_sets::WaitSet;
