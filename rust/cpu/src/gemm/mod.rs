@@ -5,9 +5,9 @@
 //! so a convolution can make up its rows as they are needed.
 
 mod bytes;
-mod partial;
 mod epilogue;
 mod panels;
+mod partial;
 mod stream;
 mod tile;
 mod weights;
@@ -22,8 +22,8 @@ pub(crate) use epilogue::Epilogue;
 use hilt_core::prim::{Elementwise, Program};
 use hilt_core::schedule::Launch;
 use hilt_core::{Buffer, DType, Result};
-pub(crate) use partial::PartialGemm;
 pub(crate) use panels::{pack, panels_of};
+pub(crate) use partial::PartialGemm;
 use tile::{Strip, Tiles};
 pub(crate) use weights::Weights;
 

@@ -40,7 +40,7 @@ pub(super) struct Counted<D: Driver>(pub Prepared<D>, pub Arc<Traffic>);
 
 impl<D: Driver> Executable for Counted<D> {
     fn tags(&self) -> Vec<usize> {
-        self.0.script.steps.iter().map(|(_, tag)| *tag).collect()
+        self.0.list.commands.iter().map(|(_, tag)| *tag).collect()
     }
 
     fn run(&self, inputs: &[&Tensor], cancel: &Cancel) -> Result<Tensors, LaunchError> {

@@ -167,19 +167,27 @@ pub(super) fn prepare(
     isa: InstructionSet,
     launch: &Launch,
     programs: &[Option<Arc<Program>>; 2],
+    grouped: bool,
 ) -> Result<Kernel> {
     let (inputs, output) = (&launch.inputs, &launch.output.layout);
     let (batch, &[queries, value_size]) = output.shape.split_last_chunk().unwrap_or((&[], &[1; 2]));
     let from_end = |index: usize, back: usize| inputs[index].layout.shape[inputs[index].layout.rank() - back];
     let (keys, size, count) = (from_end(2, 2), from_end(0, 1), batch.iter().product());
-    // A mask may stretch the queries or the keys. Repeated heads may have batch axes of their own.
-    let matrices = |layout: &Layout, matrix: [usize; 2]| {
-        let axes = if layout.rank() > output.rank() { &layout.shape[..layout.rank() - 2] } else { batch };
-        Batch::new(&layout.broadcast(&[axes, &matrix].concat()), axes)
+    // A mask may stretch the queries or the keys.
+    let matrices = |index: usize, layout: &Layout, matrix: [usize; 2]| {
+        let Some((&heads, outer)) = batch.split_last().filter(|_| grouped && matches!(index, 1 | 2)) else {
+            return Batch::new(&layout.broadcast(&[batch, &matrix].concat()), batch);
+        };
+        // Each of a group's heads is the same matrix.
+        let groups = layout.shape[layout.rank() - 3];
+        let mut repeated = layout.broadcast(&[outer, &[groups], &matrix].concat());
+        repeated.shape.insert(batch.len(), heads / groups);
+        repeated.strides.insert(batch.len(), 0);
+        Batch::new(&repeated, &repeated.shape[..=batch.len()])
     };
     let layouts = [&inputs[0].layout, &inputs[1].layout, &inputs[2].layout, output];
     let shapes = [[queries, size], [size, keys], [keys, value_size], [queries, value_size]];
-    let operands: [Batch; 4] = std::array::from_fn(|index| matrices(layouts[index], shapes[index]));
+    let operands: [Batch; 4] = std::array::from_fn(|index| matrices(index, layouts[index], shapes[index]));
 
     let (scores, mut next) = (Layout::dense(&[batch, &[queries, keys]].concat()), 3);
     let [before, after] = programs.each_ref().map(|program| {
