@@ -31,10 +31,10 @@ impl Call<'_> {
         self.inputs.get(index).map_or(null(), |input| input.cast())
     }
 
-    /// A product's bias, which is null unless its launch has `own` operands enough.
+    /// A product's bias, which is null unless it is among the `prim_inputs` that precede the epilogue's.
     #[inline]
-    pub fn bias(&self, own: usize) -> *const f32 {
-        if own > 2 { self.input(2) } else { null() }
+    pub fn bias(&self, prim_inputs: usize) -> *const f32 {
+        if prim_inputs > 2 { self.input(2) } else { null() }
     }
 
     #[inline]

@@ -89,13 +89,13 @@ pub(crate) fn scatter(
     for (index, &row) in rows.iter().enumerate() {
         // SAFETY: both rows are within their tensors, and the target has no other owner.
         unsafe {
-            let (own, update) = (
+            let (stored, update) = (
                 target.as_ptr().add(row as usize * width * size),
                 updates.as_ptr().add(index * width * size),
             );
             match &code {
-                Some(code) => code.run_dense(size, &[own, update], own.cast_mut(), width)?,
-                None => update.copy_to_nonoverlapping(own.cast_mut(), width * size),
+                Some(code) => code.run_dense(size, &[stored, update], stored.cast_mut(), width)?,
+                None => update.copy_to_nonoverlapping(stored.cast_mut(), width * size),
             }
         }
     }

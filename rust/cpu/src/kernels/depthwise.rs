@@ -114,7 +114,8 @@ impl SimdFn for Line {
 
 pub(super) fn prepare(isa: InstructionSet, launch: &Launch, conv: &Conv) -> Result<Kernel> {
     let (order, filters, channels) = (conv.axes(), &launch.inputs[1].layout, conv.groups);
-    let [x, out] = [&launch.inputs[0], &launch.output].map(|own| own.layout.select(order.iter().copied()));
+    let [x, out] =
+        [&launch.inputs[0], &launch.output].map(|operand| operand.layout.select(order.iter().copied()));
     let mut axes =
         [Axis { size: 1, outputs: 1, taps: 1, step: 1, dilation: 1, before: 0, strides: [0; 2] }; 2];
     for (index, axis) in axes[2 - conv.strides.len()..].iter_mut().enumerate() {
@@ -129,7 +130,7 @@ pub(super) fn prepare(isa: InstructionSet, launch: &Launch, conv: &Conv) -> Resu
         };
     }
     let (epilogue, compute) = (Epilogue::new(isa, launch)?, isa.compile::<Line>());
-    let ([height, width], own) = (axes.map(|axis| axis.outputs), launch.prim_inputs().len());
+    let ([height, width], prim_inputs) = (axes.map(|axis| axis.outputs), launch.prim_inputs().len());
     // A long row is cut, so that it is still in cache when it is finished.
     let (piece, batch_stride) = (width.min((32 << 10) / channels + TOGETHER), x.strides[0]);
     let (pieces, cost) = (width.div_ceil(piece), piece * channels * (axes[0].taps * axes[1].taps + 4) / 2);
@@ -152,7 +153,7 @@ pub(super) fn prepare(isa: InstructionSet, launch: &Launch, conv: &Conv) -> Resu
                         channels,
                         image,
                         weights: call.input(1),
-                        bias: call.bias(own),
+                        bias: call.bias(prim_inputs),
                         row: line % height,
                         columns,
                         result,

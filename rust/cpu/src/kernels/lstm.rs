@@ -67,8 +67,8 @@ pub(super) fn prepare(isa: InstructionSet, launch: &Launch, lstm: &Lstm) -> Resu
                 let (start, len) = ((4 * row + first) * units, (4 - first) * units);
                 let inputs =
                     std::slice::from_raw_parts(call.input::<f32>(0).add(4 * time * state_len + start), len);
-                let own = std::slice::from_raw_parts_mut(gates.add(start), len);
-                own.iter_mut().zip(inputs).for_each(|(gate, input)| *gate += input);
+                let sums = std::slice::from_raw_parts_mut(gates.add(start), len);
+                sums.iter_mut().zip(inputs).for_each(|(gate, input)| *gate += input);
             };
             multiply(state(steps, 0), gates)?;
             running.clone().for_each(|at| project(at, 0));

@@ -23,7 +23,7 @@ pub(super) fn prepare(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
     if launch.inputs[0].dtype != launch.output.dtype {
         return multiply_bytes(isa, launch, launch.inputs[1].is_packed(), [count, m, k, n], a, b);
     } else if launch.output.dtype == DType::F32 {
-        let (gemm, own) = (Gemm::of(isa, m, launch)?, launch.prim_inputs().len());
+        let (gemm, prim_inputs) = (Gemm::of(isa, m, launch)?, launch.prim_inputs().len());
         // SAFETY: each product is one matrix of each operand, and its own part of the dense output.
         return kernel(move |call| unsafe {
             gemm.run(call, count, |index| Operands {
@@ -31,7 +31,7 @@ pub(super) fn prepare(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
                 b: call.input::<f32>(1).wrapping_offset(b.starts.position(index)),
                 group: 0,
                 c: call.output::<f32>().add(index * m * n),
-                bias: call.bias(own),
+                bias: call.bias(prim_inputs),
             })
         });
     }

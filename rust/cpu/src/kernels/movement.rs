@@ -12,7 +12,7 @@ pub(super) fn concat(launch: &Launch, axis: usize) -> Result<Kernel> {
     let (order, size) = (launch.output.layout.memory_order(), launch.output.dtype.size());
     let in_order = |layout: &Layout| layout.select(order.iter().copied());
     let (output, axis) =
-        (in_order(&launch.output.layout), order.iter().take_while(|&&own| own != axis).count());
+        (in_order(&launch.output.layout), order.iter().take_while(|&&outer| outer != axis).count());
     let width: usize = output.shape[axis..].iter().product();
     let len = output.len();
     // Each part fills one range of columns in every row of the output.

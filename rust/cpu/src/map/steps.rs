@@ -56,8 +56,8 @@ impl Block {
 /// A step from a scalar expression: compiled for `$isa` if one is given, else only for the baseline.
 macro_rules! step {
     ($($isa:ident,)? |$($arg:ident: $type:ty),+| $body:expr) => {{
-        struct Step;
-        impl SimdFn for Step {
+        struct ScalarLoop;
+        impl SimdFn for ScalarLoop {
             type Args = Block;
             type Output = Result<()>;
 
@@ -75,8 +75,8 @@ macro_rules! step {
         }
         step!(@ $($isa)?)
     }};
-    (@) => { portable::<Step> as StepFn };
-    (@ $isa:ident) => { $isa.compile::<Step>() };
+    (@) => { portable::<ScalarLoop> as StepFn };
+    (@ $isa:ident) => { $isa.compile::<ScalarLoop>() };
 }
 
 /// The rows that every number has.

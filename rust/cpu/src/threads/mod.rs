@@ -1,7 +1,7 @@
 //! The process's worker threads. The caller takes part in its own job, and runs it alone if the workers are
 //! busy. An idle worker spins briefly, in case another kernel follows, and then sleeps.
 
-mod board;
+mod job_slot;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
@@ -11,8 +11,8 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use board::Board;
 use hilt_core::{Cancel, Error, Result, error, process};
+use job_slot::JobSlot;
 
 const SPIN: Duration = Duration::from_micros(60);
 
@@ -42,7 +42,7 @@ impl Job<'_> {
 }
 
 struct Shared {
-    board: Board<Job<'static>>,
+    slot: JobSlot<Job<'static>>,
     /// Counts the jobs, so that a worker knows when there is a new one.
     posted: AtomicUsize,
 }
@@ -56,7 +56,7 @@ impl Shared {
                 if idle.elapsed() < SPIN { std::hint::spin_loop() } else { thread::park() }
             }
             seen = self.posted.load(SeqCst);
-            let is_unwanted = self.board.visit(|job| {
+            let is_unwanted = self.slot.visit(|job| {
                 if let Some(job) = job.filter(|job| rank < job.helpers) {
                     let _working = process::Working::start();
                     job.work(&Cancel::default());
@@ -87,7 +87,7 @@ impl Workers {
             if let Some(workers) = unsafe { current.as_ref() }.filter(|old| old.generation == generation) {
                 return workers;
             }
-            let shared = Arc::new(Shared { board: Board::new(), posted: 0.into() });
+            let shared = Arc::new(Shared { slot: JobSlot::new(), posted: 0.into() });
             let new = Workers { generation, shared, threads: OnceLock::new() };
             _ = CURRENT.compare_exchange(current, Box::into_raw(Box::new(new)), SeqCst, SeqCst);
         }
@@ -130,7 +130,7 @@ pub(crate) fn run(threads: usize, count: usize, cancel: &Cancel, task: &Task) ->
             false => thread::yield_now(),
         };
         // SAFETY: no worker has the job once `lend` returns, and a task's panic is caught within it.
-        shared.board.lend(unsafe { std::mem::transmute::<&Job, &Job<'static>>(&job) }, work, wait)
+        shared.slot.lend(unsafe { std::mem::transmute::<&Job, &Job<'static>>(&job) }, work, wait)
     };
     if !is_lent {
         job.work(cancel);

@@ -122,11 +122,13 @@ pub(crate) fn multiply_bytes(
                     left..n.min(left + width),
                     call.input::<i8>(1).wrapping_offset(b.starts.position(index)),
                 );
-                let own =
+                let packed_here =
                     (!packed).then(|| pack(weights, [b.row, b.column], k, columns.clone())).transpose()?;
-                let panels = own
+                let panels = packed_here
                     .as_ref()
-                    .map_or(weights.wrapping_add(left / WIDTH * panel_len(k)), |own| own.as_ptr().cast());
+                    .map_or(weights.wrapping_add(left / WIDTH * panel_len(k)), |buffer| {
+                        buffer.as_ptr().cast()
+                    });
                 strip.as_ptr().write_bytes(0, strip.bytes());
                 for top in (top..m.min(top + height)).step_by(HEIGHT) {
                     let (rows, result) =

@@ -10,7 +10,7 @@ use super::{HEIGHT, WIDTH};
 /// As for [`vnni`], and `sums` must have room for `ROWS`.
 #[target_feature(enable = "avx512f,avx512vnni")]
 unsafe fn vnni_rows<const ROWS: usize>(a: *const i32, b: *const __m512i, quads: usize, sums: *mut __m512i) {
-    let mut own = [[_mm512_setzero_si512(); 2]; ROWS];
+    let mut totals = [[_mm512_setzero_si512(); 2]; ROWS];
     // SAFETY: the caller's contract.
     unsafe {
         for quad in 0..quads {
@@ -19,13 +19,13 @@ unsafe fn vnni_rows<const ROWS: usize>(a: *const i32, b: *const __m512i, quads: 
             let weights = [_mm512_loadu_si512(b.add(2 * quad)), _mm512_loadu_si512(b.add(2 * quad + 1))];
             for row in 0..ROWS {
                 let x = _mm512_set1_epi32(a.add(row * quads + quad).read_unaligned());
-                own[row] = [
-                    _mm512_dpbusd_epi32(own[row][0], x, weights[0]),
-                    _mm512_dpbusd_epi32(own[row][1], x, weights[1]),
+                totals[row] = [
+                    _mm512_dpbusd_epi32(totals[row][0], x, weights[0]),
+                    _mm512_dpbusd_epi32(totals[row][1], x, weights[1]),
                 ];
             }
         }
-        sums.cast::<[[__m512i; 2]; ROWS]>().write_unaligned(own);
+        sums.cast::<[[__m512i; 2]; ROWS]>().write_unaligned(totals);
     }
 }
 
@@ -48,7 +48,7 @@ pub unsafe fn vnni(a: *const u8, b: *const i8, quads: usize, sums: &mut [[i32; W
 #[target_feature(enable = "avx2")]
 pub unsafe fn avx2(a: *const u8, b: *const i8, quads: usize, sums: &mut [[i32; WIDTH]; HEIGHT], rows: usize) {
     for first in (0..rows).step_by(2) {
-        let mut own = [[_mm256_setzero_si256(); 4]; 2];
+        let mut totals = [[_mm256_setzero_si256(); 4]; 2];
         // SAFETY: the caller's contract.
         unsafe {
             for quad in 0..quads {
@@ -67,11 +67,11 @@ pub unsafe fn avx2(a: *const u8, b: *const i8, quads: usize, sums: &mut [[i32; W
                             _mm256_madd_epi16(x[row][0], even),
                             _mm256_madd_epi16(x[row][1], odd),
                         );
-                        own[row][part] = _mm256_add_epi32(own[row][part], products);
+                        totals[row][part] = _mm256_add_epi32(totals[row][part], products);
                     }
                 }
             }
-            sums.as_mut_ptr().add(first).cast::<[[__m256i; 4]; 2]>().write_unaligned(own);
+            sums.as_mut_ptr().add(first).cast::<[[__m256i; 4]; 2]>().write_unaligned(totals);
         }
     }
 }
@@ -86,7 +86,7 @@ unsafe fn small_rows<const ROWS: usize, const VECTORS: usize>(
     sums: *mut [__m256i; 4],
 ) {
     for first in (0..4).step_by(VECTORS) {
-        let mut own = [[_mm256_setzero_si256(); VECTORS]; ROWS];
+        let mut totals = [[_mm256_setzero_si256(); VECTORS]; ROWS];
         // SAFETY: the caller's contract.
         unsafe {
             for quad in 0..quads {
@@ -97,12 +97,16 @@ unsafe fn small_rows<const ROWS: usize, const VECTORS: usize>(
                     for part in 0..VECTORS {
                         let pairs = _mm256_maddubs_epi16(x, weights[part]);
                         let products = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-                        own[row][part] = _mm256_add_epi32(own[row][part], products);
+                        totals[row][part] = _mm256_add_epi32(totals[row][part], products);
                     }
                 }
             }
             for row in 0..ROWS {
-                sums.add(row).cast::<__m256i>().add(first).cast::<[_; VECTORS]>().write_unaligned(own[row]);
+                sums.add(row)
+                    .cast::<__m256i>()
+                    .add(first)
+                    .cast::<[_; VECTORS]>()
+                    .write_unaligned(totals[row]);
             }
         }
     }

@@ -115,18 +115,18 @@ pub(super) fn prepare(isa: InstructionSet, launch: &Launch, axis: usize, kind: R
     };
     let factors = launch.inputs[1..].chunks(2).map(|pair| Factor {
         taps: pair[0].layout.shape[0],
-        views: [0, 1].map(|own| view(&pair[own].layout)),
+        views: [0, 1].map(|part| view(&pair[part].layout)),
     });
     let factors: Vec<Factor> = factors.collect();
     let taps = factors.iter().fold(1usize, |all, factor| all.saturating_mul(factor.taps.max(1)));
     let source = Source { factors, entries: x.shape[axis], stride: x.strides[axis], taps, kind };
 
     let others = [
-        x.select((0..x.rank()).filter(|&own| own != axis)),
-        output.select((0..output.rank()).filter(|own| !point_axes.contains(own))),
+        x.select((0..x.rank()).filter(|&other| other != axis)),
+        output.select((0..output.rank()).filter(|other| !point_axes.contains(other))),
     ];
     let (mut outer, mut width): (Shape, _) = (others[1].memory_order(), 1);
-    outer.retain(|own| others[1].shape[*own] > 1);
+    outer.retain(|other| others[1].shape[*other] > 1);
     while let Some(&last) = outer.last()
         && others.iter().all(|layout| layout.strides[last] == width as isize)
     {

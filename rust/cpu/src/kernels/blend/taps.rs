@@ -27,7 +27,7 @@ pub(super) struct Listing {
     pub ends: Vec<usize>,
     offsets: Vec<i64>,
     weights: Vec<f32>,
-    own: Vec<Tap>,
+    of_factor: Vec<Tap>,
 }
 
 impl Listing {
@@ -66,24 +66,24 @@ impl Listing {
 
     /// Combines only the taps that count, one point at a time. If it `merges`, near taps of one entry become one.
     fn combine_many(&mut self, factors: &[Factor], count: usize, merges: bool) {
-        let Listing { taps, ends, offsets, weights, own } = self;
+        let Listing { taps, ends, offsets, weights, of_factor } = self;
         taps.clear();
         for point in 0..count {
             let (first, mut at) = (taps.len(), point);
             taps.push((0, 1.0));
             for factor in factors {
-                own.clear();
+                of_factor.clear();
                 for _ in 0..factor.taps {
                     let (offset, weight) = (offsets[at] as isize, weights[at]);
                     at += count;
-                    match own.iter_mut().rev().take(2).find(|tap| merges && tap.0 == offset) {
+                    match of_factor.iter_mut().rev().take(2).find(|tap| merges && tap.0 == offset) {
                         Some(same) => same.1 += weight,
-                        None if offset >= 0 => own.push((offset, weight)),
+                        None if offset >= 0 => of_factor.push((offset, weight)),
                         None => {}
                     }
                 }
                 let so_far = first..taps.len();
-                let Some((head, rest)) = own.split_first() else {
+                let Some((head, rest)) = of_factor.split_first() else {
                     taps.truncate(first);
                     continue;
                 };

@@ -144,20 +144,22 @@ impl Rows for Patches<'_> {
                                 let source =
                                     start.offset(position + channel as isize * geometry.channel_stride);
                                 let target = target.add(tap * geometry.channels + channel);
-                                for own in 0..count {
+                                for window in 0..count {
                                     target
-                                        .add(own * depth.len())
-                                        .write(source.offset(own as isize * step).read());
+                                        .add(window * depth.len())
+                                        .write(source.offset(window as isize * step).read());
                                 }
                             }
                         }
                     }
                     continue;
                 }
-                for own in 0..count {
-                    let left = left + own as isize * inner.step;
+                for window in 0..count {
+                    let left = left + window as isize * inner.step;
                     // SAFETY: the lines add up to the scratch's rows.
-                    unsafe { geometry.copy_line(start, left, within.clone(), target.add(own * depth.len())) };
+                    unsafe {
+                        geometry.copy_line(start, left, within.clone(), target.add(window * depth.len()))
+                    };
                 }
             }
             row += count;
@@ -215,7 +217,7 @@ fn on_layout(isa: InstructionSet, launch: &Launch, conv: &Conv, x: Layout) -> Re
         1 => Some(tap_stride),
         _ => (tap_stride == channels as isize * channel_stride).then_some(channel_stride),
     };
-    let (rows, groups, own) = (out.len() / out.shape[last], conv.groups, launch.prim_inputs().len());
+    let (rows, groups, prim_inputs) = (out.len() / out.shape[last], conv.groups, launch.prim_inputs().len());
     let mut gemm = Gemm::of(isa, rows, launch)?;
     // Most strips of a wide image can be read where they are, one line of the window at a time.
     if run_stride == Some(1) && axes[0].outputs >= 48 {
@@ -233,15 +235,15 @@ fn on_layout(isa: InstructionSet, launch: &Launch, conv: &Conv, x: Layout) -> Re
     kernel(move |call| unsafe {
         let first =
             |group: usize| call.input::<f32>(0).wrapping_offset((group * channels) as isize * channel_stride);
-        fn operands<A>(call: &Call, a: A, group: usize, own: usize) -> Operands<A> {
-            Operands { a, b: call.input(1), group, c: call.output(), bias: call.bias(own) }
+        fn operands<A>(call: &Call, a: A, group: usize, prim_inputs: usize) -> Operands<A> {
+            Operands { a, b: call.input(1), group, c: call.output(), bias: call.bias(prim_inputs) }
         }
         let matrix = |group| Matrix(first(group), pixels.strides[0], channel_stride);
         match is_pointwise {
-            true => gemm.run(call, groups, |group| operands(call, matrix(group), group, own)),
-            false => {
-                gemm.run(call, groups, |group| operands(call, Patches(&geometry, first(group)), group, own))
-            }
+            true => gemm.run(call, groups, |group| operands(call, matrix(group), group, prim_inputs)),
+            false => gemm.run(call, groups, |group| {
+                operands(call, Patches(&geometry, first(group)), group, prim_inputs)
+            }),
         }
     })
 }

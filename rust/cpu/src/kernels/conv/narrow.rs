@@ -42,22 +42,23 @@ impl<const ROWS: usize, const FILTERS: usize> SimdFn for Dots<ROWS, FILTERS> {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "all is unrolled into registers")]
-    unsafe fn call<I: Isa>(isa: I, own: &Windows) {
-        let (ops, (start, len)) = (isa.f32(), own.span);
+    unsafe fn call<I: Isa>(isa: I, windows: &Windows) {
+        let (ops, (start, len)) = (isa.f32(), windows.span);
         let (whole, mask) = (len - len % ops.len(), ops.first_n_mask(len % ops.len()));
         let mut sums = [[ops.zero(); FILTERS]; ROWS];
         // SAFETY: the span of each line is within the input and the weights, which have `FILTERS` filters.
         unsafe {
-            for &(line, offset) in &*own.lines {
-                let (input, weights) = (line.wrapping_offset(start), own.weights.add(offset + own.skipped));
+            for &(line, offset) in &*windows.lines {
+                let (input, weights) =
+                    (line.wrapping_offset(start), windows.weights.add(offset + windows.skipped));
                 macro_rules! step {
                     ($at:expr, $load:ident $(, $mask:ident)?) => {{
                         let mut x = [ops.zero(); ROWS];
                         for row in 0..ROWS {
-                            x[row] = ops.$load(input.offset(row as isize * own.step).add($at) $(, $mask)?);
+                            x[row] = ops.$load(input.offset(row as isize * windows.step).add($at) $(, $mask)?);
                         }
                         for filter in 0..FILTERS {
-                            let weight = ops.$load(weights.add(filter * own.depth + $at) $(, $mask)?);
+                            let weight = ops.$load(weights.add(filter * windows.depth + $at) $(, $mask)?);
                             for row in 0..ROWS {
                                 sums[row][filter] = ops.mul_add(x[row], weight, sums[row][filter]);
                             }
@@ -78,9 +79,10 @@ impl<const ROWS: usize, const FILTERS: usize> SimdFn for Dots<ROWS, FILTERS> {
                 }
             }
             for (row, totals) in totals.iter().enumerate() {
-                for (filter, &total) in totals.iter().take(own.filters).enumerate() {
-                    let biased = if own.bias.is_null() { total } else { total + own.bias.add(filter).read() };
-                    own.result.add(row * own.filters + filter).write(biased);
+                for (filter, &total) in totals.iter().take(windows.filters).enumerate() {
+                    let biased =
+                        if windows.bias.is_null() { total } else { total + windows.bias.add(filter).read() };
+                    windows.result.add(row * windows.filters + filter).write(biased);
                 }
             }
         }
@@ -114,7 +116,7 @@ pub(super) fn prepare(
         3 | 4 => tiles::<3, 4>(isa),
         _ => tiles::<3, 8>(isa),
     };
-    let (filters, depth, own) = (weights.columns, weights.rows.len(), launch.prim_inputs().len());
+    let (filters, depth, prim_inputs) = (weights.columns, weights.rows.len(), launch.prim_inputs().len());
     let (epilogue, is_packed) = (Epilogue::new(isa, launch)?, launch.inputs[1].is_packed());
     let (width, line) = (geometry.axes[0].outputs, geometry.axes[0].taps * geometry.channels);
     let (pieces, panel) = (width.div_ceil(PIECE), 2 * isa.registers().0);
@@ -167,7 +169,7 @@ pub(super) fn prepare(
                         weights: dense.as_ptr().cast(),
                         skipped: skipped as usize * channels,
                         filters,
-                        bias: call.bias(own),
+                        bias: call.bias(prim_inputs),
                         result: result(column),
                     };
                     // SAFETY: the spans are inside the input, and each piece is its own part of the output.

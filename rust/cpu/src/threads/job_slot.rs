@@ -1,4 +1,4 @@
-//! Lending a job that lives on one thread's stack to others. `tests/board.rs` checks this file with loom, so
+//! Lending a job that lives on one thread's stack to others. `tests/job_slot.rs` checks this file with loom, so
 //! it takes its atomics from the module around it.
 
 use std::ptr::null_mut;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::{AtomicBool, AtomicPtr, AtomicUsize};
 
-pub struct Board<T> {
+pub struct JobSlot<T> {
     taken: AtomicBool,
     job: AtomicPtr<T>,
     /// Threads that may be reading `job`. Each is counted before it loads the pointer, and the lender clears
@@ -14,9 +14,13 @@ pub struct Board<T> {
     readers: AtomicUsize,
 }
 
-impl<T: Sync> Board<T> {
+impl<T: Sync> JobSlot<T> {
     pub fn new() -> Self {
-        Board { taken: AtomicBool::new(false), job: AtomicPtr::new(null_mut()), readers: AtomicUsize::new(0) }
+        JobSlot {
+            taken: AtomicBool::new(false),
+            job: AtomicPtr::new(null_mut()),
+            readers: AtomicUsize::new(0),
+        }
     }
 
     /// Shows `job` while `work` runs, and then calls `wait` until no thread reads it. Returns false, and does

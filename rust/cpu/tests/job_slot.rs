@@ -5,8 +5,8 @@ use loom::sync::Arc;
 use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use loom::thread;
 
-#[path = "../src/threads/board.rs"]
-mod board;
+#[path = "../src/threads/job_slot.rs"]
+mod job_slot;
 
 /// Loom fails if the lender's last write is not ordered after every read.
 struct Job(UnsafeCell<bool>);
@@ -19,21 +19,21 @@ fn no_helper_reads_a_job_that_has_ended() {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(|| {
-        let board = Arc::new(board::Board::<Job>::new());
-        let lend = |board: Arc<board::Board<Job>>| {
+        let slot = Arc::new(job_slot::JobSlot::<Job>::new());
+        let lend = |slot: Arc<job_slot::JobSlot<Job>>| {
             // It is kept until the end, so that a late read is a reported race rather than a wild one.
             let job = Box::new(Job(UnsafeCell::new(true)));
-            board.lend(&job, || (), thread::yield_now);
+            slot.lend(&job, || (), thread::yield_now);
             // SAFETY: loom checks it.
             job.0.with_mut(|is_live| unsafe { *is_live = false });
             job
         };
-        let (second, third) = (board.clone(), board.clone());
+        let (second, third) = (slot.clone(), slot.clone());
         // SAFETY: loom checks it.
         let help =
-            move || second.visit(|job| assert!(job.is_none_or(|job| job.0.with(|own| unsafe { *own }))));
+            move || second.visit(|job| assert!(job.is_none_or(|job| job.0.with(|live| unsafe { *live }))));
         let (helper, other) = (thread::spawn(help), thread::spawn(move || lend(third)));
-        let _jobs = (lend(board), other.join().unwrap());
+        let _jobs = (lend(slot), other.join().unwrap());
         helper.join().unwrap();
     });
 }
