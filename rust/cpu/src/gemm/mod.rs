@@ -265,64 +265,60 @@ impl Gemm {
         columns: Range<usize>,
     ) -> Result<()> {
         let (weights, width) = (&self.weights, self.tiles.width);
-        let few_rows = rows.len() <= self.tiles.height;
-        let group_start = operands.group * weights.columns;
-        let source = operands.b.wrapping_offset(group_start as isize * weights.column_stride);
-        // SAFETY: in each case the panels cover `columns` over each block of the depth.
-        unsafe {
-            if self.packed {
-                let first =
-                    operands.b.add(operands.group * weights.packed_len(width) + columns.start * self.depth);
-                if let Some(a) = operands.a.dense().filter(|_| self.streams(operands)) {
-                    return self.stream(call, operands, a, first, rows, columns);
-                }
-                let panels = |depth: Range<usize>| {
-                    (first.add(depth.start * width), width as isize, self.depth * width)
-                };
-                return self.multiply(call, operands, rows, columns, self.depth_block, panels);
+        if self.packed {
+            let first = operands
+                .b
+                .wrapping_add(operands.group * weights.packed_len(width) + columns.start * self.depth);
+            if let Some(a) = operands.a.dense().filter(|_| self.streams(operands)) {
+                // SAFETY: `a` is the whole left operand, and the panels of `columns` start at `first`.
+                return unsafe { self.stream(call, operands, a, first, rows, columns) };
             }
-            let mut start = columns.start;
-            match weights.rows.strides[..] {
-                [1] if rows.len() <= 3 || columns.len() <= 3 => {
-                    return self.dots(call, operands, source, rows, columns);
-                }
-                // One strip reads each weight once, so packing them would not repay itself.
-                [stride] if few_rows && weights.column_stride == 1 && columns.len() >= width => {
-                    start += columns.len() / width * width;
-                    let panels = |depth: Range<usize>| {
-                        (
-                            source.wrapping_offset(depth.start as isize * stride).wrapping_add(columns.start),
-                            stride,
-                            width,
-                        )
-                    };
-                    self.multiply(
-                        call,
-                        operands,
-                        rows.clone(),
-                        columns.start..start,
-                        UNPACKED_DEPTH_BLOCK,
-                        panels,
-                    )?;
-                }
-                _ => {}
-            }
-            PACKED_BLOCK.with_borrow_mut(|buffer| {
-                let buffer = match buffer {
-                    Some(buffer) => buffer,
-                    None => buffer.insert(Buffer::allocate(BLOCK * 4, None)?),
-                };
-                let target = buffer.as_ptr().cast::<f32>();
-                (start..columns.end).step_by(self.column_block).try_for_each(|start| {
-                    let columns = start..columns.end.min(start + self.column_block);
-                    self.multiply(call, operands, rows.clone(), columns.clone(), self.depth_block, |depth| {
-                        let panel = depth.len() * width;
-                        weights.pack(self.isa, source, depth, columns.clone(), target, panel);
-                        (target.cast_const(), width as isize, panel)
-                    })
-                })
-            })
+            let panels = |depth: Range<usize>| {
+                (first.wrapping_add(depth.start * width), width as isize, self.depth * width)
+            };
+            // SAFETY: packed panels are whole, and each holds all the depth.
+            return unsafe { self.multiply(call, operands, rows, columns, self.depth_block, panels) };
         }
+        let source =
+            operands.b.wrapping_offset((operands.group * weights.columns) as isize * weights.column_stride);
+        let (few_rows, mut start) = (rows.len() <= self.tiles.height, columns.start);
+        match weights.rows.strides[..] {
+            [1] if rows.len() <= 3 || columns.len() <= 3 => {
+                // SAFETY: each column of the weights is dense.
+                return unsafe { self.dots(call, operands, source, rows, columns) };
+            }
+            // One strip reads each weight once, so packing them would not repay itself.
+            [stride] if few_rows && weights.column_stride == 1 && columns.len() >= width => {
+                start += columns.len() / width * width;
+                let (first, whole) = (source.wrapping_add(columns.start), columns.start..start);
+                let panels = |depth: Range<usize>| {
+                    (first.wrapping_offset(depth.start as isize * stride), stride, width)
+                };
+                // SAFETY: the rows of the weights are dense, and only whole panels' worth are read in place.
+                unsafe { self.multiply(call, operands, rows.clone(), whole, UNPACKED_DEPTH_BLOCK, panels)? };
+            }
+            _ => {}
+        }
+        PACKED_BLOCK.with_borrow_mut(|buffer| {
+            let buffer = match buffer {
+                Some(buffer) => buffer,
+                None => buffer.insert(Buffer::allocate(BLOCK * 4, None)?),
+            };
+            let target = buffer.as_ptr().cast::<f32>();
+            (start..columns.end).step_by(self.column_block).try_for_each(|start| {
+                let columns = start..columns.end.min(start + self.column_block);
+                let panels = |depth: Range<usize>| {
+                    let panel = depth.len() * width;
+                    // SAFETY: a block of the depth by a block of the columns is at most `BLOCK` elements.
+                    unsafe { weights.pack(self.isa, source, depth, columns.clone(), target, panel) };
+                    (target.cast_const(), width as isize, panel)
+                };
+                // SAFETY: `panels` packs these columns for each block of the depth.
+                unsafe {
+                    self.multiply(call, operands, rows.clone(), columns.clone(), self.depth_block, panels)
+                }
+            })
+        })
     }
 
     /// The result's and the bias's addresses at `row` and `column`, and the distance between rows.
@@ -357,45 +353,41 @@ impl Gemm {
                 let (tile, height) = self.tiles.best(rows.end - row, most, transposed.is_some());
                 let (c, bias, c_row) = self.at(operands, row, columns.start);
                 let (bias, columns) = (if last { bias } else { null() }, columns.len());
-                // SAFETY: the strip is within the block, and no larger than the scratch.
-                unsafe {
-                    let (a, a_row) = match transposed {
-                        Some((first, stride)) => {
-                            (first.wrapping_offset(row as isize + depth.start as isize * stride), stride)
-                        }
-                        None => {
-                            operands.a.strip(row..row + height, depth.clone(), scratch.as_mut_ptr().cast())
-                        }
-                    };
-                    let continues =
-                        row + height < rows.end && a != scratch.as_ptr().cast() && transposed.is_none();
-                    tile(&Strip {
-                        continues,
-                        ahead: (b, 0),
-                        a,
-                        a_row,
-                        b,
-                        b_row,
-                        b_panel,
-                        c,
-                        c_row,
-                        depth: depth.len(),
-                        columns,
-                        accumulate,
-                        bias,
-                        scale: self.scale.filter(|_| last),
-                    });
-                    row += height;
-                    if last && (row == rows.end || (row - finished) * columns >= FINISHED) {
-                        self.epilogue.run(
-                            call,
-                            c.sub((row - height - finished) * c_row),
-                            c_row,
-                            row - finished,
-                            columns,
-                        )?;
-                        finished = row;
+                let (a, a_row) = match transposed {
+                    Some((first, stride)) => {
+                        (first.wrapping_offset(row as isize + depth.start as isize * stride), stride)
                     }
+                    // SAFETY: the rows are within the block, and a depth block is sized to fit the scratch.
+                    None => unsafe {
+                        operands.a.strip(row..row + height, depth.clone(), scratch.as_mut_ptr().cast())
+                    },
+                };
+                let strip = Strip {
+                    continues: row + height < rows.end
+                        && a != scratch.as_ptr().cast()
+                        && transposed.is_none(),
+                    ahead: (b, 0),
+                    a,
+                    a_row,
+                    b,
+                    b_row,
+                    b_panel,
+                    c,
+                    c_row,
+                    depth: depth.len(),
+                    columns,
+                    accumulate,
+                    bias,
+                    scale: self.scale.filter(|_| last),
+                };
+                // SAFETY: the tile has `height` rows, which are within the block, and `panels` holds the columns.
+                unsafe { tile(&strip) };
+                row += height;
+                if last && (row == rows.end || (row - finished) * columns >= FINISHED) {
+                    let first = c.wrapping_sub((row - height - finished) * c_row);
+                    // SAFETY: these rows have had all the depth, and are in this thread's block.
+                    unsafe { self.epilogue.run(call, first, c_row, row - finished, columns)? };
+                    finished = row;
                 }
             }
         }

@@ -102,85 +102,95 @@ unsafe fn tile<
         ahead,
     } = *strip;
     let mut sums = [[[ops.zero(); 2]; PANELS]; ROWS];
-    // SAFETY: `Strip` describes what is read and written; masks keep the last vectors within `columns`.
-    unsafe {
-        if continues && first < ROWS {
-            let row = a.wrapping_offset((ROWS + first) as isize * a_row);
-            (0..depth).step_by(16).for_each(|line| ops.prefetch(row.wrapping_add(line)));
-        }
-        for row in 0..if ROWS > 3 { ROWS } else { 0 } {
-            let results = c.wrapping_add(row * c_row + first * 2 * lanes);
-            (0..2 * lanes).step_by(16).for_each(|line| ops.prefetch(results.wrapping_add(line)));
-        }
-        let (mut a, mut b) = (a, b.add(first * b_panel));
-        let (down, along) = if TRANSPOSED { (1, a_row) } else { (a_row, 1) };
-        macro_rules! step {
-            ($k:expr) => {
-                for panel in 0..PANELS {
-                    let weights = b.add(panel * b_panel);
-                    if ROWS <= 5 && PANELS == 1 {
-                        // The processor's own prefetcher stops at the end of each page.
-                        let later = weights.wrapping_offset(16 * b_row);
-                        (0..2 * lanes).step_by(16).for_each(|line| ops.prefetch(later.wrapping_add(line)));
-                    }
-                    let weights = [ops.load_ptr(weights), ops.load_ptr(weights.add(lanes))];
-                    for row in 0..ROWS {
-                        let x = ops.splat(a.offset(row as isize * down + $k as isize * along).read());
-                        for half in 0..VECTORS {
-                            sums[row][panel][half] = ops.mul_add(x, weights[half], sums[row][panel][half]);
-                        }
-                    }
-                }
-                b = b.wrapping_offset(b_row);
-            };
-        }
-        // Unrolled, the largest tile's steps would be interleaved by the compiler until its sums spill.
-        let unrolled = if ROWS > 6 { 0 } else { depth / 4 * 4 };
-        let mut later = ahead.0;
-        for _ in 0..unrolled / 4 {
-            step!(0);
-            step!(1);
-            step!(2);
-            step!(3);
-            a = a.wrapping_offset(4 * along);
-            if ROWS == 6 {
-                prefetch_far(later);
-                later = later.wrapping_byte_add(4 * ahead.1);
-            }
-        }
-        for _ in 0..depth - unrolled {
-            prefetch_far(later);
-            later = later.wrapping_byte_add(ahead.1);
-            step!(0);
-            a = a.wrapping_offset(along);
-        }
-
-        // Only constant indices keep the sums in registers, and a loop this long would not be unrolled.
-        macro_rules! store {
-            ($rows:tt, $($vector:literal)+) => { $(store!($vector $rows);)+ };
-            ($vector:literal [$($row:literal)+]) => {
-                let (vector, column) = ($vector % (2 * PANELS), (2 * first + $vector) * lanes);
-                if $vector < VECTORS * PANELS && column < columns {
-                    let (is_whole, mask) = (column + lanes <= columns, ops.first_n_mask(lanes.min(columns - column)));
-                    let bias = (!bias.is_null()).then(#[inline(always)] || ops.load_ptr_mask(bias.add(column), mask));
-                    $(if $row < ROWS {
-                        let (mut sum, target) = (sums[$row % ROWS][vector / 2][vector % 2], c.add($row * c_row + column));
-                        if accumulate {
-                            sum = ops.add(sum, if is_whole { ops.load_ptr(target) } else { ops.load_ptr_mask(target, mask) });
-                        }
-                        if let Some(bias) = bias {
-                            sum = ops.add(sum, bias);
-                        }
-                        if let Some(scale) = scale {
-                            sum = ops.mul(sum, ops.splat(scale));
-                        }
-                        if is_whole { ops.store_ptr(sum, target) } else { ops.store_ptr_mask(sum, target, mask) }
-                    })+
-                }
-            };
-        }
-        store!([0 1 2 3 4 5 6 7 8 9 10 11], 0 1 2 3 4 5 6 7);
+    if continues && first < ROWS {
+        let row = a.wrapping_offset((ROWS + first) as isize * a_row);
+        (0..depth).step_by(16).for_each(|line| ops.prefetch(row.wrapping_add(line)));
     }
+    for row in 0..if ROWS > 3 { ROWS } else { 0 } {
+        let results = c.wrapping_add(row * c_row + first * 2 * lanes);
+        (0..2 * lanes).step_by(16).for_each(|line| ops.prefetch(results.wrapping_add(line)));
+    }
+    let (mut a, mut b) = (a, b.wrapping_add(first * b_panel));
+    let (down, along) = if TRANSPOSED { (1, a_row) } else { (a_row, 1) };
+    macro_rules! step {
+        ($k:expr) => {
+            for panel in 0..PANELS {
+                let weights = b.wrapping_add(panel * b_panel);
+                if ROWS <= 5 && PANELS == 1 {
+                    // The processor's own prefetcher stops at the end of each page.
+                    let later = weights.wrapping_offset(16 * b_row);
+                    (0..2 * lanes).step_by(16).for_each(|line| ops.prefetch(later.wrapping_add(line)));
+                }
+                // SAFETY: a row of a panel is two whole vectors, even past `columns`.
+                let weights = unsafe { [ops.load_ptr(weights), ops.load_ptr(weights.add(lanes))] };
+                for row in 0..ROWS {
+                    // SAFETY: the strip has `ROWS` rows, and the steps add up to `depth`.
+                    let x = ops.splat(unsafe { a.offset(row as isize * down + $k as isize * along).read() });
+                    for half in 0..VECTORS {
+                        sums[row][panel][half] = ops.mul_add(x, weights[half], sums[row][panel][half]);
+                    }
+                }
+            }
+            b = b.wrapping_offset(b_row);
+        };
+    }
+    // Unrolled, the largest tile's steps would be interleaved by the compiler until its sums spill.
+    let unrolled = if ROWS > 6 { 0 } else { depth / 4 * 4 };
+    let mut later = ahead.0;
+    for _ in 0..unrolled / 4 {
+        step!(0);
+        step!(1);
+        step!(2);
+        step!(3);
+        a = a.wrapping_offset(4 * along);
+        if ROWS == 6 {
+            prefetch_far(later);
+            later = later.wrapping_byte_add(4 * ahead.1);
+        }
+    }
+    for _ in 0..depth - unrolled {
+        prefetch_far(later);
+        later = later.wrapping_byte_add(ahead.1);
+        step!(0);
+        a = a.wrapping_offset(along);
+    }
+
+    // Only constant indices keep the sums in registers, and a loop this long would not be unrolled.
+    macro_rules! store {
+        ($rows:tt, $($vector:literal)+) => { $(store!($vector $rows);)+ };
+        ($vector:literal [$($row:literal)+]) => {
+            let (vector, column) = ($vector % (2 * PANELS), (2 * first + $vector) * lanes);
+            if $vector < VECTORS * PANELS && column < columns {
+                let is_whole = column + lanes <= columns;
+                let mask = ops.first_n_mask(lanes.min(columns - column));
+                // SAFETY: a bias has one element for each column, and the mask keeps to those.
+                let bias = (!bias.is_null()).then(#[inline(always)] || unsafe {
+                    ops.load_ptr_mask(bias.add(column), mask)
+                });
+                $(if $row < ROWS {
+                    let mut sum = sums[$row % ROWS][vector / 2][vector % 2];
+                    let target = c.wrapping_add($row * c_row + column);
+                    if accumulate {
+                        // SAFETY: an earlier block of the depth has written these columns.
+                        sum = ops.add(sum, unsafe {
+                            if is_whole { ops.load_ptr(target) } else { ops.load_ptr_mask(target, mask) }
+                        });
+                    }
+                    if let Some(bias) = bias {
+                        sum = ops.add(sum, bias);
+                    }
+                    if let Some(scale) = scale {
+                        sum = ops.mul(sum, ops.splat(scale));
+                    }
+                    // SAFETY: the row is one of the result's, and the mask keeps within `columns`.
+                    unsafe {
+                        if is_whole { ops.store_ptr(sum, target) } else { ops.store_ptr_mask(sum, target, mask) }
+                    }
+                })+
+            }
+        };
+    }
+    store!([0 1 2 3 4 5 6 7 8 9 10 11], 0 1 2 3 4 5 6 7);
 }
 
 /// The dot product of two dense vectors of this length.

@@ -114,43 +114,57 @@ pub(crate) fn multiply_bytes(
     kernel(move |call| {
         call.split(count * down * across, m.clamp(4, height) * width * (depth + 64) / 16, |mut range| {
             let (strip, mut sums) = (call.scratch(HEIGHT * depth)?, [[0; WIDTH]; HEIGHT]);
-            // SAFETY: each task is its own block of the dense result, and the strip has room for its rows.
-            range.try_for_each(|task| unsafe {
+            // SAFETY: it is the whole scratch. Later copies leave the zeros that pad each row.
+            unsafe { strip.as_ptr().write_bytes(0, strip.bytes()) };
+            range.try_for_each(|task| {
                 let (index, top, left) =
                     (task / (across * down), task % down * height, task / down % across * width);
                 let (columns, weights) = (
                     left..n.min(left + width),
                     call.input::<i8>(1).wrapping_offset(b.starts.position(index)),
                 );
-                let packed_here =
-                    (!packed).then(|| pack(weights, [b.row, b.column], k, columns.clone())).transpose()?;
+                // SAFETY: weights that are not packed are `k` by `n` with these strides.
+                let packed_here = (!packed)
+                    .then(|| unsafe { pack(weights, [b.row, b.column], k, columns.clone()) })
+                    .transpose()?;
                 let panels = packed_here
                     .as_ref()
                     .map_or(weights.wrapping_add(left / WIDTH * panel_len(k)), |buffer| {
                         buffer.as_ptr().cast()
                     });
-                strip.as_ptr().write_bytes(0, strip.bytes());
                 for top in (top..m.min(top + height)).step_by(HEIGHT) {
-                    let (rows, result) =
-                        (HEIGHT.min(m - top), call.output::<i32>().add((index * m + top) * n + left));
+                    let (rows, result) = (
+                        HEIGHT.min(m - top),
+                        call.output::<i32>().wrapping_add((index * m + top) * n + left),
+                    );
                     for row in 0..rows {
                         let source = call
                             .input::<u8>(0)
                             .wrapping_offset(a.starts.position(index) + (top + row) as isize * a.row);
-                        crate::strided::copy_run(source, a.column, k, strip.as_ptr().add(row * depth));
+                        // SAFETY: it is one row of the left operand, and the strip has `HEIGHT` longer ones.
+                        unsafe {
+                            crate::strided::copy_run(source, a.column, k, strip.as_ptr().add(row * depth))
+                        };
                     }
                     for start in (0..columns.len()).step_by(WIDTH) {
-                        let panel = panels.add(start / WIDTH * panel_len(k));
-                        let tile = tiles[usize::from(panel.read() != 0)];
-                        tile(strip.as_ptr(), panel.add(HEADER), depth / 4, &mut sums, rows);
+                        let panel = panels.wrapping_add(start / WIDTH * panel_len(k));
+                        // SAFETY: both are padded to whole quads, and the header picks a tile that suits.
+                        unsafe {
+                            let tile = tiles[usize::from(panel.read() != 0)];
+                            tile(strip.as_ptr(), panel.add(HEADER), depth / 4, &mut sums, rows);
+                        }
                         for (row, sums) in sums[..rows].iter().enumerate() {
-                            match (result.add(row * n + start), columns.len() - start) {
-                                (target, WIDTH..) => target.cast::<[i32; WIDTH]>().write(*sums),
-                                (target, len) => sums.as_ptr().copy_to_nonoverlapping(target, len),
+                            // SAFETY: only this task's columns of the dense result are written.
+                            unsafe {
+                                match (result.add(row * n + start), columns.len() - start) {
+                                    (target, WIDTH..) => target.cast::<[i32; WIDTH]>().write(*sums),
+                                    (target, len) => sums.as_ptr().copy_to_nonoverlapping(target, len),
+                                }
                             }
                         }
                     }
-                    epilogue.run(call, result.cast(), n, rows, columns.len())?;
+                    // SAFETY: these rows of the task's block are complete.
+                    unsafe { epilogue.run(call, result.cast(), n, rows, columns.len())? };
                 }
                 Ok(())
             })

@@ -135,7 +135,7 @@ impl Attention {
                         bias: null(),
                     };
                     let mixed = operands(Matrix(scores, keys as isize, 1), 2, self.start(call, 3, head));
-                    // SAFETY: the scratch holds a head's scores and then its queries, and its result is this task's.
+                    // SAFETY: the scratch holds a head's scores and queries, and the head is this task's.
                     unsafe {
                         let a = self.queries(call, head, 0..queries, scores.add(queries * keys));
                         score.block(call, &operands(a, 1, scores), 0..queries, 0..keys)?;

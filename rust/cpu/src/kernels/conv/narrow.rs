@@ -46,40 +46,47 @@ impl<const ROWS: usize, const FILTERS: usize> SimdFn for Dots<ROWS, FILTERS> {
         let (ops, (start, len)) = (isa.f32(), windows.span);
         let (whole, mask) = (len - len % ops.len(), ops.first_n_mask(len % ops.len()));
         let mut sums = [[ops.zero(); FILTERS]; ROWS];
-        // SAFETY: the span of each line is within the input and the weights, which have `FILTERS` filters.
-        unsafe {
-            for &(line, offset) in &*windows.lines {
-                let (input, weights) =
-                    (line.wrapping_offset(start), windows.weights.add(offset + windows.skipped));
-                macro_rules! step {
-                    ($at:expr, $load:ident $(, $mask:ident)?) => {{
-                        let mut x = [ops.zero(); ROWS];
+        // SAFETY: the list of lines outlives the call.
+        for &(line, offset) in unsafe { &*windows.lines } {
+            let (input, weights) =
+                (line.wrapping_offset(start), windows.weights.wrapping_add(offset + windows.skipped));
+            macro_rules! step {
+                ($at:expr, $load:ident $(, $mask:ident)?) => {{
+                    let mut x = [ops.zero(); ROWS];
+                    for row in 0..ROWS {
+                        // SAFETY: the span is inside the input for each of the `ROWS` windows.
+                        x[row] = unsafe {
+                            ops.$load(input.offset(row as isize * windows.step).add($at) $(, $mask)?)
+                        };
+                    }
+                    for filter in 0..FILTERS {
+                        // SAFETY: the weights are padded to `FILTERS` filters, and the span is within a line.
+                        let weight = unsafe {
+                            ops.$load(weights.add(filter * windows.depth + $at) $(, $mask)?)
+                        };
                         for row in 0..ROWS {
-                            x[row] = ops.$load(input.offset(row as isize * windows.step).add($at) $(, $mask)?);
+                            sums[row][filter] = ops.mul_add(x[row], weight, sums[row][filter]);
                         }
-                        for filter in 0..FILTERS {
-                            let weight = ops.$load(weights.add(filter * windows.depth + $at) $(, $mask)?);
-                            for row in 0..ROWS {
-                                sums[row][filter] = ops.mul_add(x[row], weight, sums[row][filter]);
-                            }
-                        }
-                    }};
-                }
-                for at in (0..whole).step_by(ops.len()) {
-                    step!(at, load_ptr);
-                }
-                if whole < len {
-                    step!(whole, load_ptr_mask, mask);
-                }
+                    }
+                }};
             }
-            let mut totals = [[0.0; FILTERS]; ROWS];
-            for row in 0..ROWS {
-                for filter in 0..FILTERS {
-                    totals[row][filter] = ops.sum(sums[row][filter]);
-                }
+            for at in (0..whole).step_by(ops.len()) {
+                step!(at, load_ptr);
             }
-            for (row, totals) in totals.iter().enumerate() {
-                for (filter, &total) in totals.iter().take(windows.filters).enumerate() {
+            if whole < len {
+                step!(whole, load_ptr_mask, mask);
+            }
+        }
+        let mut totals = [[0.0; FILTERS]; ROWS];
+        for row in 0..ROWS {
+            for filter in 0..FILTERS {
+                totals[row][filter] = ops.sum(sums[row][filter]);
+            }
+        }
+        for (row, totals) in totals.iter().enumerate() {
+            for (filter, &total) in totals.iter().take(windows.filters).enumerate() {
+                // SAFETY: the bias, and each row of the result, have an element for each real filter.
+                unsafe {
                     let biased =
                         if windows.bias.is_null() { total } else { total + windows.bias.add(filter).read() };
                     windows.result.add(row * windows.filters + filter).write(biased);
