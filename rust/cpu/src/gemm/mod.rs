@@ -235,12 +235,39 @@ impl Gemm {
         let across = columns.div_ceil(width);
         let height = rows.div_ceil(wanted.div_ceil(count * across)).next_multiple_of(4 * self.tiles.height);
         let down = rows.div_ceil(height);
-        call.tasks(count * down * across, &|task| {
-            let (row, column) = (task / across % down * height, task % across * width);
-            let (rows, columns) = (row..rows.min(row + height), column..columns.min(column + width));
+        // Each thread's last block is taken in pieces, so that none waits long for another to finish.
+        let (total, pieces) =
+            (count * down * across, if streams { 1 } else { self.pieces(height.min(rows), width) });
+        let whole = if call.threads() > 1 { total.saturating_sub(call.threads()) } else { total };
+        let piece_height = height.min(rows).div_ceil(pieces).next_multiple_of(self.tiles.height);
+        call.tasks(whole + (total - whole) * pieces, &|task| {
+            let (index, part) = match task.checked_sub(whole) {
+                Some(late) => {
+                    (whole + late / pieces, late % pieces * piece_height..(late % pieces + 1) * piece_height)
+                }
+                None => (task, 0..height),
+            };
+            let (row, column) = (index / across % down * height, index % across * width);
+            let rows = row + part.start..rows.min(row + height.min(part.end));
+            if rows.is_empty() {
+                return Ok(());
+            }
             // SAFETY: the caller's contract, and tasks write disjoint blocks.
-            unsafe { self.block(call, &operands(task / (across * down)), rows, columns) }
+            unsafe {
+                self.block(
+                    call,
+                    &operands(index / (across * down)),
+                    rows,
+                    column..columns.min(column + width),
+                )
+            }
         })
+    }
+
+    /// Into how many runs of rows a block can be cut at little cost. Each reads the weights, or packs them, again.
+    fn pieces(&self, height: usize, width: usize) -> usize {
+        let least = if self.packed { 4 * self.tiles.height } else { 128 };
+        (height / least).min(height * width * self.depth / (SHARED_WORK / 4)).clamp(1, 8)
     }
 
     /// [`Gemm::run`] for one product of matrices.
