@@ -147,6 +147,11 @@ impl Ir {
 
     /// The same for a primitive.
     pub(crate) fn add(&mut self, like: ValueId, prim: Prim, operands: &[ValueId]) -> Result<ValueId> {
+        if let (Prim::Squeeze(axes), Some(Prim::Unsqueeze(added))) = (&prim, self.prim(operands[0]))
+            && axes == added
+        {
+            return Ok(self[operands[0]].operands[0]);
+        }
         let fact = self.infer(&prim, operands)?;
         Ok(self.push(like, Def::Prim(prim), operands, fact))
     }

@@ -125,48 +125,52 @@ fn grouped_heads() -> Fusion {
     let (queries, keys, values) = (any(), any(), any());
     let repeated = move |x: Pattern| {
         let spread = prim(|prim, _| matches!(prim, Prim::Broadcast { .. }), &[x]);
-        let repeats = move |m: &Match, id| {
-            repeats_heads(dims(m, m[x]), dims(m, m[spread]), dims(m, id), dims(m, m[queries]))
-        };
-        prim(|prim, _| *prim == Prim::Reshape, &[spread])
-            .when(repeats, "its keys and values are not known to be repeated head by head")
+        let repeats =
+            move |m: &Match, id| repeats_heads([m[x], m[spread], id, m[queries]].map(|id| dims(m, id)));
+        let merged = prim(|prim, _| *prim == Prim::Reshape, &[spread]);
+        merged.when(repeats, "its keys and values are not known to be repeated head by head")
     };
-    let swaps = |order: &[usize]| order.iter().copied().eq(swapping_last(order.len()));
-    let transposed =
-        prim(move |prim, _| matches!(prim, Prim::Transpose(order) if swaps(order)), &[repeated(keys)]);
+    let swaps =
+        |prim: &Prim, _| matches!(prim, Prim::Transpose(order) if *prim == swapping_last(order.len()));
+    let transposed = prim(swaps, &[repeated(keys)]);
     let is_ungrouped =
         |prim: &Prim, _| matches!(prim, Prim::Composite(Composite::Attention { grouped: false, .. }));
-    let whole = prim(is_ungrouped, &[queries, transposed, repeated(values)]);
+    let whole = prim(is_ungrouped, &[queries, transposed.or(repeated(keys)), repeated(values)]);
     let build = move |m: &Match| {
         let Prim::Composite(Composite::Attention { programs, .. }) = m.ir.prim(m[whole])?.clone() else {
             return None;
         };
-        let (operands, rank) = (&m.ir[m[whole]].operands, dims(m, m[transposed]).len());
         let heads = |x: Pattern| Some(Prim::Squeeze([dims(m, m[x]).len().checked_sub(3)?][..].into()));
-        let operands = [m[queries], m[keys], m[values]].into_iter().chain(operands[3..].iter().copied());
+        let operands =
+            [m[queries], m[keys], m[values]].into_iter().chain(m.ir[m[whole]].operands[3..].iter().copied());
         let fused = composite(Composite::Attention { programs, grouped: true }, operands)?;
+        let fused = fused.viewing(1, heads(keys)?).viewing(2, heads(values)?);
         Some(
-            fused
-                .viewing(1, heads(keys)?)
-                .viewing(1, Prim::Transpose(swapping_last(rank).collect()))
-                .viewing(2, heads(values)?),
+            m.get(transposed)
+                .into_iter()
+                .fold(fused, |fused, id| fused.viewing(1, swapping_last(dims(m, id).len()))),
         )
     };
     Fusion::new("attention's groups of heads", whole, build).sharing()
 }
 
-/// Whether `[.., groups, 1, steps, size]` is `spread` along its 1, and that `merged` into as many heads as the queries have.
-fn repeats_heads(x: &[Dim], spread: &[Dim], merged: &[Dim], queries: &[Dim]) -> bool {
-    let ([batch @ .., groups, one, steps, size], [.., times, _, _], [.., heads, _, _]) = (x, spread, queries)
+/// Whether `[.., groups, 1, rows, columns]` is spread along its 1, and that merged into as many heads as the queries have.
+fn repeats_heads([x, spread, merged, queries]: [&[Dim]; 4]) -> bool {
+    let ([batch @ .., groups, one, rows, columns], [.., times, _, _], [.., heads, _, _]) =
+        (x, spread, queries)
     else {
         return false;
     };
-    let are = |a: &[Dim], b: &[Dim]| a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.is(*b));
-    let with = |middle: &[Dim]| [batch, middle, &[*steps, *size]].concat();
-    *one == 1
-        && are(spread, &with(&[*groups, *times]))
-        && are(merged, &with(&[*groups * *times]))
-        && heads.is(*groups * *times)
+    let same = |a: &[Dim], b: &[Dim]| a.iter().zip(b).filter(|(a, b)| a.is(**b)).count();
+    let with = |middle: &[Dim]| [batch, middle, &[*rows, *columns]].concat();
+    let is_spread =
+        *one == 1 && spread.len() == x.len() && same(spread, &with(&[*groups, *times])) == x.len();
+    // A reshape keeps the number of elements, so one size of a matrix follows from all the others.
+    let (wanted, outer) = (with(&[*groups * *times]), batch.len() + 1);
+    let is_merged = merged.len() == wanted.len()
+        && same(&merged[..outer], &wanted) == outer
+        && same(merged, &wanted) > outer;
+    is_spread && is_merged && heads.is(*groups * *times)
 }
 
 fn composite(composite: Composite, operands: impl IntoIterator<Item = ValueId>) -> Option<Fused> {
@@ -177,9 +181,10 @@ fn is_normalization(prim: &Prim) -> bool {
     matches!(prim, Prim::Composite(Composite::Normalize { .. }))
 }
 
-fn swapping_last(rank: usize) -> impl Iterator<Item = usize> {
+/// The transposition of matrices.
+fn swapping_last(rank: usize) -> Prim {
     let first = rank.saturating_sub(2);
-    (0..first).chain((first..rank).rev())
+    Prim::Transpose((0..first).chain((first..rank).rev()).collect())
 }
 
 fn dims<'a>(m: &Match<'a>, id: ValueId) -> &'a [Dim] {

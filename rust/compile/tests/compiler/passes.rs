@@ -121,12 +121,8 @@ fn attention_takes_its_mask_its_scale_and_its_groups() {
     });
     check(
         &program.after(&["composites"]),
-        "%0 = unsqueeze[2](x1): [s0, 2, 1, s2, 4]
-         %1 = unsqueeze[2](x2): [s0, 2, 1, s2, 4]
-         %2 = squeeze[2](%0): [s0, 2, s2, 4]
-         %3 = transpose[0, 1, 3, 2](%2): [s0, 2, 4, s2]
-         %4 = squeeze[2](%1): [s0, 2, s2, 4]
-         %5 = grouped attention{mul add}(x0, %3, %4, x3, float32[]): [s0, 6, s1, 4]",
+        "%0 = transpose[0, 1, 3, 2](x1): [s0, 2, 4, s2]
+         %1 = grouped attention{mul add}(x0, %0, x2, x3, float32[]): [s0, 6, s1, 4]",
     );
 }
 
