@@ -44,6 +44,7 @@ class Stats:
     host_fallbacks: int
     plans_built: int
     kernels_prepared: int
+    binding_nanoseconds: int
 
 
 @dataclass(frozen=True, slots=True)

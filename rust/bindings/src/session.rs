@@ -186,7 +186,7 @@ impl SessionBase {
         })
     }
 
-    fn _stats(&self) -> [u64; 8] {
+    fn _stats(&self) -> [u64; 9] {
         let all = self.session.stats();
         [
             all.live_handles,
@@ -197,6 +197,7 @@ impl SessionBase {
             all.host_fallbacks,
             all.plans_built,
             all.kernels_prepared,
+            all.binding_nanoseconds,
         ]
     }
 

@@ -89,31 +89,28 @@ impl Wanted {
 /// Weights in a form that only the back end that packed them can read. They are no tensor, so nothing can view
 /// or fetch them.
 #[derive(Clone)]
-pub struct Packed {
-    pub(crate) dtype: DType,
-    pub(crate) shape: Shape,
-    contents: Arc<dyn Any + Send + Sync>,
+pub struct Packed(pub(crate) Arc<PackedWeights>);
+
+pub(crate) struct PackedWeights {
+    pub dtype: DType,
+    pub shape: Shape,
+    contents: Box<dyn Any + Send + Sync>,
 }
 
 impl Packed {
     /// `contents` that stand for weights of `dtype` and `shape`.
     pub fn new(dtype: DType, shape: &[usize], contents: impl Any + Send + Sync) -> Packed {
-        Packed { dtype, shape: shape.into(), contents: Arc::new(contents) }
+        Packed(Arc::new(PackedWeights { dtype, shape: shape.into(), contents: Box::new(contents) }))
     }
 
     /// The contents, if they are of a back end's type `T`.
     pub fn contents<T: Any>(&self) -> Option<&T> {
-        self.contents.downcast_ref()
-    }
-
-    /// What tells it from others while it lives.
-    pub(crate) fn address(&self) -> usize {
-        Arc::as_ptr(&self.contents).addr()
+        self.0.contents.downcast_ref()
     }
 }
 
 impl fmt::Debug for Packed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape)
+        write!(f, "{}{:?}", self.0.dtype, self.0.shape)
     }
 }

@@ -70,11 +70,12 @@ impl Call<'_> {
     }
 }
 
-/// May only be called with the operands of the launch that it was prepared for.
-pub(crate) type Kernel = Box<dyn Fn(&Call) -> Result<()> + Send + Sync>;
+/// May only be called with the operands of the launch that it was prepared for, or of one that
+/// [is like it](hilt_core::schedule::Launch::is_like).
+pub(crate) type Kernel = Arc<dyn Fn(&Call) -> Result<()> + Send + Sync>;
 
 pub(crate) fn kernel(run: impl Fn(&Call) -> Result<()> + Send + Sync + 'static) -> Result<Kernel> {
-    Ok(Box::new(run))
+    Ok(Arc::new(run))
 }
 
 /// One operand: where each matrix of the batch starts, and the strides within a matrix.

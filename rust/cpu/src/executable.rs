@@ -20,26 +20,49 @@ struct StackArena(MaybeUninit<[u8; 32 << 10]>);
 /// The bytes below which a tensor that grows is simply copied.
 const LEAST_GROWING: usize = 4 << 10;
 
+/// More than the different kernels in a transformer's layer.
+const REMEMBERED: usize = 16;
+
 /// Where an operand starts.
 enum Address {
     /// So many bytes into an input or a cell.
     Input(usize, usize),
     Cell(usize, usize),
-    Constant(Tensor),
-    Packed(Arc<Buffer>),
+    /// The same for the memory of a constant, or of packed weights.
+    Constant(Arc<Buffer>, usize),
 }
 
 struct PreparedLaunch {
     kernel: Kernel,
-    inputs: Vec<Address>,
+    inputs: SmallVec<[Address; 3]>,
     output: Address,
     tag: usize,
     bytes: usize,
     cost: usize,
 }
 
-impl PreparedLaunch {
-    fn new(cpu: &Cpu, launch: &Launch) -> Result<Arc<PreparedLaunch>> {
+/// Prepares launches in turn. A model's layers are alike, so the kernels of the last few are often used again.
+struct Preparer<'a> {
+    cpu: &'a Cpu,
+    recent: SmallVec<[(&'a Launch, Kernel); REMEMBERED]>,
+}
+
+impl<'a> Preparer<'a> {
+    fn new(cpu: &'a Cpu) -> Self {
+        Preparer { cpu, recent: SmallVec::new() }
+    }
+
+    fn kernel(&mut self, launch: &'a Launch) -> Result<Kernel> {
+        if let Some((_, kernel)) = self.recent.iter().find(|(other, _)| other.is_like(launch)) {
+            return Ok(kernel.clone());
+        }
+        let kernel = kernels::prepare(self.cpu.isa, launch)?;
+        self.recent.truncate(REMEMBERED - 1);
+        self.recent.insert(0, (launch, kernel.clone()));
+        Ok(kernel)
+    }
+
+    fn launch(&mut self, launch: &'a Launch) -> Result<Arc<PreparedLaunch>> {
         let address = |operand: &Operand| {
             let offset = operand.layout.offset * operand.dtype.size();
             Ok(match &operand.place {
@@ -47,15 +70,21 @@ impl PreparedLaunch {
                 Place::Cell(cell) => Address::Cell(*cell, offset),
                 Place::Constant(tensor) => {
                     tensor.check_readable()?;
-                    Address::Constant(tensor.view(operand.layout.clone()))
+                    let view = tensor.view(operand.layout.clone());
+                    Address::Constant(
+                        view.buffer().clone(),
+                        view.as_ptr().addr().wrapping_sub(view.buffer().as_ptr().addr()),
+                    )
                 }
-                Place::Packed(weights) => Address::Packed(gemm::panels_of(cpu.isa, launch, weights)?),
+                Place::Packed(weights) => {
+                    Address::Constant(gemm::panels_of(self.cpu.isa, launch, weights)?, 0)
+                }
             })
         };
         Ok(Arc::new(PreparedLaunch {
             inputs: launch.inputs.iter().map(address).collect::<Result<_>>()?,
             output: address(&launch.output)?,
-            kernel: kernels::prepare(cpu.isa, launch)?,
+            kernel: self.kernel(launch)?,
             tag: launch.tag,
             bytes: launch.bytes(),
             cost: launch.cost(),
@@ -84,7 +113,8 @@ pub(crate) struct Prepared {
 
 impl Prepared {
     pub fn new(cpu: &Cpu, schedule: &Schedule) -> Result<Prepared> {
-        let launches = schedule.launches.iter().map(|launch| PreparedLaunch::new(cpu, launch));
+        let mut preparer = Preparer::new(cpu);
+        let launches = schedule.launches.iter().map(|launch| preparer.launch(launch));
         Ok(Prepared::with_launches(cpu, schedule, launches.collect::<Result<_>>()?))
     }
 
@@ -130,9 +160,9 @@ impl Executable for Prepared {
     }
 
     fn revised(&self, schedule: &Schedule, changed: &[usize]) -> Option<Result<Box<dyn Executable>>> {
-        let mut changed = changed.iter().peekable();
+        let (mut changed, mut preparer) = (changed.iter().peekable(), Preparer::new(&self.cpu));
         let launch = |(position, old): (usize, &Arc<PreparedLaunch>)| match changed.next_if_eq(&&position) {
-            Some(_) => PreparedLaunch::new(&self.cpu, &schedule.launches[position]),
+            Some(_) => preparer.launch(&schedule.launches[position]),
             None => Ok(old.clone()),
         };
         let launches = self.launches.iter().enumerate().map(launch).collect::<Result<_>>();
@@ -178,8 +208,7 @@ impl Executable for Prepared {
                 let (base, start) = self.cells[*cell];
                 bases[base].wrapping_add(start).wrapping_add(*offset)
             }
-            Address::Packed(panels) => panels.as_ptr(),
-            Address::Constant(tensor) => tensor.as_ptr().cast_mut(),
+            Address::Constant(buffer, offset) => buffer.as_ptr().wrapping_add(*offset),
         };
         let mut operands = SmallVec::<[*const u8; 16]>::new();
         let mut unchecked = 0usize;

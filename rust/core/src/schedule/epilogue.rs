@@ -7,7 +7,7 @@ use crate::prim::Program;
 use crate::{Layout, Prim};
 
 /// What is done to a product's result, after its bias.
-#[derive(Clone)]
+#[derive(PartialEq)]
 pub struct Epilogue {
     /// It cannot fail, and its result has the size of the product's.
     pub program: Arc<Program>,
@@ -51,7 +51,7 @@ impl Scheduler {
         let fused = Launch {
             inputs: product.inputs.iter().chain(others).cloned().collect(),
             output: Operand { place: map.output.place.clone(), ..product.output.clone() },
-            epilogue: Some(epilogue),
+            epilogue: Some(Arc::new(epilogue)),
             ..Launch { prim: product.prim.clone(), inputs: Vec::new(), ..map.clone() }
         };
         Some((cell, fused))

@@ -21,7 +21,7 @@ pub enum Place {
     /// This input of the run, counted from its first element.
     Input(usize),
     /// The buffer of this tensor.
-    Constant(Tensor),
+    Constant(Arc<Tensor>),
     /// Packed weights, which only a product reads, and whole.
     Packed(Packed),
     /// This one of [`Schedule::cells`].
@@ -43,12 +43,20 @@ pub struct Operand {
 impl Operand {
     /// The whole of a constant.
     pub fn constant(tensor: Tensor) -> Operand {
-        Operand { dtype: tensor.dtype(), layout: tensor.layout().clone(), place: Place::Constant(tensor) }
+        Operand {
+            dtype: tensor.dtype(),
+            layout: tensor.layout().clone(),
+            place: Place::Constant(Arc::new(tensor)),
+        }
     }
 
     /// Packed weights. Of the layout, only the shape counts.
     pub fn packed(weights: Packed) -> Operand {
-        Operand { dtype: weights.dtype, layout: Layout::dense(&weights.shape), place: Place::Packed(weights) }
+        Operand {
+            dtype: weights.0.dtype,
+            layout: Layout::dense(&weights.0.shape),
+            place: Place::Packed(weights),
+        }
     }
 
     /// Whether it is packed weights.
@@ -75,7 +83,7 @@ impl Operand {
     /// The value, if it is a constant.
     pub fn value(&self) -> Option<Tensor> {
         match &self.place {
-            Place::Constant(tensor) if *tensor.layout() == self.layout => Some(tensor.clone()),
+            Place::Constant(tensor) if *tensor.layout() == self.layout => Some(Tensor::clone(tensor)),
             Place::Constant(tensor) => Some(tensor.view(self.layout.clone())),
             _ => None,
         }
@@ -110,7 +118,7 @@ pub struct Launch {
     /// the same layout.
     pub output: Operand,
     /// For a product, what is then done to its result.
-    pub epilogue: Option<Epilogue>,
+    pub epilogue: Option<Arc<Epilogue>>,
     /// The caller's label, reported with errors.
     pub tag: usize,
     /// For a map, the operand whose product it is offered to. For an append, the operand that it goes on from.
@@ -135,6 +143,17 @@ impl Launch {
             .chain(epilogue)
             .collect::<Vec<_>>()
             .join(", ")
+    }
+
+    /// Whether it computes the same as `other` on operands that are laid out alike, so that one kernel serves both.
+    pub fn is_like(&self, other: &Launch) -> bool {
+        let is_alike = |(a, b): (&Operand, &Operand)| {
+            a.layout == b.layout && a.dtype == b.dtype && a.is_packed() == b.is_packed()
+        };
+        is_alike((&self.output, &other.output))
+            && self.inputs.len() == other.inputs.len()
+            && self.inputs.iter().zip(&other.inputs).all(is_alike)
+            && (&self.prim, &self.epilogue) == (&other.prim, &other.epilogue)
     }
 
     /// The bytes of its result.
@@ -270,6 +289,17 @@ impl Scheduler {
         if let Prim::Shape = prim {
             let sizes: SmallVec<[i64; 4]> = x.layout.shape.iter().map(|&size| size as i64).collect();
             return Ok(Operand::constant(Tensor::from_slice(&[sizes.len()], &sizes)?));
+        }
+        // The commonest view, of which a valid one needs no more checks.
+        if let Prim::Transpose(order) = prim
+            && order.len() == x.layout.rank()
+            && (0..order.len()).all(|axis| order.contains(&axis))
+        {
+            return Ok(Operand {
+                place: x.place.clone(),
+                dtype: x.dtype,
+                layout: x.layout.select(order.iter().copied()),
+            });
         }
         let mut facts: SmallVec<[Fact; 3]> = operands.iter().map(|operand| operand.fact()).collect();
         for index in prim.host_operands() {

@@ -228,7 +228,7 @@ impl Scheduler {
                         continue;
                     }
                     Place::Input(number) => (*number, input.layout.span().len() * input.dtype.size()),
-                    Place::Packed(weights) => (weights.address(), bytes(input)),
+                    Place::Packed(weights) => (Arc::as_ptr(&weights.0).addr(), bytes(input)),
                     Place::Constant(tensor) => (Arc::as_ptr(tensor.buffer()).addr(), tensor.buffer().bytes()),
                 };
                 outside.insert(key, stored.min(bytes(input)));

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use hilt_compile::{Binder, Binding, Segment};
 use hilt_core::{Cancel, LaunchError, Result, Tensor, error};
@@ -33,7 +34,7 @@ impl Kernels {
         inputs: &[&Tensor],
         cancel: &Cancel,
     ) -> Result<Arc<Binding>, LaunchError> {
-        let (segment, devices) = (&self.segment, context.devices());
+        let (segment, devices, start) = (&self.segment, context.devices(), Instant::now());
         // A borrowed input may change meanwhile, so the binding and its key are both made from one copy.
         let fix = |(index, &input): (usize, &&Tensor)| match segment.by_value.contains(&index) {
             true if input.gpu().is_some() => devices.to_host(input, cancel),
@@ -56,6 +57,8 @@ impl Kernels {
         if !self.bindings.is_empty() {
             *lock(&self.latest) = Some(Box::new(binder));
         }
-        Ok(self.bindings.insert(key, binding))
+        let binding = self.bindings.insert(key, binding);
+        context.state.binding_nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+        Ok(binding)
     }
 }

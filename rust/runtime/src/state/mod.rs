@@ -37,6 +37,8 @@ pub struct Stats {
     pub plans_built: u64,
     /// The kernels that have been chosen and set up for their sizes.
     pub kernels_prepared: u64,
+    /// The time that has gone on binding plans to sizes.
+    pub binding_nanoseconds: u64,
 }
 
 pub(crate) struct State {
@@ -44,6 +46,7 @@ pub(crate) struct State {
     pub devices: Devices,
     pub plans_built: AtomicU64,
     pub kernels_prepared: AtomicU64,
+    pub binding_nanoseconds: AtomicU64,
     table: Mutex<Table>,
     pub draws: Draws,
 }
@@ -55,6 +58,7 @@ impl State {
             devices,
             plans_built: 0.into(),
             kernels_prepared: 0.into(),
+            binding_nanoseconds: 0.into(),
             table: Mutex::default(),
             draws: Draws::default(),
         }
@@ -84,6 +88,7 @@ impl State {
             host_fallbacks: traffic.fallbacks(),
             plans_built: self.plans_built.load(Relaxed),
             kernels_prepared: self.kernels_prepared.load(Relaxed),
+            binding_nanoseconds: self.binding_nanoseconds.load(Relaxed),
         }
     }
 }
