@@ -50,7 +50,7 @@ fn apply(
         Source::Constant(operand) => Ok(operand.clone()),
         Source::Output(_) => Ok(scheduler.output(operands[0], slot.value)),
         Source::Computed { prim, is_small: true, .. }
-            if operands.iter().all(|operand| operand.is_readable()) =>
+            if !prim.measures() && operands.iter().all(|operand| operand.is_readable()) =>
         {
             let known: Tensors = operands.iter().filter_map(|operand| operand.value()).collect();
             Cpu::plain().evaluate(prim, &known, cancel).map(Operand::constant)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hilt_core::{DType, Fact, Prim};
+use hilt_core::{DType, Fact};
 use hilt_graph::NodeId;
 use hilt_graph::trace::{Def, ValueId};
 use rustc_hash::FxHashMap;
@@ -67,7 +67,7 @@ impl Listing {
         let line = |id: ValueId| {
             let is_work = |&(index, &operand): &(usize, &ValueId)| {
                 let reads = ir.prim(id).is_some_and(|prim| !prim.host_operands().contains(&index));
-                reads && ir.prim(operand).is_some_and(|prim| *prim != Prim::Shape)
+                reads && ir.prim(operand).is_some_and(|prim| !prim.measures())
             };
             let sources =
                 ir[id].operands.iter().enumerate().filter(is_work).map(|(_, &operand)| operand).collect();

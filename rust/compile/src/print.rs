@@ -12,6 +12,7 @@ use crate::Ir;
 fn label(prim: &Prim) -> String {
     let name = prim.name();
     match prim {
+        Prim::Sizes(formula) => format!("{:?} of ", formula.elements),
         Prim::Map(_) => format!("{{{name}}}"),
         Prim::Transpose(axes) | Prim::Squeeze(axes) | Prim::Unsqueeze(axes) | Prim::Reduce { axes, .. } => {
             format!("{name}{axes:?}")

@@ -122,7 +122,7 @@ impl Segment {
         let mut decides = vec![false; self.slots.len()];
         for (index, Slot { source, operands, .. }) in self.slots.iter().enumerate().rev() {
             if let Source::Computed { prim, .. } = source
-                && *prim != Prim::Shape
+                && !prim.measures()
             {
                 let needed = if decides[index] { &operands[..] } else { &operands[prim.host_operands()] };
                 needed.iter().for_each(|&operand| decides[operand] = true);
@@ -141,7 +141,7 @@ impl Segment {
                 continue;
             };
             let is_size =
-                *prim == Prim::Shape || (*is_small && slot.operands.iter().all(|&operand| is_known[operand]));
+                prim.measures() || (*is_small && slot.operands.iter().all(|&operand| is_known[operand]));
             let views = std::iter::successors(epilogue_of.map(|index| slot.operands[index]), |&view| {
                 self.slots[view].operands.first().copied()
             });

@@ -52,8 +52,7 @@ fn place(ir: &Ir, order: &[ValueId], forced: &[ValueId]) -> Vec<Placement> {
                     true => bindable[id],
                     false => ir[id].fact.value.is_some() || is_small(&ir[id].fact),
                 };
-                bindable[id] = matches!(prim, Prim::Shape)
-                    || (is_small(&entry.fact) && entry.operands.iter().all(known));
+                bindable[id] = prim.measures() || (is_small(&entry.fact) && entry.operands.iter().all(known));
                 level
             }
             _ if is_ordered(entry) => ready.max(barrier).next_multiple_of(2),

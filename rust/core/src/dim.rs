@@ -100,10 +100,10 @@ impl Dim {
         (other - self).least().is_some_and(|gap| gap >= 0)
     }
 
-    /// Its value, if `values` has one for each of its symbols.
-    pub fn evaluate(self, values: &[i64]) -> Option<i64> {
+    /// Its value, if each of its symbols has a `value`.
+    pub fn evaluate(self, value: impl Fn(Symbol) -> Option<i64>) -> Option<i64> {
         self.terms().try_fold(self.offset, |sum, (symbol, factor)| {
-            sum.checked_add(values.get(symbol.0 as usize)?.checked_mul(factor)?)
+            sum.checked_add(value(symbol)?.checked_mul(factor)?)
         })
     }
 
@@ -222,8 +222,8 @@ mod tests {
         let total = A + B * 2 - 1;
         assert_eq!(format!("{total:?}"), "s0 + 2 * s1 - 1");
         assert_eq!(total - B - A - B, -1);
-        assert_eq!(total.evaluate(&[5, 7]), Some(18));
-        assert_eq!(total.evaluate(&[5]), None);
+        assert_eq!(total.evaluate(|symbol| Some(5 + 2 * i64::from(symbol.0))), Some(18));
+        assert_eq!(total.evaluate(|symbol| (symbol.0 == 0).then_some(5)), None);
         assert_eq!(((total + 1) * 6).divided(3), A * 2 + B * 4);
     }
 

@@ -1,10 +1,11 @@
-//! Computing each size once. An exported model asks every layer for its shape, and gets the same answers. What is
-//! then seen to be computed twice from them, such as each layer's mask, is shared too.
+//! Taking sizes straight from the feeds' shapes, and computing each once. An exported model asks every layer for its
+//! shape, and gets the same answers. What is then seen to be computed twice, such as each layer's mask, is shared too.
 
 use std::sync::Arc;
 
-use hilt_core::{Cancel, DType, Dim, Prim, Result, Shape, UNKNOWN};
-use hilt_graph::trace::ValueId;
+use hilt_core::prim::Formula;
+use hilt_core::{Cancel, DType, Device, Dim, Prim, Result, Shape, Symbol, UNKNOWN};
+use hilt_graph::trace::{Def, ValueId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -19,6 +20,20 @@ enum Identity {
 
 pub(super) fn share(ir: &mut Ir, _: &Cancel) -> Result<()> {
     let (mut firsts, mut same) = (FxHashMap::default(), FxHashMap::<ValueId, ValueId>::default());
+    let (order, mut sources) = (ir.order(), FxHashMap::default());
+    for &id in
+        order.iter().filter(|&&id| matches!(ir[id].def, Def::Feed(_)) && !ir[id].fact.dtype.is_object())
+    {
+        for (axis, dim) in ir[id].fact.dims.iter().flatten().enumerate() {
+            sources.entry((*dim, ir[id].device)).or_insert((id, axis));
+        }
+    }
+    // From the end, so that the steps on the way to a size are gone before they are reached.
+    for &id in order.iter().rev() {
+        if let Some((formula, feeds)) = ir.is_live(id).then(|| formula(ir, id, &sources)).flatten() {
+            ir.set(id, Prim::Sizes(Arc::new(formula)), &feeds);
+        }
+    }
     for id in ir.order() {
         if ir[id].operands.iter().any(|operand| same.contains_key(operand)) {
             let shared =
@@ -42,4 +57,22 @@ pub(super) fn share(ir: &mut Ir, _: &Cancel) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The formula of `id` and its operands, if `sources` has a feed and an axis for each of its symbols.
+fn formula(
+    ir: &Ir,
+    id: ValueId,
+    sources: &FxHashMap<(Dim, Device), (ValueId, usize)>,
+) -> Option<(Formula, Vec<ValueId>)> {
+    let (fact, elements) = (&ir[id].fact, ir.prim(id).and(ir[id].fact.elements.as_deref())?);
+    let mut symbols: Vec<Symbol> =
+        elements.iter().flat_map(|element| element.terms()).map(|(symbol, _)| symbol).collect();
+    symbols.sort_unstable();
+    symbols.dedup();
+    let source = |&symbol: &Symbol| {
+        sources.get(&(Dim::symbol(symbol), ir[id].device)).map(|&(feed, axis)| (feed, (symbol, axis)))
+    };
+    let (feeds, symbols) = symbols.iter().map(source).collect::<Option<_>>()?;
+    Some((Formula { dtype: fact.dtype, shape: fact.shape()?, elements: elements.to_vec(), symbols }, feeds))
 }

@@ -26,29 +26,29 @@ fn last(x: Val, axis: usize) -> Val {
 }
 
 #[test]
-fn a_size_is_taken_from_the_first_value_that_has_it() {
-    let program = Program::new(&["n 4", "n 4"], |x| {
-        let positions = |x: Val<'_>| x.dim(0).iota().id();
-        let (a, b) = (positions(x[0]), positions(x[1].tanh()));
-        vec![x[0].trace.value(a) + x[0].trace.value(b)]
-    });
-    check(
-        &program,
-        "%0 = shape(x0): [2]
-         %1 = take[0](%0, 0): []
-         %2 = iota(%1): [s0]
-         %3 = {tanh}(x1): [s0, 4]
-         %4 = shape(%3): [2]
-         %5 = take[0](%4, 0): []
-         %6 = iota(%5): [s0]
-         %7 = {add}(%2, %6): [s0]",
-    );
+fn a_size_is_taken_from_the_feeds() {
+    let program =
+        Program::new(&["n 4", "m 4"], |x| vec![(x[0].trace.concat(x, 0).tanh().dim(0) * 2.0 + 1.0).iota()]);
     check(
         &program.after(&["sizes"]),
-        "%0 = shape(x0): [2]
-         %1 = take[0](%0, 0): []
-         %2 = iota(%1): [s0]
-         %3 = {add}(%2, %2): [s0]",
+        "%0 = [2 * s0 + 2 * s1 + 1] of (x0, x1): []
+         %1 = iota(%0): [2 * s0 + 2 * s1 + 1]",
+    );
+}
+
+#[test]
+fn another_size_is_taken_from_the_first_value_that_has_it() {
+    let program = Program::new(&["n 4", "m 4"], |x| {
+        let sum = x[0] + x[1];
+        vec![sum.dim(0).iota() + sum.tanh().dim(0).iota()]
+    });
+    check(
+        &program.after(&["sizes"]),
+        "%0 = {add}(x0, x1): [s2, 4]
+         %1 = shape(%0): [2]
+         %2 = take[0](%1, 0): []
+         %3 = iota(%2): [s2]
+         %4 = {add}(%3, %3): [s2]",
     );
 }
 

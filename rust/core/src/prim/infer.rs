@@ -45,6 +45,7 @@ impl Prim {
             ensure!(suits, InvalidType, "a size or index must be an integer, not {}", operand.dtype);
         }
         match self {
+            Prim::Sizes(formula) => Ok(formula.dtype),
             Prim::Shape | Prim::Iota => Ok(DType::I64),
             Prim::Map(program) => {
                 let dtypes = program.dtypes(operands.iter().map(|operand| operand.dtype))?;
@@ -100,6 +101,7 @@ impl Prim {
         let x = operands[0];
         let dims = match self {
             Prim::Shape => smallvec![rank(x)],
+            Prim::Sizes(formula) => formula.shape.iter().map(|&size| Dim::from(size as i64)).collect(),
             Prim::Reshape => reshape(x, &known!(int_list(operands[1])?))?,
             Prim::Broadcast { exact } => {
                 let target = known!(sizes(operands[1])?);

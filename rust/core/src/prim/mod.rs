@@ -3,6 +3,7 @@
 
 mod composite;
 mod elementwise;
+mod formula;
 mod infer;
 mod product;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 pub use composite::Composite;
 pub use elementwise::{Elementwise, Program, ProgramStep};
+pub use formula::Formula;
 pub(crate) use infer::slice_range;
 pub use product::{Conv, Lstm, Padding};
 
@@ -55,6 +57,8 @@ impl Reduction {
 pub enum Prim {
     /// `(x)`: the sizes of `x`, as `int64`.
     Shape,
+    /// `(tensors...)`: sizes that the compiler has traced back to the shapes of these.
+    Sizes(Arc<Formula>),
     /// `(x, sizes)`: one size may be -1.
     Reshape,
     /// `(x, sizes)`: with `exact` the result has those sizes; otherwise they too may be stretched.
@@ -129,6 +133,11 @@ impl Prim {
             Prim::Scatter(_) => 2..3,
             _ => 0..0,
         }
+    }
+
+    /// Whether it needs only the shapes of its operands.
+    pub fn measures(&self) -> bool {
+        matches!(self, Prim::Shape | Prim::Sizes(_))
     }
 
     /// Whether the result is the first operand under another layout, and needs no kernel.

@@ -290,6 +290,11 @@ impl Scheduler {
             let sizes: SmallVec<[i64; 4]> = x.layout.shape.iter().map(|&size| size as i64).collect();
             return Ok(Operand::constant(Tensor::from_slice(&[sizes.len()], &sizes)?));
         }
+        if let Prim::Sizes(formula) = prim {
+            let shapes: SmallVec<[&[usize]; 4]> =
+                operands.iter().map(|operand| &operand.layout.shape[..]).collect();
+            return formula.evaluate(&shapes).map(Operand::constant);
+        }
         // The commonest view, of which a valid one needs no more checks.
         if let Prim::Transpose(order) = prim
             && order.len() == x.layout.rank()

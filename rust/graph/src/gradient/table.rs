@@ -72,6 +72,7 @@ pub(super) fn primitive<'a>(
         | Prim::Composite(_)
         | Prim::Append { .. }
         | Prim::Shape
+        | Prim::Sizes(_)
         | Prim::Iota
         | Prim::TopK
         | Prim::NonZero

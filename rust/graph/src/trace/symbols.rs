@@ -26,6 +26,10 @@ pub struct Symbols {
     nonzero: Vec<Dim>,
 }
 
+fn evaluate(dim: Dim, values: &[i64]) -> Option<i64> {
+    dim.evaluate(|symbol| values.get(symbol.0 as usize).copied())
+}
+
 impl Symbols {
     /// Gives symbols to the unknown ones of `dims`, which are those of `feeds`, given their `names`. Without feeds,
     /// the names are believed.
@@ -47,7 +51,7 @@ impl Symbols {
             let meant = name.as_deref().and_then(|name| named.get(name).copied().or_else(|| sum(name)));
             // A name that is only a number says nothing of other runs.
             dims[feed][axis] = match meant.filter(|dim| dim.get().is_none()) {
-                Some(dim) if size.is_none() || dim.evaluate(&symbols.observed) == size => {
+                Some(dim) if size.is_none() || evaluate(dim, &symbols.observed) == size => {
                     symbols.equal.push(((feed, axis), dim));
                     dim
                 }
@@ -80,7 +84,7 @@ impl Symbols {
 
     /// Adds a guard that `size` is not zero, if it follows from the feeds' sizes and is not zero now.
     pub(super) fn assume_nonzero(&mut self, size: Dim) -> bool {
-        let holds = size.evaluate(&self.observed).is_some_and(|size| size != 0);
+        let holds = evaluate(size, &self.observed).is_some_and(|size| size != 0);
         if holds && !self.nonzero.contains(&size) {
             self.nonzero.push(size);
         }
@@ -105,9 +109,9 @@ impl Symbols {
         }
         let values = self.values(feeds);
         let is_equal = |&((feed, axis), dim): &(Axis, Dim)| {
-            dim.evaluate(&values) == Some(feeds[feed].shape()[axis] as i64)
+            evaluate(dim, &values) == Some(feeds[feed].shape()[axis] as i64)
         };
-        self.equal.iter().all(is_equal) && self.nonzero.iter().all(|size| size.evaluate(&values) != Some(0))
+        self.equal.iter().all(is_equal) && self.nonzero.iter().all(|size| evaluate(*size, &values) != Some(0))
     }
 
     /// The feed and the axis that `symbol` is read from, and what the file calls it.
