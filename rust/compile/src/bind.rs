@@ -3,6 +3,7 @@
 //! When sizes change, only the slots that read something changed are applied again, and only their launches are
 //! prepared again. A decoder's next token so costs its appends and its attention, and none of its products.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
@@ -12,7 +13,7 @@ use hilt_cpu::Cpu;
 use smallvec::SmallVec;
 
 use crate::Segment;
-use crate::segment::{Slot, Source};
+use crate::segment::{Edge, Slot, Source};
 
 /// A segment's kernels for one set of sizes.
 pub struct Binding {
@@ -44,7 +45,12 @@ fn apply(
     inputs: &[Operand],
     cancel: &Cancel,
 ) -> Result<Operand, LaunchError> {
-    let operands: SmallVec<[&Operand; 4]> = slot.operands.iter().map(|&operand| &values[operand]).collect();
+    let operand = |Edge { slot, order }: &Edge| match order {
+        Some(order) => Cow::Owned(values[*slot].transposed(order)),
+        None => Cow::Borrowed(&values[*slot]),
+    };
+    let operands: SmallVec<[Cow<Operand>; 6]> = slot.operands.iter().map(operand).collect();
+    let operands: SmallVec<[&Operand; 6]> = operands.iter().map(Cow::as_ref).collect();
     let value = match &slot.source {
         Source::Input(input) => Ok(inputs[*input].clone()),
         Source::Constant(operand) => Ok(operand.clone()),

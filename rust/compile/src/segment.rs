@@ -1,13 +1,15 @@
 //! A run of kernels, before its sizes are known.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+
+use std::hash::Hash;
 
 use fixedbitset::FixedBitSet;
 use hilt_core::schedule::Operand;
 use hilt_core::{Backend, Cancel, Counter, Device, Prim, Result, Tensor};
 use hilt_graph::NodeId;
 use hilt_graph::trace::{Def, ValueId, is_small};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use crate::Ir;
@@ -26,11 +28,26 @@ pub(crate) enum Source {
     Output(usize),
 }
 
+/// An operand of a slot. A transposition is no slot of its own, as a stream has several for each state.
+#[derive(Clone)]
+pub(crate) struct Edge {
+    pub slot: usize,
+    pub order: Option<Arc<[usize]>>,
+}
+
 pub(crate) struct Slot {
     pub source: Source,
     pub value: ValueId,
-    pub operands: SmallVec<[usize; 3]>,
+    pub operands: SmallVec<[Edge; 2]>,
     pub readers: SmallVec<[usize; 2]>,
+}
+
+/// The first of all that are equal to `value`. Binding reads cold memory, and layers that share this read less.
+fn shared<T: Clone + Eq + Hash>(known: &mut FxHashSet<T>, value: T) -> T {
+    known.get(&value).cloned().unwrap_or_else(|| {
+        known.insert(value.clone());
+        value
+    })
 }
 
 /// Primitives that are scheduled together.
@@ -59,24 +76,40 @@ impl Segment {
     ) -> Result<Segment> {
         let (inputs, by_value, slots, input_slots, reads) = Default::default();
         let mut segment = Segment { device: ir[ids[0]].device, inputs, by_value, slots, input_slots, reads };
-        let mut slot_of = FxHashMap::default();
+        let (mut edges, mut prims, mut orders) =
+            (FxHashMap::<ValueId, Edge>::default(), FxHashSet::default(), FxHashSet::default());
         for (id, prim) in ids.iter().filter_map(|&id| Some((id, ir.prim(id)?.clone()))) {
             let entry = &ir[id];
-            let operands = entry
-                .operands
-                .iter()
-                .map(|&operand| *slot_of.entry(operand).or_insert_with(|| segment.given(ir, operand)))
-                .collect();
-            let source = Source::Computed {
-                prim,
-                is_small: is_small(&entry.fact),
-                node: entry.node,
-                epilogue_of: ir.notes[id].epilogue_of,
+            let edge = |&operand: &ValueId| {
+                edges.entry(operand).or_insert_with(|| segment.given(ir, operand)).clone()
             };
-            slot_of.insert(id, segment.push(source, id, operands));
+            let operands: SmallVec<[Edge; 2]> = entry.operands.iter().map(edge).collect();
+            let edge = match prim {
+                // With its rank known, it has been checked already.
+                Prim::Transpose(order) if entry.fact.rank().is_some() => {
+                    let order = order
+                        .iter()
+                        .map(|&axis| operands[0].order.as_ref().map_or(axis, |first| first[axis]));
+                    Edge { slot: operands[0].slot, order: Some(shared(&mut orders, order.collect())) }
+                }
+                prim => {
+                    let (prim, epilogue_of) = (shared(&mut prims, prim), ir.notes[id].epilogue_of);
+                    segment.push(
+                        Source::Computed {
+                            prim,
+                            is_small: is_small(&entry.fact),
+                            node: entry.node,
+                            epilogue_of,
+                        },
+                        id,
+                        operands,
+                    )
+                }
+            };
+            edges.insert(id, edge);
         }
         for (index, &id) in outputs.iter().enumerate() {
-            segment.push(Source::Output(index), id, [slot_of[&id]][..].into());
+            segment.push(Source::Output(index), id, [edges[&id].clone()][..].into());
         }
         let deciding = segment.deciding();
         for (slot, decides) in segment.slots.iter_mut().zip(deciding) {
@@ -96,15 +129,15 @@ impl Segment {
         Ok(segment)
     }
 
-    fn push(&mut self, source: Source, value: ValueId, operands: SmallVec<[usize; 3]>) -> usize {
+    fn push(&mut self, source: Source, value: ValueId, operands: SmallVec<[Edge; 2]>) -> Edge {
         let index = self.slots.len();
-        operands.iter().for_each(|&operand| self.slots[operand].readers.push(index));
+        operands.iter().for_each(|operand| self.slots[operand.slot].readers.push(index));
         self.slots.push(Slot { source, value, operands, readers: SmallVec::new() });
-        index
+        Edge { slot: index, order: None }
     }
 
     /// A slot for a value from outside.
-    fn given(&mut self, ir: &Ir, id: ValueId) -> usize {
+    fn given(&mut self, ir: &Ir, id: ValueId) -> Edge {
         let source = match (&ir[id].def, &ir[id].fact.value) {
             (Def::Packed(weights), _) => Source::Constant(Operand::packed(weights.clone())),
             (_, Some(value)) => Source::Constant(Operand::constant(value.clone())),
@@ -125,7 +158,7 @@ impl Segment {
                 && !prim.measures()
             {
                 let needed = if decides[index] { &operands[..] } else { &operands[prim.host_operands()] };
-                needed.iter().for_each(|&operand| decides[operand] = true);
+                needed.iter().for_each(|operand| decides[operand.slot] = true);
             }
         }
         decides
@@ -141,9 +174,9 @@ impl Segment {
                 continue;
             };
             let is_size =
-                prim.measures() || (*is_small && slot.operands.iter().all(|&operand| is_known[operand]));
-            let views = std::iter::successors(epilogue_of.map(|index| slot.operands[index]), |&view| {
-                self.slots[view].operands.first().copied()
+                prim.measures() || (*is_small && slot.operands.iter().all(|operand| is_known[operand.slot]));
+            let views = std::iter::successors(epilogue_of.map(|index| slot.operands[index].slot), |&view| {
+                self.slots[view].operands.first().map(|edge| edge.slot)
             });
             let product = views.into_iter().find_map(|source| names[source].take());
             let has_bias = matches!(prim, Prim::MatMul | Prim::Conv(_)) && slot.operands.len() > 2;
@@ -163,7 +196,7 @@ impl Segment {
                 if let Source::Input(input) = slot.source {
                     inputs.grow_and_insert(input);
                 }
-                slot.operands.iter().for_each(|&operand| inputs.union_with(&reads[operand]));
+                slot.operands.iter().for_each(|operand| inputs.union_with(&reads[operand.slot]));
                 reads.push(inputs);
             }
             reads.split_off(self.slots.partition_point(|slot| !matches!(slot.source, Source::Output(_))))

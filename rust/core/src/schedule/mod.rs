@@ -59,6 +59,18 @@ impl Operand {
         }
     }
 
+    /// Its axes in this `order`, which has each once. It is not packed.
+    pub fn transposed(&self, order: &[usize]) -> Operand {
+        let is_complete =
+            order.len() == self.layout.rank() && (0..order.len()).all(|axis| order.contains(&axis));
+        assert!(is_complete && !self.is_packed(), "{order:?} does not transpose {}", self.fact());
+        Operand {
+            place: self.place.clone(),
+            dtype: self.dtype,
+            layout: self.layout.select(order.iter().copied()),
+        }
+    }
+
     /// Whether it is packed weights.
     pub fn is_packed(&self) -> bool {
         matches!(self.place, Place::Packed(_))
@@ -295,23 +307,12 @@ impl Scheduler {
                 operands.iter().map(|operand| &operand.layout.shape[..]).collect();
             return formula.evaluate(&shapes).map(Operand::constant);
         }
-        // The commonest view, of which a valid one needs no more checks.
-        if let Prim::Transpose(order) = prim
-            && order.len() == x.layout.rank()
-            && (0..order.len()).all(|axis| order.contains(&axis))
-        {
-            return Ok(Operand {
-                place: x.place.clone(),
-                dtype: x.dtype,
-                layout: x.layout.select(order.iter().copied()),
-            });
-        }
-        let mut facts: SmallVec<[Fact; 3]> = operands.iter().map(|operand| operand.fact()).collect();
+        let mut facts: SmallVec<[Fact; 6]> = operands.iter().map(|operand| operand.fact()).collect();
         for index in prim.host_operands() {
             facts[index].value = operands[index].value();
             ensure!(facts[index].value.is_some(), Internal, "operand {index} of {prim:?} is not on the host");
         }
-        let result = prim.infer(&facts.iter().collect::<SmallVec<[_; 4]>>())?;
+        let result = prim.infer(&facts.iter().collect::<SmallVec<[_; 6]>>())?;
         let plain = !facts.iter().any(|fact| fact.dtype.is_object());
         let shape =
             result.shape().filter(|_| plain).ok_or_else(|| error!(Internal, "cannot schedule {prim:?}"))?;

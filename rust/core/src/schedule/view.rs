@@ -11,6 +11,7 @@ pub(super) fn apply(prim: &Prim, x: &Layout, operands: &[Fact], shape: &[usize])
     Ok(Some(match *prim {
         Prim::Reshape | Prim::Squeeze(_) | Prim::Unsqueeze(_) => return Ok(x.reshape(shape)),
         Prim::Broadcast { .. } => x.broadcast(shape),
+        Prim::Transpose(ref order) => x.select(order.iter().copied()),
         Prim::Slice { axis, step } => {
             let (start, len) = slice_range(x.shape[axis] as i64, int(1)?, int(2)?, step);
             x.slice(axis, start as usize, len as usize, step as isize)

@@ -1,6 +1,6 @@
 //! Following the elements of small integer tensors, so that `reshape(x, [shape(x)[0], 5])` keeps both its sizes.
 
-use hilt_core::prim::Elementwise;
+use hilt_core::prim::{Elementwise, Reduction};
 use hilt_core::{Cancel, DType, Dim, Fact, Layout, Prim, Tensor, UNKNOWN};
 use hilt_cpu::Cpu;
 
@@ -25,7 +25,7 @@ fn moved(prim: &Prim, operands: &[&Fact], count: usize) -> Option<Vec<Dim>> {
     Some(positions.into_iter().map(|position| all[position as usize]).collect())
 }
 
-fn step(op: Elementwise, x: &[Dim]) -> Dim {
+fn step(op: Elementwise, x: &[Dim], dtype: DType) -> Dim {
     use Elementwise::*;
     let truth = |holds: bool, fails: bool| if holds || fails { i64::from(holds).into() } else { UNKNOWN };
     let less = |a: Dim, b: Dim| (a + 1).is_at_most(b);
@@ -46,18 +46,20 @@ fn step(op: Elementwise, x: &[Dim]) -> Dim {
         (Equal, &[a, b]) => truth(a.is(b), less(a, b) || less(b, a)),
         (Less, &[a, b]) => truth(less(a, b), b.is_at_most(a)),
         (LessEqual, &[a, b]) => truth(a.is_at_most(b), less(b, a)),
+        (BitAnd, &[a, b]) if a == 0 || b == 0 => 0.into(),
+        (BitOr, &[a, b]) if dtype == DType::Bool && (a == 1 || b == 1) => 1.into(),
         (Select, &[condition, a, b]) if condition == 1 || a.is(b) => a,
         (Select, &[condition, _, b]) if condition == 0 => b,
         _ => UNKNOWN,
     }
 }
 
-fn computed(op: Elementwise, operands: &[&Fact], shape: &[usize]) -> Option<Vec<Dim>> {
+fn computed(op: Elementwise, operands: &[&Fact], shape: &[usize], dtype: DType) -> Option<Vec<Dim>> {
     let stretched = |fact: &&Fact| Some((fact.each()?, Layout::dense(&fact.shape()?).broadcast(shape)));
     let operands: Vec<_> = operands.iter().map(stretched).collect::<Option<_>>()?;
     let at = |index: usize| {
         let x = operands.iter().map(|(elements, layout)| elements[layout.position(index) as usize]);
-        step(op, &x.collect::<Vec<_>>())
+        step(op, &x.collect::<Vec<_>>(), dtype)
     };
     let elements: Vec<Dim> = (0..shape.iter().product()).map(at).collect();
     (matches!(op, Elementwise::Cast(_)) || elements.iter().any(|&each| each != UNKNOWN)).then_some(elements)
@@ -67,6 +69,7 @@ fn follow(prim: &Prim, operands: &[&Fact], result: &Fact) -> Option<Vec<Dim>> {
     let count = match prim {
         Prim::Shape => return Some(operands[0].dims.as_ref()?.to_vec()),
         Prim::Concat { .. } | Prim::Map(_) => operands.len(),
+        Prim::Reduce { kind: Reduction::Prod, .. } if result.count() == Some(1) => 1,
         _ if prim.is_view() || matches!(prim, Prim::Gather { .. }) => 1,
         _ => return None,
     };
@@ -75,7 +78,11 @@ fn follow(prim: &Prim, operands: &[&Fact], result: &Fact) -> Option<Vec<Dim>> {
         return None;
     }
     match prim {
-        Prim::Map(program) => computed(program.only_step()?, operands, &result.shape()?),
+        Prim::Map(program) => computed(program.only_step()?, operands, &result.shape()?, result.dtype),
+        Prim::Reduce { .. } => {
+            Some(vec![operands[0].each()?.into_iter().fold(Dim::from(1), |all, each| all * each)])
+                .filter(|all| all[0] != UNKNOWN)
+        }
         _ => moved(prim, operands, count),
     }
 }
