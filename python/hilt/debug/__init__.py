@@ -1,4 +1,4 @@
-"""See inside a model: step through a run, find its first NaN or divergence, dump it, time it and list its plan.
+"""See inside a model: step through a run, find its first NaN or divergence, dump, time and explain it.
 
 The functions here put back the variables and seeded random ops that their run changes. What it takes from a
 queue, or adds to one, stays so, as after one plain run.

@@ -41,7 +41,7 @@ class Refusal:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """A plan's `kernels` in order, its `refusals`, and the value of each of the feeds' `sizes` that may vary."""
+    """A plan's `kernels` in order, its `refusals`, and those of the feeds' `sizes` that may vary."""
 
     kernels: tuple[PlannedKernel, ...]
     refusals: tuple[Refusal, ...]
@@ -91,10 +91,10 @@ def explanation(sess: Session, fetches: Any, feed_dict: Mapping[Any, Any] | None
 
 
 def explain(sess: Session, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Explanation:
-    """Prints the plan of a run: each kernel with its ops and sizes, and why a fusion that nearly matched did not.
+    """Prints a run's plan: each kernel with its ops and sizes, and why any near fusion was refused.
 
-    Nothing is run. An input that is not fed has the sizes that the graph declares. The result has the same as
-    `.kernels`, `.refusals` and `.sizes`.
+    Nothing is run. An input that is not fed has the sizes that the graph declares. The result has the same
+    as `.kernels`, `.refusals` and `.sizes`.
     """
     plan = explanation(sess, fetches, feed_dict)
     print(plan)

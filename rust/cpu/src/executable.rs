@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hilt_core::schedule::{Cell, Launch, Operand, Place, Schedule};
 use hilt_core::{
-    Buffer, Cancel, DType, Executable, LaunchError, Layout, Result, Shape, Tensor, Tensors, ensure,
+    Buffer, Cancel, DType, Executable, LaunchError, Layout, Recent, Result, Shape, Tensor, Tensors, ensure,
 };
 use smallvec::SmallVec;
 
@@ -44,21 +44,20 @@ struct PreparedLaunch {
 /// Prepares launches in turn. A model's layers are alike, so the kernels of the last few are often used again.
 struct Preparer<'a> {
     cpu: &'a Cpu,
-    recent: SmallVec<[(&'a Launch, Kernel); REMEMBERED]>,
+    recent: Recent<(&'a Launch, Kernel), REMEMBERED>,
 }
 
 impl<'a> Preparer<'a> {
     fn new(cpu: &'a Cpu) -> Self {
-        Preparer { cpu, recent: SmallVec::new() }
+        Preparer { cpu, recent: Recent::default() }
     }
 
     fn kernel(&mut self, launch: &'a Launch) -> Result<Kernel> {
-        if let Some((_, kernel)) = self.recent.iter().find(|(other, _)| other.is_like(launch)) {
+        if let Some((_, kernel)) = self.recent.find(|(other, _)| other.is_like(launch)) {
             return Ok(kernel.clone());
         }
         let kernel = kernels::prepare(self.cpu.isa, launch)?;
-        self.recent.truncate(REMEMBERED - 1);
-        self.recent.insert(0, (launch, kernel.clone()));
+        self.recent.insert((launch, kernel.clone()));
         Ok(kernel)
     }
 
@@ -160,13 +159,12 @@ impl Executable for Prepared {
     }
 
     fn revised(&self, schedule: &Schedule, changed: &[usize]) -> Option<Result<Box<dyn Executable>>> {
-        let (mut changed, mut preparer) = (changed.iter().peekable(), Preparer::new(&self.cpu));
-        let launch = |(position, old): (usize, &Arc<PreparedLaunch>)| match changed.next_if_eq(&&position) {
-            Some(_) => preparer.launch(&schedule.launches[position]),
-            None => Ok(old.clone()),
+        let (mut launches, mut preparer) = (self.launches.clone(), Preparer::new(&self.cpu));
+        let prepare = |&position: &usize| {
+            preparer.launch(&schedule.launches[position]).map(|new| launches[position] = new)
         };
-        let launches = self.launches.iter().enumerate().map(launch).collect::<Result<_>>();
-        Some(launches.map(|launches| Box::new(Prepared::with_launches(&self.cpu, schedule, launches)) as _))
+        let prepared = changed.iter().try_for_each(prepare);
+        Some(prepared.map(|()| Box::new(Prepared::with_launches(&self.cpu, schedule, launches)) as _))
     }
 
     fn run(&self, inputs: &[&Tensor], cancel: &Cancel) -> Result<Tensors, LaunchError> {

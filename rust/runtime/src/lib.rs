@@ -35,7 +35,6 @@ mod execute;
 mod feed;
 mod partial;
 mod plan;
-mod recent;
 mod resource;
 mod session;
 mod snapshot;

@@ -2,13 +2,12 @@
 
 use std::sync::{Arc, Mutex};
 
-use hilt_core::{Device, Result, Tensor};
+use hilt_core::{Device, Recent, Result, Tensor};
 use hilt_graph::{Graph, TensorId};
 use smallvec::SmallVec;
 
 use crate::feed::{Given, blame_feed};
 use crate::plan::Input;
-use crate::recent::Recent;
 use crate::{Callable, Context, Description, Feed, Fetch, Options, Results, Stats, TensorHandle, lock};
 
 /// The most sets of feeds and fetches whose plans a session keeps.

@@ -2,7 +2,9 @@
 //! nothing at run time; dead launches are dropped; temporaries share memory. No back end repeats this work.
 
 mod epilogue;
+mod launch;
 mod memory;
+mod operand;
 mod revise;
 mod tile;
 mod view;
@@ -10,234 +12,12 @@ mod view;
 use std::sync::{Arc, LazyLock};
 
 pub use epilogue::Epilogue;
+pub use launch::{Cell, Launch, Schedule};
+pub use operand::{Operand, Place};
 use smallvec::SmallVec;
 
-use crate::prim::{Composite, Program, Reduction};
-use crate::{DType, Fact, Layout, Packed, Prim, Result, Shape, Target, Tensor, Wanted, ensure, error};
-
-/// The storage that an [`Operand`] views.
-#[derive(Clone)]
-pub enum Place {
-    /// This input of the run, counted from its first element.
-    Input(usize),
-    /// The buffer of this tensor.
-    Constant(Arc<Tensor>),
-    /// Packed weights, which only a product reads, and whole.
-    Packed(Packed),
-    /// This one of [`Schedule::cells`].
-    Cell(usize),
-}
-
-/// A strided view of a [`Place`]. Only a [`Scheduler`] makes one, so it always lies within its place.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Operand {
-    /// The storage.
-    pub place: Place,
-    /// The type of the elements.
-    pub dtype: DType,
-    /// Where the elements sit in the storage.
-    pub layout: Layout,
-}
-
-impl Operand {
-    /// The whole of a constant.
-    pub fn constant(tensor: Tensor) -> Operand {
-        Operand {
-            dtype: tensor.dtype(),
-            layout: tensor.layout().clone(),
-            place: Place::Constant(Arc::new(tensor)),
-        }
-    }
-
-    /// Packed weights. Of the layout, only the shape counts.
-    pub fn packed(weights: Packed) -> Operand {
-        Operand {
-            dtype: weights.0.dtype,
-            layout: Layout::dense(&weights.0.shape),
-            place: Place::Packed(weights),
-        }
-    }
-
-    /// Its axes in this `order`, which has each once. It is not packed.
-    pub fn transposed(&self, order: &[usize]) -> Operand {
-        let is_complete =
-            order.len() == self.layout.rank() && (0..order.len()).all(|axis| order.contains(&axis));
-        assert!(is_complete && !self.is_packed(), "{order:?} does not transpose {}", self.fact());
-        Operand {
-            place: self.place.clone(),
-            dtype: self.dtype,
-            layout: self.layout.select(order.iter().copied()),
-        }
-    }
-
-    /// Whether it is packed weights.
-    pub fn is_packed(&self) -> bool {
-        matches!(self.place, Place::Packed(_))
-    }
-
-    /// Whether it is seen to have the elements of `other`, of the same scheduler.
-    pub fn is(&self, other: &Operand) -> bool {
-        let is_same_place = match (&self.place, &other.place) {
-            (Place::Input(a), Place::Input(b)) | (Place::Cell(a), Place::Cell(b)) => a == b,
-            (Place::Constant(a), Place::Constant(b)) if Arc::ptr_eq(a.buffer(), b.buffer()) => true,
-            (Place::Constant(a), Place::Constant(b)) => {
-                let is_small = a.layout() == b.layout()
-                    && a.layout().len() <= Tensor::SMALL
-                    && *a.layout() == self.layout;
-                is_small && a.as_bytes().is_some_and(|bytes| Some(bytes) == b.as_bytes())
-            }
-            _ => false,
-        };
-        is_same_place && self.layout == other.layout
-    }
-
-    /// The value, if it is a constant.
-    pub fn value(&self) -> Option<Tensor> {
-        match &self.place {
-            Place::Constant(tensor) if *tensor.layout() == self.layout => Some(Tensor::clone(tensor)),
-            Place::Constant(tensor) => Some(tensor.view(self.layout.clone())),
-            _ => None,
-        }
-    }
-
-    /// Whether it is a constant that the host can read.
-    pub fn is_readable(&self) -> bool {
-        matches!(&self.place, Place::Constant(tensor) if tensor.is_readable())
-    }
-
-    fn cell(&self) -> Option<usize> {
-        if let Place::Cell(cell) = self.place { Some(cell) } else { None }
-    }
-
-    /// The dtype and shape.
-    pub fn fact(&self) -> Fact {
-        Fact::shaped(self.dtype, &self.layout.shape)
-    }
-}
-
-/// One kernel call, whose operands satisfy [`Prim::infer`].
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Launch {
-    /// What to compute.
-    pub prim: Prim,
-    /// Its operands. Those of kernels that cannot follow strides are dense.
-    pub inputs: Vec<Operand>,
-    /// A whole cell, not empty, with no gaps. Its axes are in row-major order except for a convolution
-    /// (channels last), a map (as its operands) and wherever [the target says](Target::result_order); an append
-    /// has its axis first, and a join of slices is as the whole would be. Only a map's may share memory with an operand, and then they have
-    /// the same layout.
-    pub output: Operand,
-    /// For a product, what is then done to its result.
-    pub epilogue: Option<Arc<Epilogue>>,
-    /// The caller's label, reported with errors.
-    pub tag: usize,
-    /// For a map, the operand whose product it is offered to. For an append, the operand that it goes on from.
-    follows: Option<usize>,
-    /// What tells apart the ops that launches are a part of.
-    op: usize,
-}
-
-impl Launch {
-    /// What it computes, such as `matmul, bias, tanh`.
-    pub fn name(&self) -> String {
-        let name = if self.follows.is_some() && matches!(self.prim, Prim::Concat { .. }) {
-            "append".into()
-        } else {
-            self.prim.name()
-        };
-        let has_bias = matches!(self.prim, Prim::MatMul | Prim::Conv(_)) && self.prim_inputs().len() > 2;
-        let epilogue = self.epilogue.as_ref().map(|epilogue| Prim::Map(epilogue.program.clone()).name());
-        [name]
-            .into_iter()
-            .chain(has_bias.then(|| "bias".into()))
-            .chain(epilogue)
-            .collect::<Vec<_>>()
-            .join(", ")
-    }
-
-    /// Whether it computes the same as `other` on operands that are laid out alike, so that one kernel serves both.
-    pub fn is_like(&self, other: &Launch) -> bool {
-        let is_alike = |(a, b): (&Operand, &Operand)| {
-            a.layout == b.layout && a.dtype == b.dtype && a.is_packed() == b.is_packed()
-        };
-        is_alike((&self.output, &other.output))
-            && self.inputs.len() == other.inputs.len()
-            && self.inputs.iter().zip(&other.inputs).all(is_alike)
-            && (&self.prim, &self.epilogue) == (&other.prim, &other.epilogue)
-    }
-
-    /// The bytes of its result.
-    pub fn bytes(&self) -> usize {
-        self.output.layout.len() * self.output.dtype.size()
-    }
-
-    /// A rough count of arithmetic operations, for deciding what is worth threads and checks.
-    pub fn cost(&self) -> usize {
-        let written = self.output.layout.len();
-        let read = || self.inputs.iter().map(|input| input.layout.len()).sum::<usize>();
-        let weights = || &self.inputs[1].layout;
-        // A product's multiply-adds run several times faster than other operations.
-        match &self.prim {
-            Prim::MatMul => written.saturating_mul(weights().shape[weights().rank() - 2] + 4) / 4,
-            Prim::Conv(_) => written.saturating_mul(weights().len() / weights().shape[0] + 4) / 4,
-            Prim::Lstm(_) => written.saturating_mul(weights().shape[1] + 4) / 4,
-            Prim::Map(program) => written * (program.steps.len() + 1),
-            Prim::Composite(Composite::Attention { .. }) => {
-                written.saturating_mul(weights().shape[weights().rank() - 1] + 4)
-            }
-            Prim::Composite(Composite::Blend { .. }) => {
-                let taps = self.inputs[1..].iter().step_by(2).map(|offsets| offsets.layout.shape[0]);
-                taps.fold(written, usize::saturating_mul)
-            }
-            Prim::Gather { .. } => written,
-            _ => 4 * (written + read()),
-        }
-    }
-}
-
-/// Memory that launches write.
-#[derive(Clone, Copy)]
-pub struct Cell {
-    /// The size in bytes.
-    pub bytes: usize,
-    /// An output lives here, so it needs a buffer of its own. Any other cell is scratch.
-    pub escapes: bool,
-    /// For an output that is appended to all of an input: that input, and its bytes.
-    pub extends: Option<(usize, usize)>,
-}
-
-impl Cell {
-    /// Makes room for the result of `launch`, in a schedule with these `inputs`.
-    fn hold(&mut self, launch: &Launch, inputs: &[(DType, Shape)]) {
-        self.bytes = if self.escapes { launch.bytes() } else { self.bytes.max(launch.bytes()) };
-        let first = &launch.inputs[0];
-        let is_append =
-            self.escapes && launch.follows.is_some() && matches!(launch.prim, Prim::Concat { .. });
-        self.extends = match first.place {
-            Place::Input(input) if is_append && first.layout.len() == inputs[input].1.iter().product() => {
-                Some((input, first.layout.len() * first.dtype.size()))
-            }
-            _ => None,
-        };
-    }
-}
-
-/// Kernel launches for one set of input shapes, with their memory planned.
-#[non_exhaustive]
-pub struct Schedule {
-    /// The dtype and shape of each input.
-    pub inputs: Vec<(DType, Shape)>,
-    /// The memory that the launches write.
-    pub cells: Vec<Cell>,
-    /// The launches, in order.
-    pub launches: Vec<Launch>,
-    /// The results, all dense.
-    pub outputs: Vec<Operand>,
-    /// The sum of the launches' [costs](Launch::cost).
-    pub cost: usize,
-}
+use crate::prim::{Program, Reduction};
+use crate::{DType, Fact, Layout, Prim, Recent, Result, Shape, Target, Tensor, Wanted, ensure, error};
 
 /// Builds a [`Schedule`].
 pub struct Scheduler {
@@ -251,6 +31,8 @@ pub struct Scheduler {
     /// One for each launch while the schedule can be revised.
     planned: Vec<revise::Planned>,
     replaced: Vec<usize>,
+    /// Primitives that were applied since the last schedule, each with its launch.
+    recent: Recent<(Prim, usize), 16>,
 }
 
 static COPY: LazyLock<Prim> = LazyLock::new(|| Prim::Map(Arc::new(Program::COPY)));
@@ -258,8 +40,8 @@ static COPY: LazyLock<Prim> = LazyLock::new(|| Prim::Map(Arc::new(Program::COPY)
 impl Scheduler {
     /// A scheduler for the kernels of `target`.
     pub fn new(target: &'static dyn Target) -> Scheduler {
-        let (inputs, launches, planned, replaced) = Default::default();
-        Scheduler { target, inputs, launches, next: 0, op: 0, planned, replaced }
+        let (inputs, launches, planned, replaced, recent) = Default::default();
+        Scheduler { target, inputs, launches, next: 0, op: 0, planned, replaced, recent }
     }
 
     /// Declares the next input.
@@ -307,6 +89,9 @@ impl Scheduler {
                 operands.iter().map(|operand| &operand.layout.shape[..]).collect();
             return formula.evaluate(&shapes).map(Operand::constant);
         }
+        if let Some(result) = self.repeat(prim, operands, tag) {
+            return Ok(result);
+        }
         let mut facts: SmallVec<[Fact; 6]> = operands.iter().map(|operand| operand.fact()).collect();
         for index in prim.host_operands() {
             facts[index].value = operands[index].value();
@@ -340,6 +125,7 @@ impl Scheduler {
             return Ok(Operand { layout: Layout::dense(&shape), ..self.copy(x, tag) });
         }
         if let &Prim::Append { axis } = prim {
+            self.recent.insert((prim.clone(), self.next));
             return Ok(self.append(axis, operands, &shape, tag));
         }
         let layout = match self.target.result_order(prim, operands, &shape) {
@@ -350,7 +136,27 @@ impl Scheduler {
             self.arranged(operand, self.target.operand_layout(prim, operands, index, &shape), tag)
         };
         let inputs = operands.iter().enumerate().map(input).collect();
+        if prim.host_operands().is_empty() {
+            self.recent.insert((prim.clone(), self.next));
+        }
         Ok(self.launch(prim, inputs, result.dtype, layout, tag))
+    }
+
+    /// A launch like a recent one, if that was of `prim` and read operands like these as they are. A model's layers
+    /// are alike, and each would be checked and laid out in the same way.
+    fn repeat(&mut self, prim: &Prim, operands: &[&Operand], tag: usize) -> Option<Operand> {
+        let is_alike = |inputs: &[Operand]| {
+            inputs.len() == operands.len() && inputs.iter().zip(operands).all(|(a, b)| a.is_like(b))
+        };
+        let &(_, index) =
+            self.recent.find(|(other, index)| is_alike(&self.launches[*index].inputs) && other == prim)?;
+        let Launch { prim: launched, output, follows, .. } = &self.launches[index];
+        let (launched, layout, follows) =
+            (launched.clone(), output.layout.clone(), follows.filter(|_| launched != prim));
+        let result =
+            self.launch(&launched, operands.iter().copied().cloned().collect(), output.dtype, layout, tag);
+        self.launches[self.next - 1].follows = follows;
+        Some(result)
     }
 
     /// The result has `axis` first in memory, if the state is then already as it would be there. Otherwise it is in
@@ -424,6 +230,7 @@ impl Scheduler {
     pub fn finish<'a>(&mut self, results: impl IntoIterator<Item = (&'a Operand, usize)>) -> Schedule {
         let mut outputs: Vec<Operand> =
             results.into_iter().map(|(result, tag)| self.output(result, tag)).collect();
+        self.recent.retain(|_| false);
         let is_tiled = self.tile(&mut outputs);
         let (mut launches, mut epilogues) = (Vec::<Launch>::with_capacity(self.launches.len()), Vec::new());
         for (index, launch) in self.launches.iter().enumerate() {

@@ -74,6 +74,7 @@ impl Scheduler {
     /// be scheduled anew, in which case neither is of any more use.
     pub fn revise(&mut self, schedule: &mut Schedule, outputs: &[(usize, &Operand)]) -> Option<Vec<usize>> {
         let mut replaced = std::mem::take(&mut self.replaced);
+        self.recent.retain(|_| false);
         if !self.can_revise() {
             return None;
         }

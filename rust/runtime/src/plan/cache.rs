@@ -6,10 +6,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hilt_core::{Cancel, Result, Tensor, process};
+use hilt_core::{Cancel, Recent, Result, Tensor, process};
 
 use super::{Assume, Plan, Region, Request, assemble, lower};
-use crate::recent::Recent;
 use crate::{Context, lock};
 
 const CAPACITY: usize = 16;

@@ -2,11 +2,10 @@
 
 use std::sync::Mutex;
 
-use hilt_core::Tensor;
+use hilt_core::{Recent, Tensor};
 use smallvec::SmallVec;
 
 use crate::lock;
-use crate::recent::Recent;
 
 pub(crate) type Key = SmallVec<[u64; 14]>;
 

@@ -2,7 +2,7 @@
 
 /// The `CAPACITY` entries that were used last. They are few, and the latest is by far the likeliest, so it is a
 /// list in that order; a lookup may then be any test, not only equality with a key.
-pub(crate) struct Recent<T, const CAPACITY: usize>(Vec<T>);
+pub struct Recent<T, const CAPACITY: usize>(Vec<T>);
 
 impl<T, const CAPACITY: usize> Default for Recent<T, CAPACITY> {
     fn default() -> Self {
