@@ -24,6 +24,7 @@ const LEAST_GROWING: usize = 4 << 10;
 const REMEMBERED: usize = 16;
 
 /// Where an operand starts.
+#[derive(Clone)]
 enum Address {
     /// So many bytes into an input or a cell.
     Input(usize, usize),
@@ -32,9 +33,10 @@ enum Address {
     Constant(Arc<Buffer>, usize),
 }
 
+#[derive(Clone)]
 struct PreparedLaunch {
     kernel: Kernel,
-    inputs: SmallVec<[Address; 3]>,
+    inputs: SmallVec<[Address; 5]>,
     output: Address,
     tag: usize,
     bytes: usize,
@@ -61,7 +63,7 @@ impl<'a> Preparer<'a> {
         Ok(kernel)
     }
 
-    fn launch(&mut self, launch: &'a Launch) -> Result<Arc<PreparedLaunch>> {
+    fn launch(&mut self, launch: &'a Launch) -> Result<PreparedLaunch> {
         let address = |operand: &Operand| {
             let offset = operand.layout.offset * operand.dtype.size();
             Ok(match &operand.place {
@@ -80,14 +82,14 @@ impl<'a> Preparer<'a> {
                 }
             })
         };
-        Ok(Arc::new(PreparedLaunch {
+        Ok(PreparedLaunch {
             inputs: launch.inputs.iter().map(address).collect::<Result<_>>()?,
             output: address(&launch.output)?,
             kernel: self.kernel(launch)?,
             tag: launch.tag,
             bytes: launch.bytes(),
             cost: launch.cost(),
-        }))
+        })
     }
 }
 
@@ -105,8 +107,10 @@ pub(crate) struct Prepared {
     arena: usize,
     /// Each cell's place in one of a run's bases: its inputs, then its outputs' buffers, then the arena.
     cells: Vec<(usize, usize)>,
-    /// Shared with the revisions that have not changed them.
-    launches: Vec<Arc<PreparedLaunch>>,
+    /// As they were first prepared, which all revisions share.
+    launches: Arc<[PreparedLaunch]>,
+    /// Those that have changed since, by their positions.
+    revised: Vec<(usize, PreparedLaunch)>,
     outputs: Vec<Output>,
 }
 
@@ -117,7 +121,7 @@ impl Prepared {
         Ok(Prepared::with_launches(cpu, schedule, launches.collect::<Result<_>>()?))
     }
 
-    fn with_launches(cpu: &Cpu, schedule: &Schedule, launches: Vec<Arc<PreparedLaunch>>) -> Prepared {
+    fn with_launches(cpu: &Cpu, schedule: &Schedule, launches: Arc<[PreparedLaunch]>) -> Prepared {
         let first_buffer = schedule.inputs.len();
         let arena_base = first_buffer + schedule.cells.iter().filter(|cell| cell.escapes).count();
         let (mut buffers, mut arena, mut cells) =
@@ -148,8 +152,17 @@ impl Prepared {
             arena,
             cells,
             launches,
+            revised: Vec::new(),
             outputs,
         }
+    }
+
+    #[inline]
+    fn launches(&self) -> impl Iterator<Item = &PreparedLaunch> {
+        let mut revised = self.revised.iter().peekable();
+        self.launches.iter().enumerate().map(move |(position, first)| {
+            revised.next_if(|new| new.0 == position).map_or(first, |new| &new.1)
+        })
     }
 }
 
@@ -159,12 +172,21 @@ impl Executable for Prepared {
     }
 
     fn revised(&self, schedule: &Schedule, changed: &[usize]) -> Option<Result<Box<dyn Executable>>> {
-        let (mut launches, mut preparer) = (self.launches.clone(), Preparer::new(&self.cpu));
-        let prepare = |&position: &usize| {
-            preparer.launch(&schedule.launches[position]).map(|new| launches[position] = new)
-        };
-        let prepared = changed.iter().try_for_each(prepare);
-        Some(prepared.map(|()| Box::new(Prepared::with_launches(&self.cpu, schedule, launches)) as _))
+        let (mut revised, mut preparer) = (Vec::with_capacity(changed.len()), Preparer::new(&self.cpu));
+        for &position in changed {
+            match preparer.launch(&schedule.launches[position]) {
+                Ok(launch) => revised.push((position, launch)),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+        revised.extend(self.revised.iter().filter(|old| changed.binary_search(&old.0).is_err()).cloned());
+        if revised.len() > changed.len() {
+            revised.sort_unstable_by_key(|launch| launch.0);
+        }
+        Some(Ok(Box::new(Prepared {
+            revised,
+            ..Prepared::with_launches(&self.cpu, schedule, self.launches.clone())
+        })))
     }
 
     fn run(&self, inputs: &[&Tensor], cancel: &Cancel) -> Result<Tensors, LaunchError> {
@@ -210,7 +232,7 @@ impl Executable for Prepared {
         };
         let mut operands = SmallVec::<[*const u8; 16]>::new();
         let mut unchecked = 0usize;
-        for launch in &self.launches {
+        for launch in self.launches() {
             operands.clear();
             operands.extend(launch.inputs.iter().map(|input| resolve(input).cast_const()));
             let call = Call {

@@ -31,7 +31,14 @@ pub(super) fn plan(schedule: &mut Schedule) -> Vec<Planned> {
     let mut free = BTreeSet::<(usize, usize)>::new();
     for (index, mut launch) in std::mem::take(&mut schedule.launches).into_iter().enumerate() {
         let bytes = launch.bytes();
-        planned.push(Planned { position: None, cell: None, overwrites: None, epilogue: None, bytes });
+        planned.push(Planned {
+            position: None,
+            cell: None,
+            overwrites: None,
+            epilogue: None,
+            bytes,
+            cost: 0,
+        });
         let Some(end) = last_use[index] else { continue };
         let mut dying: Vec<usize> = launch
             .inputs
@@ -66,6 +73,8 @@ pub(super) fn plan(schedule: &mut Schedule) -> Vec<Planned> {
         renumber(launch.inputs.iter_mut().chain([&mut launch.output]), |input| Some(cell_of[input]));
         if bytes > 0 {
             planned[index].position = Some(schedule.launches.len());
+            planned[index].cost = launch.cost();
+            schedule.cost = schedule.cost.saturating_add(planned[index].cost);
             schedule.launches.push(launch);
         }
     }

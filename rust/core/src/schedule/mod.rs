@@ -256,7 +256,6 @@ impl Scheduler {
         {
             self.planned.clear();
         }
-        schedule.cost = schedule.launches.iter().fold(0, |cost, launch| cost.saturating_add(launch.cost()));
         schedule
     }
 }

@@ -23,6 +23,8 @@ pub(super) struct Planned {
     pub epilogue: Option<usize>,
     /// The bytes of its result when memory was planned.
     pub bytes: usize,
+    /// Its share of the schedule's cost.
+    pub cost: usize,
 }
 
 /// The sizes that a result may have before sharing memory, and slicing, must be weighed again.
@@ -82,10 +84,9 @@ impl Scheduler {
         replaced.sort_unstable();
         replaced.dedup();
         schedule.inputs.clone_from(&self.inputs);
-        let cell_of = |index: usize| self.planned[index].cell;
         let mut positions = Vec::with_capacity(replaced.len());
         for index in replaced {
-            let planned = &self.planned[index];
+            let (planned, cell_of) = (&self.planned[index], |index: usize| self.planned[index].cell);
             let Some(cell) = planned.cell else { continue };
             let mut launch =
                 self.with_product(index).map_or_else(|| self.launches[index].clone(), |fused| fused.1);
@@ -100,10 +101,12 @@ impl Scheduler {
             }
             memory::renumber(launch.inputs.iter_mut().chain([&mut launch.output]), cell_of);
             schedule.cells[cell].hold(&launch, &self.inputs);
-            schedule.cost = (schedule.cost.saturating_sub(old.cost())).saturating_add(launch.cost());
+            let before = std::mem::replace(&mut self.planned[index].cost, launch.cost());
+            schedule.cost = schedule.cost.saturating_sub(before).saturating_add(self.planned[index].cost);
             *old = Launch { tag: old.tag, ..launch };
             positions.push(position);
         }
+        let cell_of = |index: usize| self.planned[index].cell;
         for &(index, output) in outputs {
             let mut output = output.clone();
             let needs_cell = output.cell().is_some();
