@@ -29,7 +29,7 @@ pub fn checked_len(shape: &[usize]) -> Result<usize> {
 }
 
 /// A strided view: element `i` is at `offset + sum(i[axis] * strides[axis])`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Layout {
     /// The size of each axis.
     pub shape: Shape,
@@ -37,6 +37,18 @@ pub struct Layout {
     pub strides: Strides,
     /// The position of the first element.
     pub offset: usize,
+}
+
+/// A small vector's own `clone` goes element by element.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Layout {
+        Layout {
+            shape: Shape::from_slice(&self.shape),
+            strides: Strides::from_slice(&self.strides),
+            offset: self.offset,
+        }
+    }
 }
 
 impl Layout {
@@ -137,8 +149,12 @@ impl Layout {
 
     /// The view with only `axes`, in that order. Any other axis stays at its first position.
     pub fn select(&self, axes: impl IntoIterator<Item = usize>) -> Layout {
-        let (shape, strides) = axes.into_iter().map(|axis| (self.shape[axis], self.strides[axis])).unzip();
-        Layout { shape, strides, offset: self.offset }
+        let mut view = Layout { shape: Shape::new(), strides: Strides::new(), offset: self.offset };
+        for axis in axes {
+            view.shape.push(self.shape[axis]);
+            view.strides.push(self.strides[axis]);
+        }
+        view
     }
 
     /// The view of `len` positions along `axis`, from `start` in steps of `step`.

@@ -141,9 +141,10 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             Rule::new(1..=1, move |args| {
                 let (shape, rank) = (args[0].shape(), args[0].rank()? as i64);
                 ensure!((-rank..=rank).contains(&cut), "axis {cut} is out of range for rank {rank}");
-                Ok(args[0].reshape(
-                    args.trace.vector(&[shape.part(0, cut).product(), shape.part(cut, rank).product()]),
-                ))
+                let (rows, columns) = (shape.part(0, cut).product(), shape.part(cut, rank).product());
+                // A product of sizes would have to be computed whenever one changes.
+                let rows = if columns.greater(0.0).is_literally(1.0) { args.trace.int(-1) } else { rows };
+                Ok(args[0].resized(&[rows, columns]))
             })
         }
         "Transpose" => {
