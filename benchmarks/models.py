@@ -1,8 +1,11 @@
 """Models that people download: a text encoder, two decoders with a KV cache, and a text detector."""
 
+import itertools
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +17,7 @@ import loading
 from assets import AssetError, cache_dir, fetch
 from fused_llama import Llama, fused
 from race import Array, Loop, Workload
-from report import Row
+from report import Row, duration
 
 Feeds = dict[str, Array]
 # Each with its layers, and its heads of keys.
@@ -225,6 +228,24 @@ def prompt() -> Workload:
 def ocr() -> Workload:
     """PP-OCR's detector on 320 by 320 pixels."""
     return _race(0.9, partial(_whole, model=fetch("ocr_detector"), feeds=_image()))
+
+
+def binding(rounds: int) -> Iterator[Row]:
+    """The share of a SmolLM2 token, after 500, that goes on binding the plan to its new length."""
+    import hilt
+
+    sess, cache, shares = hilt.Session(hilt.load(exported(LLAMA))), _cache(LLAMA, 500), []
+    stream = sess.stream("logits", state=_state(cache), initial=cache)
+    positions = itertools.count(500)
+    # The first round also plans.
+    for _ in range(rounds + 1):
+        before, start = sess.stats().binding_nanoseconds, time.perf_counter_ns()
+        for position in itertools.islice(positions, 20):
+            stream.step(_token(position))
+        spent = sess.stats().binding_nanoseconds - before
+        shares.append((spent / (time.perf_counter_ns() - start), spent / 20e9))
+    share, seconds = statistics.median_low(shares[1:])
+    yield Row("binding in a token", f"{share:.1%}, {duration(seconds)}", "under 2%", share < 0.02)
 
 
 def load_models(rounds: int) -> Iterator[Row]:

@@ -58,6 +58,7 @@ COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "load-silero": loading.load_silero,
     "load-large": loading.load_large,
     "load-models": models.load_models,
+    "binding": models.binding,
     "tensorflow": tf_models.tensorflow_models,
     "ray-step": remote.remote_step,
     "ray-pool": remote.pool,

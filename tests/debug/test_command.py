@@ -205,3 +205,12 @@ def test_the_prompt_reads_a_script():
 def test_only_the_command_imports_click_and_rich():
     program = "import sys, hilt; hilt.debug.Stepper; print({'click', 'rich', 'onnx'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_explain():
+    fed, unfed = as_json(f"explain {SILERO}"), as_json("explain silero.onnx")
+    assert any(kernel["name"].startswith("conv") for kernel in fed["kernels"])
+    # The rate decides which half of the model runs.
+    assert not any(kernel["depth"] for kernel in fed["kernels"])
+    assert {"if true", "if false"} <= {kernel["name"] for kernel in unfed["kernels"]}
+    assert f"ops    {SHOWN} negate" in run("explain odd.onnx -i x=1=ones:3")

@@ -12,7 +12,8 @@ const FEW_ROWS: usize = 24;
 
 /// Whether a blend of these operands reads each row of a matrix so often that it repays making the rows dense.
 fn rereads_rows(operands: &[&Operand], axis: usize, shape: &[usize]) -> bool {
-    let (x, taps) = (&operands[0].layout, operands[1..].iter().step_by(2).map(|own| own.layout.shape[0]));
+    let (x, taps) =
+        (&operands[0].layout, operands[1..].iter().step_by(2).map(|offsets| offsets.layout.shape[0]));
     let reads = taps.fold(shape.iter().product(), usize::saturating_mul);
     (axis, x.rank()) == (0, 2) && x.shape[1] >= 8 && reads / 8 >= x.len()
 }
@@ -21,10 +22,10 @@ fn rereads_rows(operands: &[&Operand], axis: usize, shape: &[usize]) -> bool {
 fn blend_order(operands: &[&Operand], axis: usize, shape: &[usize]) -> Shape {
     let (x, points) = (&operands[0].layout, operands[1].layout.rank() - 1);
     let order = if rereads_rows(operands, axis, shape) { (0..2).collect() } else { x.memory_order() };
-    let becomes = |own: usize| match own {
-        _ if own < axis => own..own + 1,
-        _ if own == axis => own..own + points,
-        _ => own + points - 1..own + points,
+    let becomes = |old: usize| match old {
+        _ if old < axis => old..old + 1,
+        _ if old == axis => old..old + points,
+        _ => old + points - 1..old + points,
     };
     order.into_iter().flat_map(becomes).collect()
 }

@@ -105,18 +105,18 @@ impl Prim {
             Prim::Reshape => reshape(x, &known!(int_list(operands[1])?))?,
             Prim::Broadcast { exact } => {
                 let target = known!(sizes(operands[1])?);
-                let Some(own) = &x.dims else { return Ok(exact.then_some(target)) };
-                let joint = broadcast(own, &target)?;
+                let Some(source) = &x.dims else { return Ok(exact.then_some(target)) };
+                let joint = broadcast(source, &target)?;
                 let kept = joint.len() == target.len()
                     && joint.iter().zip(&target).all(|(a, b)| merge(*a, *b).is_some());
-                ensure!(kept || !exact, "cannot broadcast {} to {}", show(own), show(&target));
+                ensure!(kept || !exact, "cannot broadcast {} to {}", show(source), show(&target));
                 if *exact { merge_all(&target, &joint).unwrap_or(joint) } else { joint }
             }
             Prim::SumTo => {
                 let target = known!(sizes(operands[1])?);
-                if let Some(own) = &x.dims {
-                    let stretches = merge_all(&broadcast(&target, own)?, own).is_some();
-                    ensure!(stretches, "cannot sum {} to {}", show(own), show(&target));
+                if let Some(source) = &x.dims {
+                    let stretches = merge_all(&broadcast(&target, source)?, source).is_some();
+                    ensure!(stretches, "cannot sum {} to {}", show(source), show(&target));
                 }
                 target
             }
@@ -335,8 +335,8 @@ fn points(factors: &[&Fact]) -> Result<Option<Dims>> {
     let mut points = Dims::new();
     for pair in factors.chunks(2) {
         let (offsets, weights) = (known!(&pair[0].dims), known!(&pair[1].dims));
-        let joint =
-            merge_all(offsets, weights).filter(|own| !own.is_empty() && Some(own.len()) == factors[0].rank());
+        let joint = merge_all(offsets, weights)
+            .filter(|taps| !taps.is_empty() && Some(taps.len()) == factors[0].rank());
         let joint =
             joint.ok_or_else(|| error!(InvalidArgument, "{} and {} are not taps", pair[0], pair[1]))?;
         points = broadcast(&points, &joint[1..])?;

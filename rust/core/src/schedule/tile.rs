@@ -51,11 +51,11 @@ fn period(layout: &Layout, axis: usize) -> isize {
 fn operand_axes(launch: &Launch, axis: usize) -> Option<SmallVec<[Option<usize>; 4]>> {
     let (inputs, rank) = (&launch.inputs, launch.output.layout.rank());
     let rank_of = |index: usize| inputs[index].layout.rank();
-    let stretched = |index: usize, own: usize| (inputs[index].layout.shape[own] > 1).then_some(own);
+    let stretched = |index: usize, at: usize| (inputs[index].layout.shape[at] > 1).then_some(at);
     let aligned = |index: usize| stretched(index, (axis + rank_of(index)).checked_sub(rank)?);
     let mut axes: SmallVec<_> = match &launch.prim {
         Prim::Map(_) => (0..inputs.len()).map(aligned).collect(),
-        Prim::Reduce { axes, .. } => smallvec![(0..rank_of(0)).filter(|own| !axes.contains(own)).nth(axis)],
+        Prim::Reduce { axes, .. } => smallvec![(0..rank_of(0)).filter(|kept| !axes.contains(kept)).nth(axis)],
         Prim::Concat { axis: along } | Prim::Scan { axis: along, .. } if axis != *along => {
             smallvec![Some(axis); inputs.len()]
         }
@@ -89,7 +89,7 @@ fn operand_axes(launch: &Launch, axis: usize) -> Option<SmallVec<[Option<usize>;
 /// The axis of `whole` of which each share holds all that the same share of `axis` of `view` reads.
 fn source_axis(view: &Layout, axis: usize, whole: &Layout) -> Option<usize> {
     let (step, repeat) = (view.strides[axis], period(view, axis));
-    let found = (0..whole.rank()).find(|&own| whole.shape[own] > 1 && period(whole, own) == repeat)?;
+    let found = (0..whole.rank()).find(|&outer| whole.shape[outer] > 1 && period(whole, outer) == repeat)?;
     let first = view.offset as isize % repeat;
     let (mut low, mut high) = (first, first);
     for other in (0..view.rank()).filter(|&other| other != axis && view.strides[other] % repeat != 0) {
@@ -222,9 +222,9 @@ impl Scheduler {
                 let (key, stored) = match &input.place {
                     &Place::Cell(cell) => {
                         let whole = &self.launches[cell].output.layout;
-                        let own = axis.and_then(|axis| source_axis(&input.layout, axis, whole));
-                        let (agreed, count) = wanted.entry(cell).or_insert((own, 0));
-                        (*agreed, *count) = (own.filter(|_| own == *agreed), *count + 1);
+                        let cut = axis.and_then(|axis| source_axis(&input.layout, axis, whole));
+                        let (agreed, count) = wanted.entry(cell).or_insert((cut, 0));
+                        (*agreed, *count) = (cut.filter(|_| cut == *agreed), *count + 1);
                         continue;
                     }
                     Place::Input(number) => (*number, input.layout.span().len() * input.dtype.size()),

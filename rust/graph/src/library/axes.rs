@@ -26,5 +26,5 @@ pub fn axes(given: &[i64], rank: usize) -> Result<Axes> {
 
 /// The order of axes that undoes a transposition by `order`.
 pub fn inverse(order: &[usize]) -> impl Iterator<Item = usize> {
-    (0..order.len()).filter_map(|axis| order.iter().position(|&own| own == axis))
+    (0..order.len()).filter_map(|axis| order.iter().position(|&old| old == axis))
 }

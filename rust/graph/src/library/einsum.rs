@@ -28,7 +28,7 @@ fn parse(text: &str, ellipsis: impl FnOnce(usize) -> Result<usize>) -> Result<Ve
 
 impl<'a> Term<'a> {
     fn axis(&self, label: Label) -> usize {
-        self.1.iter().position(|&own| own == label).unwrap_or_default()
+        self.1.iter().position(|&known| known == label).unwrap_or_default()
     }
 
     fn arranged(&self, labels: &[Label]) -> Val<'a> {
@@ -68,10 +68,10 @@ impl<'a> Term<'a> {
     /// With each of `labels` that has size 1 repeated to the size that it has in `other`.
     fn stretched(self, other: &Term<'a>, labels: &[Label]) -> Self {
         let size = |(axis, label): (usize, &Label)| {
-            let own = self.0.dim(axis as i64);
-            let may_be_one = own.constant().is_none() || own.is_literally(1.0);
-            let theirs = || own.equal(1.0).select(other.0.dim(other.axis(*label) as i64), own);
-            if may_be_one && labels.contains(label) { theirs() } else { own }
+            let size = self.0.dim(axis as i64);
+            let may_be_one = size.constant().is_none() || size.is_literally(1.0);
+            let theirs = || size.equal(1.0).select(other.0.dim(other.axis(*label) as i64), size);
+            if may_be_one && labels.contains(label) { theirs() } else { size }
         };
         let sizes: Vec<Val> = self.1.iter().enumerate().map(size).collect();
         Term(self.0.broadcast(self.0.trace.vector(&sizes)), self.1)
@@ -175,7 +175,7 @@ pub fn einsum<'a>(equation: &str, operands: &[Val<'a>], stretches: bool) -> Resu
     ensure!(hidden == 0 || output.contains(&-1), "the result of {equation:?} needs an ellipsis");
 
     let is_shared =
-        |label: &Label| output.contains(label) || all.iter().filter(|own| *own == label).count() > 1;
+        |label: &Label| output.contains(label) || all.iter().filter(|other| *other == label).count() > 1;
     let mut terms: Vec<Term> = terms.into_iter().map(|term| term.diagonals().keep(is_shared)).collect();
     while terms.len() > 1 {
         let pair = cheapest(&terms, &output)?;
@@ -185,7 +185,7 @@ pub fn einsum<'a>(equation: &str, operands: &[Val<'a>], stretches: bool) -> Resu
     }
     let result = terms.pop().ok_or_else(|| error!(InvalidArgument, "there are no operands"))?;
     // A label that the result repeats stands for a diagonal, with zeros around it.
-    let first = |at: usize| output.iter().position(|&own| own == output[at]).unwrap_or(at);
+    let first = |at: usize| output.iter().position(|&other| other == output[at]).unwrap_or(at);
     let (distinct, repeats): (Vec<usize>, Vec<usize>) = (0..output.len()).partition(|&at| first(at) == at);
     let result = result
         .keep(|label| output.contains(label))

@@ -130,7 +130,7 @@ impl<'a> Val<'a> {
         let largest = |each: Self| each.then(Prim::Scatter(Reduction::Max), &[positions, rows]);
         let numbers = count.iota().positions_as(DType::I32, count).unsqueeze(&[1]);
         let last = largest(numbers);
-        let updates = updates.typed(self.dtype().name(), |own| own == self.dtype());
+        let updates = updates.typed(self.dtype().name(), |dtype| dtype == self.dtype());
         let values = if self.dtype() == DType::Bool { updates.cast(DType::U8) } else { updates };
         let kept = last.gather(positions, 0, 0, false).equal(numbers).select(values, f64::NEG_INFINITY);
         last.greater_equal(0.0).select(largest(kept).cast(self.dtype()), self)

@@ -16,7 +16,7 @@ fn vector(values: &[i64]) -> Result<Tensor> {
 pub fn overlap(a: &[f32], b: &[f32]) -> f32 {
     let shared: f32 =
         (0..2).map(|axis| (a[axis + 2].min(b[axis + 2]) - a[axis].max(b[axis])).max(0.0)).product();
-    let area = |own: &[f32]| (own[2] - own[0]) * (own[3] - own[1]);
+    let area = |corners: &[f32]| (corners[2] - corners[0]) * (corners[3] - corners[1]);
     if shared > 0.0 { shared / (area(a) + area(b) - shared) } else { 0.0 }
 }
 
@@ -39,7 +39,9 @@ fn distinct_rows(call: &Hosted, sorted: bool) -> Result<Tensors> {
     let x = (call.read)(&call.operands[0])?;
     let rows = x.shape()[0];
     let mut groups = match x.dtype() {
-        DType::String => groups(&x.objects().map(|own| own.bytes()).collect::<Vec<_>>(), rows, Ord::cmp),
+        DType::String => {
+            groups(&x.objects().map(|string| string.bytes()).collect::<Vec<_>>(), rows, Ord::cmp)
+        }
         DType::F64 => groups(&x.to_vec::<f64>()?, rows, |a, b| (a + 0.0).total_cmp(&(b + 0.0))),
         DType::U64 => groups(&x.to_vec::<u64>()?, rows, Ord::cmp),
         _ => groups(&x.to_vec::<i64>()?, rows, Ord::cmp),
@@ -48,7 +50,7 @@ fn distinct_rows(call: &Hosted, sorted: bool) -> Result<Tensors> {
         // Here no NaN equals another.
         let floats = x.to_vec::<f64>().ok().filter(|values| values.len() == rows).unwrap_or_default();
         let apart = |group: &Vec<i64>| {
-            if floats.get(group[0] as usize).is_some_and(|own| own.is_nan()) { 1 } else { group.len() }
+            if floats.get(group[0] as usize).is_some_and(|float| float.is_nan()) { 1 } else { group.len() }
         };
         groups = groups.iter().flat_map(|group| group.chunks(apart(group))).map(<[i64]>::to_vec).collect();
         groups.sort_unstable_by_key(|group| group[0]);

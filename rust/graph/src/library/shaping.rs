@@ -29,17 +29,20 @@ impl Trace {
         let joined = self.concat(parts, axis);
         let all: Vec<_> = parts.iter().map(|part| part.fact().dims).collect();
         let known = joined.fact().dims.unwrap_or_default();
-        let size = |dims: &Option<Dims>, own: usize| dims.as_ref().and_then(|dims| dims.get(own).copied());
-        let is_sure = |own: usize| {
-            let states = |dims| size(dims, own) == Some(known[own]);
+        let size =
+            |dims: &Option<Dims>, other: usize| dims.as_ref().and_then(|dims| dims.get(other).copied());
+        let is_sure = |other: usize| {
+            let states = |dims| size(dims, other) == Some(known[other]);
             all.iter().all(states)
                 || all.iter().any(|dims| states(dims) && size(dims, axis).and_then(Dim::least) > Some(0))
         };
-        let doubtful =
-            (0..known.len()).filter(|&own| own != axis && known[own].get().is_some() && !is_sure(own));
-        let agree = doubtful.flat_map(|own| parts.iter().map(move |part| (own, part))).map(|(own, part)| {
-            part.dim(own as i64).equal(known[own].to_declared() as f64) | part.dim(axis as i64).equal(0.0)
-        });
+        let doubtful = (0..known.len())
+            .filter(|&other| other != axis && known[other].get().is_some() && !is_sure(other));
+        let agree =
+            doubtful.flat_map(|other| parts.iter().map(move |part| (other, part))).map(|(other, part)| {
+                part.dim(other as i64).equal(known[other].to_declared() as f64)
+                    | part.dim(axis as i64).equal(0.0)
+            });
         let (Some(agree), [others @ .., last]) = (agree.reduce(|a, b| a & b), parts) else { return joined };
         // The result stays a plain concatenation, which is how a growing cache is told.
         let checked = last.check(agree, "the parts must have the same sizes along the other axes");
@@ -228,8 +231,8 @@ impl<'a> Val<'a> {
 
     /// An error unless it has at least this `rank`, which is returned.
     pub fn rank_at_least(self, rank: usize, role: &str) -> Result<usize> {
-        let own = self.rank()?;
-        ensure!(own >= rank, "{role} must have rank {rank} or more, but got {}", self.fact());
-        Ok(own)
+        let actual = self.rank()?;
+        ensure!(actual >= rank, "{role} must have rank {rank} or more, but got {}", self.fact());
+        Ok(actual)
     }
 }

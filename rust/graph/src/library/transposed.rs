@@ -87,7 +87,7 @@ impl<'a> Val<'a> {
         let (stride, taps) = (conv.strides[index], size / conv.strides[index]);
         let longer = Phases { first: 0, count: size % stride, taps: taps + 1 };
         let shorter = Phases { first: longer.count, count: stride - longer.count, taps };
-        let part = |own: Phases| self.in_phases(weights, conv, kernel, &[chosen, &[own]].concat());
+        let part = |phases: Phases| self.in_phases(weights, conv, kernel, &[chosen, &[phases]].concat());
         if longer.count == 0 {
             return part(shorter);
         }
@@ -103,25 +103,27 @@ impl<'a> Val<'a> {
         let (groups, depth, outputs) = (int(conv.groups), weights.dim(0) / int(conv.groups), weights.dim(1));
         let longest = |index: usize| reach(conv, index, kernel[index].div_ceil(conv.strides[index]));
         let steps = (0..spatial).map(|index| x.dim(index as i64 + 2) + int(longest(index)));
-        let counts = || chosen.iter().map(|own| int(own.count));
+        let counts = || chosen.iter().map(|phases| int(phases.count));
         let sizes: Vec<Val> =
             [x.dim(0)].into_iter().chain(steps).chain([groups]).chain(counts()).chain([outputs]).collect();
-        let y = if chosen.iter().any(|own| own.taps == 0) {
+        let y = if chosen.iter().any(|phases| phases.taps == 0) {
             trace.zero(x.dtype()).broadcast(trace.vector(&sizes))
         } else {
-            let shared = chosen.iter().enumerate().fold(weights, |all, (index, own)| {
+            let shared = chosen.iter().enumerate().fold(weights, |all, (index, phases)| {
                 let (axis, stride) = (index + 2, conv.strides[index]);
-                let rest = all.slice(axis, int(own.first), int(kernel[index]), 1);
-                rest.then(Prim::Window { axis, stride, dilation: 1 }, &[int(own.count)]).reverse(axis)
+                let rest = all.slice(axis, int(phases.first), int(kernel[index]), 1);
+                rest.then(Prim::Window { axis, stride, dilation: 1 }, &[int(phases.count)]).reverse(axis)
             });
             let grouped = shared.resized(&[&[groups, depth], &shared.dims()?[1..]].concat());
             let order =
                 [0].into_iter().chain(spatial + 3..2 * spatial + 3).chain([2, 1]).chain(3..spatial + 3);
             let filters = counts().fold(groups * outputs, |all, count| all * count);
             let shape: Vec<Val> =
-                [filters, depth].into_iter().chain(chosen.iter().map(|own| int(own.taps))).collect();
-            let pads =
-                chosen.iter().enumerate().map(|(index, own)| (reach(conv, index, own.taps), longest(index)));
+                [filters, depth].into_iter().chain(chosen.iter().map(|phases| int(phases.taps))).collect();
+            let pads = chosen
+                .iter()
+                .enumerate()
+                .map(|(index, phases)| (reach(conv, index, phases.taps), longest(index)));
             let plain = Conv {
                 strides: vec![1; spatial].into(),
                 padding: Padding::Explicit(pads.collect()),
@@ -139,7 +141,7 @@ impl<'a> Val<'a> {
     fn overlapped(self, weights: Self, conv: &Conv, kernel: &[usize], parts: &[[Self; 2]]) -> Result<Self> {
         let (x, trace, spatial) = (self, self.trace, kernel.len());
         let int = |value: usize| trace.int(value as i64);
-        let after = |own: Self, axis: usize| own.shape().part(axis as i64 + 1, i64::MAX).product();
+        let after = |x: Self, axis: usize| x.shape().part(axis as i64 + 1, i64::MAX).product();
         let (groups, places) = (int(conv.groups), after(x, 1));
         let depth = x.dim(1) / groups;
         let filters = weights.resized(&[groups, depth, after(weights, 0)]).transpose([0, 2, 1]);

@@ -234,7 +234,7 @@ impl<'a> Executor<'a> {
             Work::Kernels(kernels) => {
                 let segment = &kernels.segment;
                 // A call's results are wherever its body has left them.
-                let is_elsewhere = |input: &Tensor| input.gpu().is_some_and(|own| own != segment.device);
+                let is_elsewhere = |input: &Tensor| input.gpu().is_some_and(|gpu| gpu != segment.device);
                 if inputs.iter().copied().any(is_elsewhere) {
                     let bring = |&input: &&Tensor| match is_elsewhere(input) {
                         true => devices.to_device(input.clone(), segment.device),
@@ -302,7 +302,7 @@ fn explain(plan: &Plan, failure: LaunchError, feeds: &[Tensor], registers: &[Opt
     let Some(tag) = failure.tag.filter(|_| !stopped).map(|tag| plan.listing.origin(tag)) else {
         return failure.error;
     };
-    let computed = |id: ValueId| registers[plan.registers.iter().position(|&own| own == id)?].as_ref();
+    let computed = |id: ValueId| registers[plan.registers.iter().position(|&held| held == id)?].as_ref();
     let (facts, errors) = plan.outline.explain(feeds, computed);
     let (culprit, error) =
         errors.into_iter().find(|(id, _)| *id <= tag && plan.live[*id]).unwrap_or((tag, failure.error));

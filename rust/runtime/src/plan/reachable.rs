@@ -89,11 +89,11 @@ impl<'a> Reachable<'a> {
         let ours = |id: &&NodeId| match self.request.region {
             _ if self.request.replays => false,
             Region::Whole => true,
-            Region::Branch(own) => self
+            Region::Branch(planned) => self
                 .graph
                 .enclosing(self.graph.node(**id).branch)
                 .iter()
-                .any(|branch| branch.cond == own.cond),
+                .any(|branch| branch.cond == planned.cond),
             Region::Node(_) => false,
         };
         node.controls

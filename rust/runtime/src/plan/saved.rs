@@ -29,10 +29,13 @@ impl Folding {
         self.has_ended |= op.blocks() || (op.writes() && known.is_none());
         self.written.extend(known.filter(|_| op.writes()));
         let reads = op.is(VariableOp::Read) || op.is(VariableOp::Value);
-        let may_fold = reads && !self.has_ended && known.is_some_and(|own| !self.written.contains(&own));
+        let may_fold =
+            reads && !self.has_ended && known.is_some_and(|identity| !self.written.contains(&identity));
         let variable =
-            handle.filter(|_| may_fold).and_then(|own| context.resources.find::<Variable>(&own).ok());
-        let (Some((fetch, unchanged)), Op::Effect(read)) = (variable.and_then(|own| own.saved()), op) else {
+            handle.filter(|_| may_fold).and_then(|handle| context.resources.find::<Variable>(&handle).ok());
+        let (Some((fetch, unchanged)), Op::Effect(read)) =
+            (variable.and_then(|variable| variable.saved()), op)
+        else {
             return Ok(None);
         };
         // A read that asks for something else is left to fail.

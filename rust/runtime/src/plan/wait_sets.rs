@@ -36,7 +36,7 @@ impl WaitSets {
         earlier
             .into_iter()
             .filter_map(|node| self.of.get(&node))
-            .for_each(|&own| wait_set.union_with(&self.all[own]));
+            .for_each(|&earlier| wait_set.union_with(&self.all[earlier]));
         if blocks {
             wait_set.insert(self.blockers);
             self.blockers += 1;
