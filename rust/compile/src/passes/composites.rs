@@ -2,12 +2,12 @@
 
 use std::sync::LazyLock;
 
-use hilt_core::prim::{Composite, Reduction};
+use hilt_core::prim::{Composite, Elementwise, Reduction};
 use hilt_core::{Cancel, Dim, Prim, Result, UNKNOWN};
 use hilt_graph::trace::ValueId;
 
 use crate::Ir;
-use crate::pattern::{Match, Pattern, any, exactly, number, prim, steps_from, value};
+use crate::pattern::{Match, Pattern, any, exactly, number, prim, step, steps_from, value};
 use crate::rewrite::{Fused, Fusion, rewrite};
 
 /// At each entry, the first that fits is applied, and then all are tried again.
@@ -33,14 +33,16 @@ fn softmax() -> Fusion {
     let x = any();
     let powers = (x - kept(reduced(Reduction::Max, x))).exp();
     let total = kept(reduced(Reduction::Sum, powers));
-    Fusion::new("softmax", powers / total, move |m| composite(Composite::Softmax, [m[x]]))
+    let shares = (powers / total).or(powers * (exactly(1.0) / total));
+    Fusion::new("softmax", shares, move |m| composite(Composite::Softmax, [m[x]]))
 }
 
 fn normalization(centred: bool) -> Fusion {
     let (x, epsilon) = (any(), number());
     let y = if centred { x - mean(x) } else { x };
-    let root = (mean(y * y) + epsilon).sqrt();
-    Fusion::new("normalisation", (y / root).or(y * (exactly(1.0) / root)), move |m| {
+    let square = mean(y * y) + epsilon;
+    let inverse = (exactly(1.0) / square.sqrt()).or(step(Elementwise::Pow, &[square, exactly(-0.5)]));
+    Fusion::new("normalisation", (y / square.sqrt()).or(y * inverse), move |m| {
         composite(Composite::Normalize { centred, epsilon: m.number(epsilon)?.to_bits() }, [m[x]])
     })
 }
@@ -68,6 +70,9 @@ fn rotary() -> Fusion {
     let pattern =
         (x * cos + turned * sin).when(has_whole_rows, "its operands are not known to have rows of one size");
     Fusion::new("rotary embedding", pattern, move |m| {
+        // Either factor matches `x`, but the result is laid out like it, so it should not be the broadcast one.
+        let axes = |part| dims(m, m[part]).iter().filter(|size| **size != 1).count();
+        let [x, cos] = if axes(x) < axes(cos) { [cos, x] } else { [x, cos] };
         composite(Composite::Rotary, [x, cos, sin, a, b].map(|part| m[part]))
     })
 }
@@ -221,11 +226,15 @@ fn kept(x: Pattern) -> Pattern {
 
 /// The mean of the last axis of `x`, which it keeps.
 fn mean(x: Pattern) -> Pattern {
-    let count = any();
-    let is_width =
-        move |m: &Match, _| width(m, m[x]).get().is_some_and(|size| m.number(count) == Some(size as f32));
-    kept(
-        (reduced(Reduction::Sum, x) / count)
-            .when(is_width, "its sum is not divided by a constant that is the size of the last axis"),
-    )
+    let (sum, count, share) = (reduced(Reduction::Sum, x), any(), any());
+    let is_width = move |m: &Match, _| {
+        width(m, m[x]).get().is_some_and(|size| match m.get(count) {
+            Some(_) => m.number(count) == Some(size as f32),
+            None => m.number(share) == Some(1.0 / size as f32),
+        })
+    };
+    let divided = |sum: Pattern| (sum / count).or(sum * share);
+    kept(divided(sum))
+        .or(divided(kept(sum)))
+        .when(is_width, "its sum is not divided by a constant that is the size of the last axis")
 }

@@ -5,12 +5,23 @@ use hilt_core::prim::{Composite, Reduction};
 use hilt_core::{DType, Prim, Primitives};
 use hilt_graph::{NodeId, Val};
 
-use crate::harness::{Program, dense, node, weights};
+use crate::harness::{Program, assert_close, data, dense, node, weights};
 
 #[track_caller]
 fn check(program: &Program, expected: &str) {
     let expected: String = expected.trim().lines().map(|line| format!("{}\n", line.trim())).collect();
     assert!(program.ir.to_string() == expected, "the IR is\n{}", program.ir);
+}
+
+/// That `body` fuses into `expected`, and gives the values that it does unfused. Each named size is 3.
+#[track_caller]
+fn check_fused(feeds: &[&str], body: impl for<'a> Fn(&[Val<'a>]) -> Val<'a>, expected: &str) {
+    let [plain, fused] =
+        [&[][..], &["composites"]].map(|passes| Program::new(feeds, |x| vec![body(x)]).after(passes));
+    check(&fused, expected);
+    let shape = |feed: &str| Vec::from_iter(feed.split_whitespace().map(|size| size.parse().unwrap_or(3)));
+    let inputs = Vec::from_iter(feeds.iter().zip(0..).map(|(feed, seed)| data(&shape(feed), seed)));
+    assert_close(&fused.runner().run(&inputs), &plain.runner().run(&inputs), 1e-5, &fused.ir);
 }
 
 fn refusals(program: &Program) -> Vec<(&'static str, Reason)> {
@@ -78,6 +89,46 @@ fn a_softmax_is_found() {
 }
 
 #[test]
+fn a_softmax_may_multiply_by_a_reciprocal() {
+    fn body<'a>(x: &[Val<'a>]) -> Val<'a> {
+        let powers = (x[0] - x[0].reduce_keeping(Reduction::Max, &[1])).exp();
+        powers * powers.reduce_keeping(Reduction::Sum, &[1]).reciprocal()
+    }
+    check_fused(&["n 8"], body, "%0 = softmax(x0): [s0, 8]");
+}
+
+#[test]
+fn a_normalisation_may_multiply_by_a_power() {
+    fn scaled(x: Val, exponent: f64) -> Val {
+        x * ((x * x).mean(&[1]).unsqueeze(&[1]) + 0.01).pow(x.trace.number(exponent, DType::F32))
+    }
+    check_fused(&["n 8"], |x| scaled(x[0], -0.5), "%0 = normalize(x0): [s0, 8]");
+    let other = Program::new(&["n 8"], |x| vec![scaled(x[0], 0.5)]);
+    let before = other.ir.to_string();
+    check(&other.after(&["composites"]), &before);
+}
+
+#[test]
+fn a_mean_may_keep_its_axis_first_or_multiply() {
+    let means: [fn(Val, f64) -> Val; 3] = [
+        |x, count| x.reduce_keeping(Reduction::Sum, &[1]) / count,
+        |x, count| x.reduce_keeping(Reduction::Sum, &[1]) * count.recip(),
+        |x, count| (x.reduce(Reduction::Sum, &[1]) * count.recip()).unsqueeze(&[1]),
+    ];
+    fn normalized(x: Val, mean: fn(Val, f64) -> Val, count: f64) -> Val {
+        let y = x - mean(x, count);
+        y / (mean(y * y, count) + 0.01).sqrt()
+    }
+    for mean in means {
+        // A twelfth is not exact in binary.
+        check_fused(&["n 12"], |x| normalized(x[0], mean, 12.0), "%0 = centred normalize(x0): [s0, 12]");
+        let other = Program::new(&["n 12"], |x| vec![normalized(x[0], mean, 11.0)]).after(&["composites"]);
+        let reason = "its sum is not divided by a constant that is the size of the last axis";
+        assert_eq!(refusals(&other), [("normalisation", Reason::Condition(reason))]);
+    }
+}
+
+#[test]
 fn a_normalisation_takes_its_scale_and_bias() {
     for (centred, name) in [(true, "centred normalize"), (false, "normalize")] {
         let program = Program::new(&["n 8"], |x| {
@@ -103,6 +154,19 @@ fn a_rotation_is_found() {
          %1 = slice[1](x0, 0, 4): [s0, 4]
          %2 = rotary(x0, x1, x2, %0, %1): [s0, 8]",
     );
+}
+
+#[test]
+fn a_rotation_tells_its_input_from_its_cosines() {
+    for table in ["n 8", "1 n 8"] {
+        for [left, right] in [[0, 1], [1, 0]] {
+            check_fused(
+                &["2 n 8", table, table, "2 n 4", "2 n 4"],
+                |x| x[left] * x[right] + x[0].trace.concat(&[-x[3], x[4]], 2) * x[2],
+                "%0 = rotary(x0, x1, x2, x3, x4): [2, s0, 8]",
+            );
+        }
+    }
 }
 
 #[test]
