@@ -54,16 +54,17 @@ def test_no_module_imports_itself_by_way_of_others() -> None:
     assert find_cycle(graph) is None
 
 
-def test_no_module_of_the_bindings_uses_itself_by_way_of_others() -> None:
-    graph = {
-        path.stem: {
-            name.strip().partition("::")[0]
-            for used in re.findall(r"crate::(\w+|\{[^;]*\})", path.read_text("utf-8"))
-            for name in used.strip("{}").split(",")
-        }
-        for path in (Path(__file__).parents[1] / "rust" / "bindings" / "src").glob("*.rs")
-    }
-    assert {"errors", "process"} <= graph["arrays"]
+@pytest.mark.parametrize(
+    ("crate", "user", "used"), [("bindings", "arrays", "errors"), ("cpu", "gemm", "call")]
+)
+def test_no_module_of_a_crate_uses_itself_by_way_of_others(crate: str, user: str, used: str) -> None:
+    root, graph = Path(__file__).parents[1] / "rust" / crate / "src", {}
+    for path in root.rglob("*.rs"):
+        module = path.relative_to(root).parts[0].removesuffix(".rs")
+        lists = re.findall(r"crate::(\w+|\{[^;]*\})", path.read_text("utf-8"))
+        names = {name.strip().partition("::")[0] for each in lists for name in each.strip("{}").split(",")}
+        graph.setdefault(module, set()).update(names - {module})
+    assert used in graph[user]
     assert find_cycle(graph) is None
 
 
