@@ -27,33 +27,44 @@ impl Importer<'_> {
         let node = &*self.bound(node);
         let mut inputs =
             node.input.iter().map(|name| self.find_optional(name)).collect::<Result<Inputs>>()?;
-        let (opset, is_standard) = (self.opset(&node.domain), domain(&node.domain) == domain(""));
-        let described = match (self.function(node), &*node.op_type) {
+        let operators = ops::Domain::find(domain(&node.domain), self.opset(&node.domain));
+        let described = match (self.function(node), operators) {
             (Some(function), _) => {
                 self.expanded(node, &mut inputs, |reader, given| reader.call(function, node, given))
             }
-            _ if !is_standard => Err(error!(Unimplemented, "{}", ops::UNKNOWN_OP)),
-            _ if !ops::OPSETS.contains(&opset) => {
-                Err(error!(Unimplemented, "the opset is not in {:?}", ops::OPSETS))
-            }
-            (_, "Constant") if inputs.is_empty() => values::constant_node(&node.attribute, self.file.source)
-                .map(|(op, fact)| Described::single(op, fact, None)),
-            (_, "If") => self.choice(node, &inputs),
-            (_, "Loop" | "Scan" | "SequenceMap") => {
-                self.expanded(node, &mut inputs, |reader, given| reader.repetition(node, given))
-            }
-            _ => self.operator(node, &mut inputs),
+            (_, Err(lacking)) => Err(lacking),
+            (_, Ok(operators)) => match (domain(&node.domain) == domain(""), &*node.op_type) {
+                (true, "Constant") if inputs.is_empty() => {
+                    values::constant_node(&node.attribute, self.file.source)
+                        .map(|(op, fact)| Described::single(op, fact, None))
+                }
+                (true, "If") => self.choice(node, &inputs),
+                (true, "Loop" | "Scan" | "SequenceMap") => {
+                    self.expanded(node, &mut inputs, |reader, given| reader.repetition(node, given))
+                }
+                _ => self.operator(operators, node, &mut inputs),
+            },
         };
         self.add(node, described, inputs)
     }
 
-    fn operator(&mut self, node: &proto::Node, inputs: &mut Inputs) -> Result<Described> {
+    fn operator(
+        &mut self,
+        operators: &ops::Domain,
+        node: &proto::Node,
+        inputs: &mut Inputs,
+    ) -> Result<Described> {
         let known =
             |id: &Option<TensorId>| id.map(|id| (self.graph.fact(id), self.holders.get(&id).cloned()));
-        let (opset, outputs) = (self.opset(""), node.output.len());
+        let (opset, outputs) = (self.opset(&node.domain), node.output.len());
         let mut site =
             ops::Site { opset, outputs, inputs: inputs.iter().map(known).collect(), ..Default::default() };
-        let rule = ops::rule(&node.op_type, &values::inlined(&node.attribute, self.file.source)?, &mut site)?;
+        let rule = ops::rule(
+            operators,
+            &node.op_type,
+            &values::inlined(&node.attribute, self.file.source)?,
+            &mut site,
+        )?;
         if let Some(seed) = site.draws {
             let attrs = [("seed", seed), ("reader", Some(self.graph.node_count() as i64))];
             let attrs = attrs.into_iter().filter_map(|(name, value)| Some((name.into(), Attr::Int(value?))));

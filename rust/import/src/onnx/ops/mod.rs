@@ -6,6 +6,7 @@ mod conv;
 mod elementwise;
 mod indexing;
 mod losses;
+mod microsoft;
 mod norms;
 mod pools;
 mod products;
@@ -27,7 +28,6 @@ pub use sequences::{Holder, append, list_of, stack};
 
 use super::{proto, values};
 
-pub const OPSETS: RangeInclusive<i64> = 7..=29;
 pub const UNKNOWN_OP: &str = "there is no such operator";
 
 /// One use of an operator.
@@ -91,7 +91,7 @@ fn unsupported(attribute: &str, value: impl std::fmt::Debug) -> Error {
 
 type Table = fn(&str, &mut Site) -> Result<Option<Rule>>;
 
-const TABLES: [Table; 18] = [
+const TABLES: &[Table] = &[
     elementwise::rule,
     arrays::rule,
     products::rule,
@@ -112,12 +112,41 @@ const TABLES: [Table; 18] = [
     sequential::rule,
 ];
 
-pub fn rule(op_type: &str, attributes: &[proto::Attribute], site: &mut Site) -> Result<Rule> {
+/// A set of operators.
+pub struct Domain {
+    name: &'static str,
+    opsets: RangeInclusive<i64>,
+    tables: &'static [Table],
+}
+
+static DOMAINS: [Domain; 2] = [
+    Domain { name: "ai.onnx", opsets: 7..=29, tables: TABLES },
+    Domain { name: "com.microsoft", opsets: 1..=1, tables: microsoft::TABLES },
+];
+
+impl Domain {
+    /// The domain called `name`, if Hilt has that `opset` of it.
+    pub fn find(name: &str, opset: i64) -> Result<&'static Domain> {
+        let found = DOMAINS.iter().find(|domain| domain.name == name);
+        let domain = found.ok_or_else(|| error!(Unimplemented, "{UNKNOWN_OP}"))?;
+        match domain.opsets.contains(&opset) {
+            true => Ok(domain),
+            false => Err(error!(Unimplemented, "the opset is not in {:?}", domain.opsets)),
+        }
+    }
+}
+
+pub fn rule(
+    domain: &Domain,
+    op_type: &str,
+    attributes: &[proto::Attribute],
+    site: &mut Site,
+) -> Result<Rule> {
     // An operator that is missing altogether is reported as that, whatever its attributes.
     let unreadable = values::attrs(attributes).map(|attrs| site.attrs = attrs);
     let declared = attributes.iter().find_map(|attribute| attribute.tp.as_ref());
     site.declared = declared.map(values::typed).transpose()?;
-    let rule = TABLES.iter().find_map(|table| table(op_type, site).transpose());
+    let rule = domain.tables.iter().find_map(|table| table(op_type, site).transpose());
     let rule = rule.ok_or_else(|| error!(Unimplemented, "{UNKNOWN_OP}"))?;
     let rule = unreadable.and(rule)?;
     std::mem::take(&mut site.attrs).finish().and(Ok(rule))

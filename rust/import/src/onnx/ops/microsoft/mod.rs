@@ -1,0 +1,5 @@
+//! The operators that onnxruntime's tools write, as its schemas and its CPU kernels define them.
+
+use super::Table;
+
+pub(super) const TABLES: &[Table] = &[];
