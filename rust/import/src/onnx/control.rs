@@ -87,7 +87,12 @@ impl Importer<'_> {
     fn standard(&self, op_type: &str, inputs: &[TensorId]) -> Result<Rule> {
         let inputs =
             inputs.iter().map(|id| Some((self.graph.fact(*id), self.holders.get(id).cloned()))).collect();
-        ops::rule(op_type, &[], &mut ops::Site { opset: *ops::OPSETS.end(), inputs, ..Default::default() })
+        ops::rule(
+            &ops::STANDARD,
+            op_type,
+            &[],
+            &mut ops::Site { opset: *ops::STANDARD.opsets.end(), inputs, ..Default::default() },
+        )
     }
 
     pub(super) fn repetition(

@@ -115,19 +115,17 @@ const TABLES: &[Table] = &[
 /// A set of operators.
 pub struct Domain {
     name: &'static str,
-    opsets: RangeInclusive<i64>,
+    pub opsets: RangeInclusive<i64>,
     tables: &'static [Table],
 }
 
-static DOMAINS: [Domain; 2] = [
-    Domain { name: "ai.onnx", opsets: 7..=29, tables: TABLES },
-    Domain { name: "com.microsoft", opsets: 1..=1, tables: microsoft::TABLES },
-];
+pub static STANDARD: Domain = Domain { name: "ai.onnx", opsets: 7..=29, tables: TABLES };
+static MICROSOFT: Domain = Domain { name: "com.microsoft", opsets: 1..=1, tables: microsoft::TABLES };
 
 impl Domain {
     /// The domain called `name`, if Hilt has that `opset` of it.
     pub fn find(name: &str, opset: i64) -> Result<&'static Domain> {
-        let found = DOMAINS.iter().find(|domain| domain.name == name);
+        let found = [&STANDARD, &MICROSOFT].into_iter().find(|domain| domain.name == name);
         let domain = found.ok_or_else(|| error!(Unimplemented, "{UNKNOWN_OP}"))?;
         match domain.opsets.contains(&opset) {
             true => Ok(domain),
