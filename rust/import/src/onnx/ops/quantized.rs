@@ -22,7 +22,7 @@ fn spread<'a>(given: Val<'a>, x: Val<'a>, along: i64, block: usize) -> Result<Va
 }
 
 /// Rounds to the nearest that `dtype` holds.
-fn quantize<'a>(steps: Val<'a>, zero: Option<Val<'a>>, dtype: DType) -> Val<'a> {
+pub(super) fn quantize<'a>(steps: Val<'a>, zero: Option<Val<'a>>, dtype: DType) -> Val<'a> {
     let count = 2f64.powi(8 * dtype.size() as i32);
     let low = if dtype.is_unsigned() { 0.0 } else { -count / 2.0 };
     let whole = steps.widen().round();
@@ -36,7 +36,7 @@ fn offset(zero: Option<Val>) -> Option<Val> {
 }
 
 /// `(a - a_zero)(b - b_zero)`, multiplied out so that the product is one of bytes.
-fn product<'a>(a: Val<'a>, b: Val<'a>, zeros: [Option<Val<'a>>; 2]) -> Val<'a> {
+pub(super) fn product<'a>(a: Val<'a>, b: Val<'a>, zeros: [Option<Val<'a>>; 2]) -> Val<'a> {
     // The kernel takes unsigned bytes by signed ones. Flipping the top bit moves the others by 128.
     let [(a, a_zero), (b, b_zero)] =
         [(a, zeros[0], DType::U8, 128.0), (b, zeros[1], DType::I8, -128.0)].map(|(x, zero, dtype, shift)| {
