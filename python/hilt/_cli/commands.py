@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import click
 import numpy as np
@@ -22,6 +22,8 @@ from hilt.debug import _dump, _explain, _text
 from hilt.debug._report import Report, Statistics
 from hilt.debug._walk import is_constant, value_of
 from hilt.errors import _invalid
+
+_Weights: TypeAlias = Literal["int8", "int4"] | None
 
 _FINDING = 1
 _VALUES = """\b
@@ -54,9 +56,9 @@ class Run:
     feeds: dict[hilt.Tensor, Any]
 
 
-def _load(model: str, signature: str | None = None) -> hilt.Graph:
+def _load(model: str, signature: str | None = None, weights: _Weights = None) -> hilt.Graph:
     with screen.working("loading"):
-        return hilt.load(model, signature=signature)
+        return hilt.load(model, signature=signature, weights=weights)
 
 
 def _session(graph: hilt.Graph, device: str) -> hilt.Session:
@@ -103,6 +105,7 @@ def _running(command: Callable[..., int], needs_inputs: bool = True) -> click.Co
     )
     @click.option("-d", "--device", default="cpu", show_default=True, metavar="NAME", help="Where to run.")
     @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For random inputs.")
+    @click.option("--weights", type=click.Choice(["int8", "int4"]), help="Quantise the large matrices.")
     @_signature
     @functools.wraps(command)
     def start(
@@ -112,10 +115,11 @@ def _running(command: Callable[..., int], needs_inputs: bool = True) -> click.Co
         outputs: list[str],
         device: str,
         seed: int,
+        weights: _Weights,
         signature: str | None,
         **rest: Any,
     ) -> int:
-        graph = _load(model, signature)
+        graph = _load(model, signature, weights)
         fetches = {name: inputs.find(graph, name) for name in outputs} or graph.outputs
         if not fetches:
             choices = f", or one of {list(graph.signatures)} with --signature" if graph.signatures else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from hilt import _native
 from hilt._graph import members
@@ -46,18 +46,26 @@ def _signatures(imported: Imported) -> dict[str, Signature]:
     }
 
 
-def load(path_or_bytes: str | os.PathLike[str] | bytes, *, signature: str | None = None) -> Graph:
+def load(
+    path_or_bytes: str | os.PathLike[str] | bytes,
+    *,
+    signature: str | None = None,
+    weights: Literal["int8", "int4"] | None = None,
+) -> Graph:
     """Returns the graph of a model, with its `inputs` and `outputs`. Every tensor keeps its name.
 
     The model is an ONNX file, or TensorFlow's frozen graph, checkpoint or SavedModel. Saved variables start
     at their saved values in each session. A SavedModel's `inputs` and `outputs` are those of `signature`, by
     default `"serving_default"` or the only one, and it has all of them in `signatures`.
 
+    With `weights`, sessions round the large matrices that the model multiplies by to 8 or 4 bits, and what
+    is multiplied by them to 8. That is faster and smaller, and changes the results.
+
     An op that Hilt lacks is an error only for a run that needs it; see `Graph.unsupported_ops`. Large weights
     are read from their files when a plan needs them; if they have changed by then, that run is an error.
     """
     source = bytes(path_or_bytes) if isinstance(path_or_bytes, bytearray | memoryview) else path_or_bytes
-    loaded, ends, fingerprint, tensorflow = _native.load_model(source)
+    loaded, ends, fingerprint, tensorflow = _native.load_model(source, weights)
     graph = Graph._around(loaded)
     graph._fingerprint = fingerprint
     if tensorflow is None:

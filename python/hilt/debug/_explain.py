@@ -17,7 +17,7 @@ class PlannedKernel:
     """A kernel or other work of a plan, for the `nodes` that were fused into it.
 
     `operands` and `result` have the sizes of this run, and `sizes` those of the result in every run. `depth`
-    counts the loops and branches around it.
+    counts the loops and branches around it, each of which has a heading with no launches.
     """
 
     name: str
@@ -47,9 +47,12 @@ class Explanation:
     refusals: tuple[Refusal, ...]
     sizes: dict[str, int]
 
+    def _work(self) -> list[PlannedKernel]:
+        return [kernel for kernel in self.kernels if kernel.launches]
+
     def __repr__(self) -> str:
         kernels, refusals = (
-            _text.count(len(self.kernels), "kernel"),
+            _text.count(len(self._work()), "kernel"),
             _text.count(len(self.refusals), "refusal"),
         )
         return f"<hilt.debug explanation of {kernels}, with {refusals}>"
@@ -69,11 +72,10 @@ class Explanation:
             lines += [f"{indent}  gives  {kernel.result}{general}"] * bool(kernel.result)
         lines += ["", "Not fused:"] * bool(self.refusals)
         lines += [f'  {each.fusion} at "{each.node}": {each.reason}' for each in self.refusals]
-        counts = Counter(kernel.name.split(",")[0] for kernel in self.kernels).most_common(5)
-        commonest = ", ".join(f"{count} {name}" for name, count in counts) if len(self.kernels) > 5 else ""
-        lines += [""] * bool(lines) + [
-            _text.count(len(self.kernels), "kernel") + f" ({commonest})" * bool(commonest)
-        ]
+        work = self._work()
+        counts = Counter(kernel.name.split(",")[0] for kernel in work).most_common(5)
+        commonest = ", ".join(f"{count} {name}" for name, count in counts) if len(work) > 5 else ""
+        lines += [""] * bool(lines) + [_text.count(len(work), "kernel") + f" ({commonest})" * bool(commonest)]
         return "\n".join(map(_text.printable, lines))
 
 

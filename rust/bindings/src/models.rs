@@ -67,15 +67,17 @@ type Loaded = (GraphBase, [Vec<Position>; 2], u128, Option<PyImported>);
 
 /// The graph in a file or in bytes, with its inputs and outputs, and its fingerprint.
 #[pyfunction]
-pub(crate) fn load_model(source: &Bound<'_, PyAny>) -> Outcome<Loaded> {
+pub(crate) fn load_model(source: &Bound<'_, PyAny>, weights: Option<&str>) -> Outcome<Loaded> {
     guarded(|| {
-        let model = if let Ok(bytes) = source.cast::<PyBytes>() {
+        let quantization = weights.map(str::parse).transpose()?;
+        let mut model = if let Ok(bytes) = source.cast::<PyBytes>() {
             let bytes = bytes.as_bytes();
             process::detach(source.py(), || hilt_import::load_bytes(bytes.to_vec()))?
         } else {
             let path: PathBuf = source.extract()?;
             process::detach(source.py(), || hilt_import::load_file(&path))?
         };
+        model.graph.quantization = quantization;
         let ends = [model.inputs, model.outputs].map(|ids| ids.into_iter().map(position).collect());
         Ok((GraphBase(Arc::new(model.graph)), ends, model.fingerprint, model.tensorflow.map(PyImported)))
     })

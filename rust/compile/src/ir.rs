@@ -56,6 +56,11 @@ pub(crate) fn is_ordered(entry: &Entry) -> bool {
     }
 }
 
+/// `prim` on constant `values`.
+pub(crate) fn evaluate(prim: &Prim, values: &[Tensor]) -> Result<Tensor> {
+    Cpu::plain().evaluate(prim, values, &Cancel::default())
+}
+
 impl Ir {
     /// A trace's `entries`, of which the `roots` and the ordered effects are wanted.
     pub fn new(entries: Vec<Entry>, roots: impl IntoIterator<Item = ValueId>) -> Ir {
@@ -119,13 +124,10 @@ impl Ir {
         self.notes[id].reads
     }
 
-    /// The live entries that read it.
-    pub(crate) fn readers(&self, id: ValueId) -> Vec<ValueId> {
-        let mut readers = self.notes[id].readers.to_vec();
-        readers.sort_unstable();
-        readers.dedup();
-        readers.retain(|&reader| self.is_live(reader) && self[reader].operands.contains(&id));
-        readers
+    /// The live entries that read it, some perhaps more than once. There may be thousands, so stop early.
+    pub(crate) fn readers(&self, id: ValueId) -> impl Iterator<Item = ValueId> {
+        let reads = move |&reader: &ValueId| self.is_live(reader) && self[reader].operands.contains(&id);
+        self.notes[id].readers.iter().copied().filter(reads)
     }
 
     pub(crate) fn prim(&self, id: ValueId) -> Option<&Prim> {
@@ -171,7 +173,15 @@ impl Ir {
 
     /// The constant that `prim` gives of `values`.
     pub(crate) fn fold(&mut self, like: ValueId, prim: &Prim, values: &[Tensor]) -> Result<ValueId> {
-        Ok(self.constant(like, Cpu::plain().evaluate(prim, values, &Cancel::default())?))
+        Ok(self.constant(like, evaluate(prim, values)?))
+    }
+
+    /// Makes the live entry `id` that constant.
+    pub(crate) fn become_constant(&mut self, id: ValueId, prim: &Prim, values: &[Tensor]) -> Result<()> {
+        self.entries[id].fact = Fact::constant(evaluate(prim, values)?);
+        self.entries[id].def = Def::Constant;
+        self.set_operands(id, &[]);
+        Ok(())
     }
 
     /// Makes the live entry `id` get its value from `prim` on `operands`.

@@ -14,13 +14,16 @@ mod passes;
 mod pattern;
 mod print;
 mod program;
+mod quantize;
 mod rewrite;
 mod segment;
 mod stages;
+mod stored;
 
 pub use bind::{Binder, Binding};
 pub use ir::Ir;
 pub use listing::{Listing, Reason, Refusal};
 pub use passes::{PASSES, Pass};
+pub use quantize::quantize;
 pub use segment::Segment;
 pub use stages::{Group, stages};

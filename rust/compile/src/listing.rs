@@ -39,10 +39,12 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// For `inner`, which is needed by more than `members`.
-    pub(crate) fn shared(ir: &Ir, inner: ValueId, members: &[ValueId]) -> Reason {
-        let other = ir.readers(inner).into_iter().find(|reader| !members.contains(reader));
-        other.map_or(Reason::Fetched(ir[inner].node), |other| Reason::Shared(ir[inner].node, ir[other].node))
+    /// What needs `inner` apart from the readers that are `allowed`, if anything does.
+    pub(crate) fn shared(ir: &Ir, inner: ValueId, allowed: impl Fn(ValueId) -> bool) -> Option<Reason> {
+        match ir.readers(inner).find(|&reader| !allowed(reader)) {
+            Some(other) => Some(Reason::Shared(ir[inner].node, ir[other].node)),
+            None => ir.is_pinned(inner).then_some(Reason::Fetched(ir[inner].node)),
+        }
     }
 }
 

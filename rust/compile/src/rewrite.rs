@@ -62,9 +62,8 @@ impl Fusion {
             return Err(Reason::DType(ir[root].fact.dtype));
         }
         for &inner in members.iter().filter(|&&id| id != root && !self.is_sharing) {
-            let reads = members.iter().flat_map(|&id| &ir[id].operands).filter(|&&read| read == inner);
-            if reads.count() < ir.reads(inner) {
-                return Err(Reason::shared(ir, inner, members));
+            if let Some(reason) = Reason::shared(ir, inner, |reader| members.contains(&reader)) {
+                return Err(reason);
             } else if !ir.are_together(inner, root) {
                 return Err(Reason::Waits(ir[inner].node));
             }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::pool::{Block, Pool};
+use crate::slab::Piece;
 use crate::{DeviceMemory, Result};
 
 /// An element of a `string` or `resource` tensor.
@@ -26,6 +27,7 @@ pub type Element = Arc<dyn Object>;
 
 enum Owner {
     Heap { _block: Block },
+    Slab { _piece: Piece },
     Pooled(Option<Block>, Arc<Pool>),
     Borrowed { _lender: Box<dyn Any + Send + Sync> },
     Objects(Vec<Element>),
@@ -63,6 +65,22 @@ impl Buffer {
         let mut buffer = Buffer::allocate(bytes + bytes / 2, pool)?;
         buffer.filled = bytes.into();
         Ok(buffer)
+    }
+
+    /// A copy of `bytes` that will be read often and for long, in huge pages that it shares with others. `None` if its
+    /// size gains nothing by that.
+    pub fn in_slab(bytes: &[u8]) -> Result<Option<Buffer>> {
+        Ok(Piece::new(bytes.len())?.map(|piece| {
+            let ptr = piece.ptr();
+            // SAFETY: the piece is new, and as large as the slice.
+            unsafe { bytes.as_ptr().copy_to_nonoverlapping(ptr.as_ptr(), bytes.len()) };
+            Buffer {
+                filled: usize::MAX.into(),
+                ptr,
+                bytes: bytes.len(),
+                owner: Owner::Slab { _piece: piece },
+            }
+        }))
     }
 
     /// Whether the caller may write `range`, which starts where the buffer is filled to. Of several callers

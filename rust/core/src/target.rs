@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::prim::Composite;
 use crate::schedule::Operand;
-use crate::{DType, Prim, Result, Shape, Tensor};
+use crate::{Coded, DType, Prim, Result, Shape, Tensor};
 
 /// The kernels, layouts and packings of a back end. By default it has the primitives and nothing more.
 pub trait Target: Sync {
@@ -51,8 +51,24 @@ pub trait Target: Sync {
     }
 
     /// The constant weights of `prim`, whose first operand has dtype `x`, as its kernel reads them fastest.
-    /// Several `parts` are matrices side by side. `None` if it has nothing better for these.
+    /// Several `parts` are matrices side by side, and halves stand for their `float32`s. `None` if it has nothing better
+    /// for these.
     fn pack(&self, _prim: &Prim, _x: DType, _parts: &[Tensor]) -> Result<Option<Operand>> {
+        Ok(None)
+    }
+
+    /// Whether its products and gathers read halves and codes as they are, once they are packed.
+    fn packs_small_weights(&self) -> bool {
+        false
+    }
+
+    /// The weights of a matrix product whose columns are the rows of these `parts`. `None` if it cannot read them.
+    fn pack_codes(&self, _parts: &[Coded]) -> Result<Option<Packed>> {
+        Ok(None)
+    }
+
+    /// A large `table` as halves, if those hold each of its values exactly.
+    fn narrowed(&self, _table: &Tensor) -> Result<Option<Tensor>> {
         Ok(None)
     }
 }
@@ -94,13 +110,19 @@ pub struct Packed(pub(crate) Arc<PackedWeights>);
 pub(crate) struct PackedWeights {
     pub dtype: DType,
     pub shape: Shape,
+    pub encoding: Option<String>,
     contents: Box<dyn Any + Send + Sync>,
 }
 
 impl Packed {
-    /// `contents` that stand for weights of `dtype` and `shape`.
-    pub fn new(dtype: DType, shape: &[usize], contents: impl Any + Send + Sync) -> Packed {
-        Packed(Arc::new(PackedWeights { dtype, shape: shape.into(), contents: Box::new(contents) }))
+    /// `contents` that stand for weights of `dtype` and `shape`. If they are held smaller, `encoding` tells users how.
+    pub fn new(
+        dtype: DType,
+        shape: &[usize],
+        encoding: Option<String>,
+        contents: impl Any + Send + Sync,
+    ) -> Packed {
+        Packed(Arc::new(PackedWeights { dtype, shape: shape.into(), encoding, contents: Box::new(contents) }))
     }
 
     /// The contents, if they are of a back end's type `T`.
@@ -111,6 +133,6 @@ impl Packed {
 
 impl fmt::Debug for Packed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.0.dtype, self.0.shape)
+        write!(f, "{}{:?}", self.0.encoding.as_deref().unwrap_or(self.0.dtype.name()), self.0.shape)
     }
 }

@@ -71,7 +71,7 @@ impl Call<'_> {
 }
 
 /// May only be called with the operands of the launch that it was prepared for, or of one that
-/// [is like it](hilt_core::schedule::Launch::is_like).
+/// [is like it](hilt_core::schedule::Launch::is_like) and has weights of the same encoding.
 pub(crate) type Kernel = Arc<dyn Fn(&Call) -> Result<()> + Send + Sync>;
 
 pub(crate) fn kernel(run: impl Fn(&Call) -> Result<()> + Send + Sync + 'static) -> Result<Kernel> {

@@ -55,7 +55,9 @@ impl<'a> Preparer<'a> {
     }
 
     fn kernel(&mut self, launch: &'a Launch) -> Result<Kernel> {
-        if let Some((_, kernel)) = self.recent.find(|(other, _)| other.is_like(launch)) {
+        let is_same =
+            |other: &Launch| other.is_like(launch) && gemm::encoding_of(other) == gemm::encoding_of(launch);
+        if let Some((_, kernel)) = self.recent.find(|(other, _)| is_same(other)) {
             return Ok(kernel.clone());
         }
         let kernel = kernels::prepare(self.cpu.isa, launch)?;

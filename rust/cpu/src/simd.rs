@@ -54,6 +54,22 @@ pub(crate) fn one_turn_at_a_time() {
     std::hint::black_box(());
 }
 
+/// Starts to fetch `address` into the first-level cache.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: any address may be prefetched.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
+    };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the same.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+    };
+    _ = address;
+}
+
 /// Starts to fetch `address` into the second-level cache.
 #[inline(always)]
 pub(crate) fn prefetch_far<T>(address: *const T) {

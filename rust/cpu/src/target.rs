@@ -2,7 +2,7 @@
 
 use hilt_core::prim::Composite;
 use hilt_core::schedule::Operand;
-use hilt_core::{DType, Prim, Result, Shape, Target, Tensor, Wanted};
+use hilt_core::{Coded, DType, Packed, Prim, Result, Shape, Target, Tensor, Wanted};
 
 use crate::gemm;
 use crate::simd::InstructionSet;
@@ -66,14 +66,16 @@ impl Target for InstructionSet {
                 Wanted::Innermost(conv.axes())
             }
             // Only evenly spaced rows are one product, which reads the weights once.
-            Prim::MatMul if index == 0 && operands[1].is_packed() && layout.shape[rank - 2] < FEW_ROWS => {
-                if layout.select(0..rank - 1).merged().rank() > 1 {
+            Prim::MatMul if index == 0 && operands[1].is_packed() => {
+                if layout.shape[rank - 2] < FEW_ROWS && layout.select(0..rank - 1).merged().rank() > 1 {
                     Wanted::Dense
+                } else if gemm::rounds_inputs(operands[1]) {
+                    Wanted::Innermost((0..rank).collect())
                 } else {
                     Wanted::Any
                 }
             }
-            Prim::Composite(Composite::Attention { .. }) => Wanted::Any,
+            Prim::Composite(Composite::Attention { .. } | Composite::Decode(_)) => Wanted::Any,
             &Prim::Composite(Composite::Blend { axis, .. })
                 if index > 0 || !rereads_rows(operands, axis, shape) =>
             {
@@ -88,6 +90,9 @@ impl Target for InstructionSet {
         let leader = match prim {
             Prim::Composite(Composite::Blend { axis, .. }) => {
                 return Some(blend_order(operands, *axis, shape));
+            }
+            Prim::Gather { .. } if operands[0].is_packed() => {
+                return Some((1..shape.len()).chain([0]).collect());
             }
             Prim::Reduce { axes, .. } => {
                 let x = &operands[0].layout;
@@ -106,5 +111,17 @@ impl Target for InstructionSet {
     fn pack(&self, prim: &Prim, x: DType, parts: &[Tensor]) -> Result<Option<Operand>> {
         parts.iter().try_for_each(Tensor::check_readable)?;
         gemm::pack(*self, prim, x, parts)
+    }
+
+    fn packs_small_weights(&self) -> bool {
+        true
+    }
+
+    fn pack_codes(&self, parts: &[Coded]) -> Result<Option<Packed>> {
+        gemm::pack_codes(*self, parts)
+    }
+
+    fn narrowed(&self, table: &Tensor) -> Result<Option<Tensor>> {
+        table.check_readable().and_then(|()| gemm::narrowed(table))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use hilt_core::{DType, Device, Error, Fact, Result, ensure, error};
+use hilt_core::{DType, Device, Error, Fact, Quantization, Result, ensure, error};
 
 use crate::names::Names;
 use crate::trace::AxisNames;
@@ -68,15 +68,19 @@ struct Contents {
 
 /// Named nodes, each after its inputs. An id from another graph is a programming error, and may panic.
 #[derive(Default)]
-pub struct Graph(RwLock<Contents>);
+pub struct Graph {
+    contents: RwLock<Contents>,
+    /// What its sessions round large constant matrices to, if anything.
+    pub quantization: Option<Quantization>,
+}
 
 impl Graph {
     fn read(&self) -> RwLockReadGuard<'_, Contents> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
+        self.contents.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, Contents> {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
+        self.contents.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Adds a node, or fails if its inputs cannot suit it.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use hilt_core::{Cancel, Device, Result, ensure};
+use hilt_core::{Cancel, Device, Quantization, Result, ensure};
 use hilt_cpu::{Cpu, InstructionSet};
 
 use crate::devices::Devices;
@@ -33,6 +33,7 @@ pub struct Context {
     pub(crate) state: Arc<State>,
     pub(crate) resources: Manager,
     pub(crate) device: Device,
+    pub(crate) quantization: Option<Quantization>,
     pub(crate) callers: Callers,
     pub(crate) runs_alone: AtomicBool,
 }
@@ -40,6 +41,11 @@ pub struct Context {
 impl Context {
     /// A context with no handles or resources.
     pub fn new(options: Options) -> Result<Arc<Context>> {
+        Context::quantizing(options, None)
+    }
+
+    /// The same, whose plans round large constant matrices.
+    pub(crate) fn quantizing(options: Options, quantization: Option<Quantization>) -> Result<Arc<Context>> {
         ensure!(options.threads != Some(0), "threads must be at least 1");
         let devices = Devices::new(Cpu::new(options.level, options.threads));
         let device = devices.open(options.device)?;
@@ -47,6 +53,7 @@ impl Context {
             state: Arc::new(State::new(devices)),
             resources: Manager::new()?,
             device,
+            quantization,
             callers: Callers::default(),
             runs_alone: false.into(),
         }))

@@ -28,7 +28,11 @@ pub struct Session {
 impl Session {
     /// A session on `graph`, which may go on growing.
     pub fn new(graph: Arc<Graph>, options: Options) -> Result<Session> {
-        Ok(Session { graph, context: Context::new(options)?, cache: Arc::default() })
+        Ok(Session {
+            context: Context::quantizing(options, graph.quantization)?,
+            graph,
+            cache: Arc::default(),
+        })
     }
 
     /// The graph that it runs.

@@ -42,5 +42,5 @@ fn is_kept(ir: &Ir, id: ValueId, views: usize) -> bool {
     let keeps = |reader: ValueId| {
         ir.prim(reader).is_none_or(|prim| views > 0 && rearranges(prim) && is_kept(ir, reader, views - 1))
     };
-    ir.is_pinned(id) || ir.readers(id).into_iter().any(keeps)
+    ir.is_pinned(id) || ir.readers(id).any(keeps)
 }

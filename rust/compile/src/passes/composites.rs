@@ -130,8 +130,10 @@ fn grouped_heads() -> Fusion {
     let (queries, keys, values) = (any(), any(), any());
     let repeated = move |x: Pattern| {
         let spread = prim(|prim, _| matches!(prim, Prim::Broadcast { .. }), &[x]);
-        let repeats =
-            move |m: &Match, id| repeats_heads([m[x], m[spread], id, m[queries]].map(|id| dims(m, id)));
+        let repeats = move |m: &Match, id: ValueId| {
+            let asked = m.ir[m.ir[id].operands[1]].fact.each().unwrap_or_default();
+            repeats_heads([m[x], m[spread], id, m[queries]].map(|id| dims(m, id)), &asked)
+        };
         let merged = prim(|prim, _| *prim == Prim::Reshape, &[spread]);
         merged.when(repeats, "its keys and values are not known to be repeated head by head")
     };
@@ -160,7 +162,8 @@ fn grouped_heads() -> Fusion {
 }
 
 /// Whether `[.., groups, 1, rows, columns]` is spread along its 1, and that merged into as many heads as the queries have.
-fn repeats_heads([x, spread, merged, queries]: [&[Dim]; 4]) -> bool {
+/// The merging has `asked` for these sizes.
+fn repeats_heads([x, spread, merged, queries]: [&[Dim]; 4], asked: &[Dim]) -> bool {
     let ([batch @ .., groups, one, rows, columns], [.., times, _, _], [.., heads, _, _]) =
         (x, spread, queries)
     else {
@@ -170,11 +173,12 @@ fn repeats_heads([x, spread, merged, queries]: [&[Dim]; 4]) -> bool {
     let with = |middle: &[Dim]| [batch, middle, &[*rows, *columns]].concat();
     let is_spread =
         *one == 1 && spread.len() == x.len() && same(spread, &with(&[*groups, *times])) == x.len();
-    // A reshape keeps the number of elements, so one size of a matrix follows from all the others.
+    // A size of a matrix that the reshape leaves open follows from all the others.
     let (wanted, outer) = (with(&[*groups * *times]), batch.len() + 1);
     let is_merged = merged.len() == wanted.len()
         && same(&merged[..outer], &wanted) == outer
-        && same(merged, &wanted) > outer;
+        && (outer..merged.len())
+            .all(|axis| merged[axis].is(wanted[axis]) || asked.get(axis).is_some_and(|size| *size == -1));
     is_spread && is_merged && heads.is(*groups * *times)
 }
 

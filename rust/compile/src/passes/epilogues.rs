@@ -69,14 +69,6 @@ fn keeps_every_element(ir: &Ir, id: ValueId) -> bool {
 
 /// What else needs the elements of anything on the `way`. A shape can be known without them.
 fn obstacle(ir: &Ir, way: &[ValueId]) -> Option<Reason> {
-    way.windows(2).find_map(|pair| {
-        let (reader, id) = (pair[0], pair[1]);
-        if ir.reads(id) == 1 {
-            return None;
-        }
-        let mut allowed: Vec<ValueId> = ir.readers(id);
-        let count = allowed.len();
-        allowed.retain(|&other| other == reader || ir.prim(other) == Some(&Prim::Shape));
-        (ir.is_pinned(id) || allowed.len() < count).then(|| Reason::shared(ir, id, &allowed))
-    })
+    let allowed = |reader: ValueId, other: ValueId| other == reader || ir.prim(other) == Some(&Prim::Shape);
+    way.windows(2).find_map(|pair| Reason::shared(ir, pair[1], |other| allowed(pair[0], other)))
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use hilt_core::{Cancel, DType, Prim, Result, Tensor};
 use hilt_graph::trace::ValueId;
+use rustc_hash::FxHashMap;
 
 use crate::Ir;
 
@@ -12,12 +13,14 @@ use crate::Ir;
 const MAX_SIBLINGS: usize = 4;
 
 pub(super) fn merge(ir: &mut Ir, _: &Cancel) -> Result<()> {
-    let mut families = BTreeMap::<_, Vec<ValueId>>::new();
+    let (mut families, mut formats) = (BTreeMap::<_, Vec<ValueId>>::new(), FxHashMap::default());
     for id in ir.order() {
         if let Some([depth, _]) = weights_shape(ir, id) {
-            let entry = &ir[id];
+            let (entry, count) = (&ir[id], formats.len());
+            let format =
+                *formats.entry(ir.stored(entry.operands[1]).map(|weights| weights.kind())).or_insert(count);
             families
-                .entry((entry.operands[0], entry.operands.len(), depth, entry.device, entry.wait_set))
+                .entry((entry.operands[0], entry.operands.len(), depth, format, entry.device, entry.wait_set))
                 .or_default()
                 .push(id);
         }
@@ -31,8 +34,9 @@ pub(super) fn merge(ir: &mut Ir, _: &Cancel) -> Result<()> {
 fn weights_shape(ir: &Ir, id: ValueId) -> Option<[usize; 2]> {
     let operands = &ir[id].operands;
     let suits = *ir.prim(id)? == Prim::MatMul && ir[id].fact.dtype == DType::F32 && !ir.is_pinned(id);
-    let weights = ir.values(operands.get(1..).filter(|_| suits && ir.reads(operands[1]) == 1)?)?;
-    weights[0].shape().try_into().ok().filter(|_| ir[id].fact.rank().is_some())
+    ir.values(operands.get(2..).filter(|_| suits && ir.reads(operands[1]) == 1)?)?;
+    ir.stored(operands[1])?;
+    ir[operands[1]].fact.shape()?[..].try_into().ok().filter(|_| ir[id].fact.rank().is_some())
 }
 
 fn join(ir: &mut Ir, siblings: &[ValueId]) -> Result<()> {

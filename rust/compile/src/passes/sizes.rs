@@ -28,9 +28,12 @@ pub(super) fn share(ir: &mut Ir, _: &Cancel) -> Result<()> {
             sources.entry((*dim, ir[id].device)).or_insert((id, axis));
         }
     }
+    let checks = checks(ir, &order);
     // From the end, so that the steps on the way to a size are gone before they are reached.
     for &id in order.iter().rev() {
-        if let Some((formula, feeds)) = ir.is_live(id).then(|| formula(ir, id, &sources)).flatten() {
+        if let Some((formula, feeds)) =
+            (ir.is_live(id) && !checks[id]).then(|| formula(ir, id, &sources)).flatten()
+        {
             ir.set(id, Prim::Sizes(Arc::new(formula)), &feeds);
         }
     }
@@ -41,7 +44,8 @@ pub(super) fn share(ir: &mut Ir, _: &Cancel) -> Result<()> {
             ir.set_operands(id, &ir[id].operands.iter().map(shared).collect::<Vec<_>>());
         }
         let (Some(prim), entry) = (ir.prim(id), &ir[id]) else { continue };
-        let identity = match entry.fact.elements.clone().filter(|all| !all.contains(&UNKNOWN)) {
+        let identity = match entry.fact.elements.clone().filter(|all| !all.contains(&UNKNOWN) && !checks[id])
+        {
             Some(elements) => Identity::Sizes(entry.fact.dtype, entry.fact.shape(), elements),
             None => Identity::Computed(prim.clone(), entry.operands.clone()),
         };
@@ -57,6 +61,24 @@ pub(super) fn share(ir: &mut Ir, _: &Cancel) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether each entry is a size that comes from a tensor of which nothing else is wanted. Such a size must be read
+/// from that tensor, or nothing would check that there can be one.
+fn checks(ir: &Ir, order: &[ValueId]) -> Vec<bool> {
+    let mut is_wanted: Vec<bool> = (0..ir.count()).map(|id| ir.is_pinned(id)).collect();
+    for &id in order.iter().rev().filter(|&&id| !ir.prim(id).is_some_and(Prim::measures)) {
+        ir[id].operands.iter().for_each(|&operand| is_wanted[operand] |= is_wanted[id]);
+    }
+    let mut checks = vec![false; ir.count()];
+    for &id in order {
+        let is_only_measured = |&x: &ValueId| !is_wanted[x] && ir.prim(x).is_some();
+        checks[id] = match ir.prim(id) {
+            Some(Prim::Shape) => ir[id].operands.iter().any(is_only_measured),
+            _ => ir[id].fact.elements.is_some() && ir[id].operands.iter().any(|&operand| checks[operand]),
+        };
+    }
+    checks
 }
 
 /// The formula of `id` and its operands, if `sources` has a feed and an axis for each of its symbols.

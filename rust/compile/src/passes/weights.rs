@@ -1,26 +1,47 @@
 //! Giving constant weights the form that their target's kernels read. Each original dies as soon as nothing reads
 //! it, so a model's weights are never all held twice.
 
-use hilt_core::schedule::Place;
-use hilt_core::{Cancel, Prim, Result};
+use hilt_core::prim::Elementwise;
+use hilt_core::schedule::{Operand, Place};
+use hilt_core::{Cancel, DType, Prim, Result, Tensor};
 use hilt_graph::trace::{Def, ValueId};
 use rustc_hash::FxHashMap;
 
 use crate::Ir;
+use crate::stored::Stored;
 
 pub(super) fn pack(ir: &mut Ir, cancel: &Cancel) -> Result<()> {
+    let mut gathers: Vec<ValueId> = ir.order().into_iter().filter(|&id| table(ir, id).is_some()).collect();
     let mut packed = FxHashMap::default();
     for id in ir.order() {
         let Some(prim) = ir.prim(id).filter(|prim| prim.is_product()).cloned() else { continue };
         let mut operands = ir[id].operands.clone();
         let groups = if let Prim::Conv(conv) = &prim { Some(conv.groups) } else { None };
         let key = (operands[1], groups, ir[operands[0]].fact.dtype, ir[id].device);
-        operands[1] = match packed.get(&key) {
+        let weights = match packed.get(&key) {
             Some(&known) => known,
             None => cancel.check().and_then(|()| packed_weights(ir, id, &prim, operands[1]))?,
         };
-        packed.insert(key, operands[1]);
+        if prim == Prim::MatMul && matches!(ir[weights].def, Def::Packed(_)) {
+            let is_tied = |gather: &mut ValueId| {
+                ir[*gather].device == ir[id].device && is_tied(ir, *gather, operands[1])
+            };
+            let tied: Vec<ValueId> = gathers.extract_if(.., is_tied).collect();
+            tied.into_iter().try_for_each(|gather| gather_packed(ir, gather, weights))?;
+        }
+        packed.insert(key, weights);
+        operands[1] = weights;
         ir.set_operands(id, &operands);
+    }
+    gathers.into_iter().try_for_each(|gather| cancel.check().and_then(|()| narrow_table(ir, gather)))?;
+    // What could not be packed is worked out once, rather than in each run.
+    for id in ir.order() {
+        let (Some(prim), Some(values)) = (ir.prim(id).cloned(), ir.values(&ir[id].operands)) else {
+            continue;
+        };
+        if ir.stored(id).is_some() && ir[id].target.packs_small_weights() {
+            ir.become_constant(id, &prim, &values)?;
+        }
     }
     Ok(())
 }
@@ -29,25 +50,93 @@ pub(super) fn pack(ir: &mut Ir, cancel: &Cancel) -> Result<()> {
 fn packed_weights(ir: &mut Ir, id: ValueId, prim: &Prim, weights: ValueId) -> Result<ValueId> {
     let join = Prim::Concat { axis: 1 };
     let is_joined = ir.prim(weights) == Some(&join) && *prim == Prim::MatMul;
-    let Some(parts) =
-        ir.values(if is_joined { &ir[weights].operands } else { std::slice::from_ref(&weights) })
-    else {
+    let ids = if is_joined { ir[weights].operands.to_vec() } else { vec![weights] };
+    let Some(parts) = ids.iter().map(|&part| ir.stored(part)).collect::<Option<Vec<_>>>() else {
         return Ok(weights);
     };
-    let Some(operand) = ir[id].target.pack(prim, ir[ir[id].operands[0]].fact.dtype, &parts)? else {
-        // A join of broadcast constants may be far larger than what is stored.
-        if !is_joined || !parts.iter().all(|part| part.layout().is_stored()) {
-            return Ok(weights);
-        }
-        let whole = ir.fold(id, &join, &parts)?;
-        let packed = packed_weights(ir, id, prim, whole)?;
-        if packed != whole {
-            ir.forget(whole);
-        }
-        return Ok(packed);
+    let (target, x) = (ir[id].target, ir[ir[id].operands[0]].fact.dtype);
+    let coded: Option<Vec<_>> = parts.iter().map(Stored::columns).collect();
+    if let Some(coded) = coded.filter(|_| *prim == Prim::MatMul)
+        && let Some(packed) = target.pack_codes(&coded)?
+    {
+        return Ok(entry(ir, id, Operand::packed(packed)));
+    }
+    let parts: Vec<Tensor> = parts.iter().map(Stored::plain).collect::<Result<_>>()?;
+    if let Some(operand) = target.pack(prim, x, &parts)? {
+        return Ok(entry(ir, id, operand));
+    }
+    // A join of broadcast constants may be far larger than what is stored.
+    if !is_joined || !parts.iter().all(|part| part.layout().is_stored()) {
+        return Ok(weights);
+    }
+    let wide = Prim::elementwise(Elementwise::Cast(ir[weights].fact.dtype));
+    let parts: Vec<Tensor> =
+        parts.into_iter().map(|part| crate::ir::evaluate(&wide, &[part])).collect::<Result<_>>()?;
+    let whole = ir.fold(id, &join, &parts)?;
+    let packed = packed_weights(ir, id, prim, whole)?;
+    if packed != whole {
+        ir.forget(whole);
+    }
+    Ok(packed)
+}
+
+fn entry(ir: &mut Ir, like: ValueId, weights: Operand) -> ValueId {
+    match (weights.value(), weights.fact(), weights.place) {
+        (_, fact, Place::Packed(weights)) => ir.push(like, Def::Packed(weights), &[], fact),
+        (value, ..) => ir.constant(like, value.expect("weights are packed or constant")),
+    }
+}
+
+/// The constant matrix of floats whose rows entry `id` gathers.
+fn table(ir: &Ir, id: ValueId) -> Option<Stored> {
+    let is_gather =
+        matches!(ir.prim(id)?, Prim::Gather { axis: 0, batch: 0, .. }) && ir[id].fact.rank().is_some();
+    let fact = &ir[*ir[id].operands.first()?].fact;
+    let suits = is_gather && fact.rank() == Some(2) && fact.dtype.widened() == DType::F32;
+    (suits && ir[id].target.packs_small_weights()).then(|| ir.stored(ir[id].operands[0]))?
+}
+
+/// Whether the rows that `gather` picks from are the columns of `weights`, as those of a tied embedding are.
+fn is_tied(ir: &Ir, gather: ValueId, weights: ValueId) -> bool {
+    table(ir, gather).zip(ir.stored(weights)).is_some_and(|(table, weights)| table.transposed().is(&weights))
+}
+
+/// Makes `gather` pick the columns of `packed`.
+fn gather_packed(ir: &mut Ir, gather: ValueId, packed: ValueId) -> Result<()> {
+    let (Some(&Prim::Gather { wrap, .. }), indices) = (ir.prim(gather), ir[gather].operands[1]) else {
+        return Ok(());
     };
-    Ok(match (operand.value(), operand.fact(), operand.place) {
-        (_, fact, Place::Packed(weights)) => ir.push(id, Def::Packed(weights), &[], fact),
-        (value, ..) => value.map_or(weights, |value| ir.constant(id, value)),
-    })
+    let columns = ir.add(gather, Prim::Gather { axis: 1, batch: 0, wrap }, &[packed, indices])?;
+    let (rank, dtype) = (ir[columns].fact.rank().unwrap_or(1), ir[gather].fact.dtype);
+    let rows = Prim::Transpose((1..rank).chain([0]).collect());
+    if dtype == DType::F32 {
+        ir.set(gather, rows, &[columns]);
+    } else {
+        let wide = ir.add(gather, rows, &[columns])?;
+        ir.set(gather, Prim::elementwise(Elementwise::Cast(dtype)), &[wide]);
+    }
+    Ok(())
+}
+
+/// Keeps a table that no product shares as small as it can be.
+fn narrow_table(ir: &mut Ir, gather: ValueId) -> Result<()> {
+    let (source, target) = (ir[gather].operands[0], ir[gather].target);
+    let (Some(table), Some(prim)) = (table(ir, gather), ir.prim(gather).cloned()) else { return Ok(()) };
+    if let Some(coded) = table.transposed().columns()
+        && let Some(packed) = target.pack_codes(&[coded])?
+    {
+        let packed = entry(ir, gather, Operand::packed(packed));
+        return gather_packed(ir, gather, packed);
+    }
+    let narrow = match table {
+        Stored::Plain(halves) if halves.dtype() != ir[source].fact.dtype => Some(halves),
+        Stored::Plain(floats) if ir.reads(source) == 1 => target.narrowed(&floats)?,
+        _ => None,
+    };
+    if let Some(narrow) = narrow {
+        let operands = [ir.constant(gather, narrow), ir[gather].operands[1]];
+        let rows = ir.add(gather, prim, &operands)?;
+        ir.set(gather, Prim::elementwise(Elementwise::Cast(DType::F32)), &[rows]);
+    }
+    Ok(())
 }

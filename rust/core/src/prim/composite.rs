@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::{Program, Reduction};
+use crate::Format;
 
 /// A composition, with its operands in brackets.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +29,8 @@ pub enum Composite {
         /// the heads of the queries.
         grouped: bool,
     },
+    /// `(codes[rows, bytes], scales[rows, blocks], zeros[rows, blocks])`: a matrix of quantised weights.
+    Decode(Arc<Format>),
     /// `(x, offsets, weights, ...)`: weighted entries of `x`, combined for each of some points.
     ///
     /// Each pair of `int64` offsets and weights is a factor, of shape `[taps, points...]`; the points are

@@ -88,6 +88,7 @@ impl Prim {
                 );
                 all(DType::F32, others.as_slice()).and(all(DType::F32, &operands[..3]))
             }
+            Prim::Composite(Composite::Decode(_)) => Ok(DType::F32),
             Prim::Composite(_) => all(DType::F32, operands),
             Prim::Lstm(_) => {
                 all(DType::I64, &operands[4..5])?;
@@ -128,6 +129,7 @@ impl Prim {
                 return Ok(x.dims.clone());
             }
             Prim::Concat { axis } | Prim::Append { axis } => known!(concat(operands, *axis)?),
+            Prim::Composite(Composite::Decode(format)) => known!(format.dims(operands)?),
             Prim::Iota => smallvec![size(x)?],
             Prim::NonZero => smallvec![UNKNOWN, rank(x)],
             Prim::Random => {

@@ -152,6 +152,14 @@ impl Prim {
         matches!(self, Prim::MatMul | Prim::Conv(_) | Prim::Lstm(_))
     }
 
+    /// The operand that may be [packed](crate::Packed): a product's weights, or a matrix whose columns are gathered.
+    pub fn weights(&self) -> Option<usize> {
+        match self {
+            Prim::Gather { axis: 1, batch: 0, .. } => Some(0),
+            _ => self.is_product().then_some(1),
+        }
+    }
+
     /// What it is called in listings, such as `matmul`, `sum` or `exp`.
     pub fn name(&self) -> String {
         let word = |text: String| {

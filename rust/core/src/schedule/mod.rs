@@ -73,7 +73,7 @@ impl Scheduler {
     /// Applies `prim`. Its [host operands](Prim::host_operands) must be constants.
     pub fn apply(&mut self, prim: &Prim, operands: &[&Operand], tag: usize) -> Result<Operand> {
         let is_misplaced =
-            |(index, operand): (usize, &&Operand)| operand.is_packed() && !(index == 1 && prim.is_product());
+            |(index, operand): (usize, &&Operand)| operand.is_packed() && prim.weights() != Some(index);
         ensure!(
             !operands.iter().enumerate().any(is_misplaced),
             Internal,

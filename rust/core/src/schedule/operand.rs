@@ -11,7 +11,7 @@ pub enum Place {
     Input(usize),
     /// The buffer of this tensor.
     Constant(Arc<Tensor>),
-    /// Packed weights, which only a product reads, and whole.
+    /// Packed weights, which only a product or a gather reads, and whole.
     Packed(Packed),
     /// This one of [`Schedule::cells`](super::Schedule::cells).
     Cell(usize),
@@ -62,7 +62,11 @@ impl Operand {
 
     /// Whether it is laid out as `other` is, wherever each may be.
     pub fn is_like(&self, other: &Operand) -> bool {
-        self.layout == other.layout && self.dtype == other.dtype && self.is_packed() == other.is_packed()
+        let is_held_alike = match (&self.place, &other.place) {
+            (Place::Packed(a), Place::Packed(b)) => a.0.encoding == b.0.encoding,
+            _ => self.is_packed() == other.is_packed(),
+        };
+        self.layout == other.layout && self.dtype == other.dtype && is_held_alike
     }
 
     /// Whether it is packed weights.

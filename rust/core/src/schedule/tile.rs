@@ -68,6 +68,7 @@ fn operand_axes(launch: &Launch, axis: usize) -> Option<SmallVec<[Option<usize>;
             [None].into_iter().chain((1..inputs.len()).map(aligned)).collect()
         }
         &Prim::Gather { axis: along, batch, .. } => match axis {
+            _ if axis < along && inputs[0].is_packed() => return None,
             _ if axis < along => smallvec![Some(axis), (axis < batch).then_some(axis)],
             _ if axis < along + rank_of(1) - batch => smallvec![None, Some(axis - along + batch)],
             _ => smallvec![aligned(0)],

@@ -5,9 +5,12 @@
 //! so a convolution can make up its rows as they are needed.
 
 mod bytes;
+mod encoded;
 mod epilogue;
+mod formats;
 mod panels;
 mod partial;
+mod resident;
 mod stream;
 mod tile;
 mod weights;
@@ -15,14 +18,16 @@ mod weights;
 use std::cell::RefCell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 
 pub(crate) use bytes::multiply_bytes;
+use encoded::Encoded;
 pub(crate) use epilogue::Epilogue;
+pub(crate) use formats::Encoding;
 use hilt_core::prim::{Elementwise, Program};
 use hilt_core::schedule::Launch;
 use hilt_core::{Buffer, DType, Result};
-pub(crate) use panels::{pack, panels_of};
+pub(crate) use panels::{encoding_of, narrowed, pack, pack_codes, panels_of, rounds_inputs};
 pub(crate) use partial::PartialGemm;
 use tile::{Strip, Tiles};
 pub(crate) use weights::Weights;
@@ -133,6 +138,8 @@ pub(crate) struct Gemm {
     depth: usize,
     weights: Weights,
     packed: bool,
+    /// If they are packed in less than `float32`.
+    encoded: Option<Encoded>,
     depth_block: usize,
     column_block: usize,
     epilogue: Epilogue,
@@ -155,8 +162,18 @@ fn factor(program: &Program) -> Option<f32> {
     }
 }
 
-thread_local! {
-    static PACKED_BLOCK: RefCell<Option<Buffer>> = const { RefCell::new(None) };
+/// Gives `work` this thread's room for a [`BLOCK`] of the weights.
+fn with_block(work: impl FnOnce(*mut f32) -> Result<()>) -> Result<()> {
+    thread_local! {
+        static PACKED_BLOCK: RefCell<Option<Buffer>> = const { RefCell::new(None) };
+    }
+    PACKED_BLOCK.with_borrow_mut(|buffer| {
+        let buffer = match buffer {
+            Some(buffer) => buffer,
+            None => buffer.insert(Buffer::allocate(BLOCK * 4, None)?),
+        };
+        work(buffer.as_ptr().cast())
+    })
 }
 
 impl Gemm {
@@ -165,7 +182,10 @@ impl Gemm {
         let scale = launch.epilogue.as_ref().and_then(|epilogue| factor(&epilogue.program));
         let epilogue = if scale.is_some() { Epilogue::default() } else { Epilogue::new(isa, launch)? };
         let weights = Weights::of(&launch.prim, &launch.inputs[1].layout);
-        Ok(Gemm { packed: launch.inputs[1].is_packed(), scale, epilogue, ..Gemm::new(isa, rows, weights) })
+        let gemm =
+            Gemm { packed: launch.inputs[1].is_packed(), scale, epilogue, ..Gemm::new(isa, rows, weights) };
+        let encoding = encoding_of(launch).filter(|encoding| **encoding != Encoding::WIDE);
+        Ok(Gemm { encoded: encoding.map(|encoding| Encoded::new(&gemm, encoding.clone())), ..gemm })
     }
 
     pub fn new(isa: InstructionSet, rows: usize, weights: Weights) -> Gemm {
@@ -186,6 +206,7 @@ impl Gemm {
             depth,
             weights,
             packed: false,
+            encoded: None,
             epilogue,
             scale: None,
             result_stride,
@@ -266,7 +287,7 @@ impl Gemm {
 
     /// Into how many runs of rows a block can be cut at little cost. Each reads the weights, or packs them, again.
     fn pieces(&self, height: usize, width: usize) -> usize {
-        let least = if self.packed { 4 * self.tiles.height } else { 128 };
+        let least = if self.packed && self.encoded.is_none() { 4 * self.tiles.height } else { 128 };
         (height / least).min(height * width * self.depth / (SHARED_WORK / 4)).clamp(1, 8)
     }
 
@@ -292,13 +313,17 @@ impl Gemm {
         columns: Range<usize>,
     ) -> Result<()> {
         let (weights, width) = (&self.weights, self.tiles.width);
+        if let Some(encoded) = &self.encoded {
+            // SAFETY: the caller's contract.
+            return unsafe { self.encoded_block(encoded, call, operands, rows, columns) };
+        }
         if self.packed {
             let first = operands
                 .b
                 .wrapping_add(operands.group * weights.packed_len(width) + columns.start * self.depth);
             if let Some(a) = operands.a.dense().filter(|_| self.streams(operands)) {
                 // SAFETY: `a` is the whole left operand, and the panels of `columns` start at `first`.
-                return unsafe { self.stream(call, operands, a, first, rows, columns) };
+                return unsafe { self.stream(call, operands, a, (first.cast(), null_mut()), rows, columns) };
             }
             let panels = |depth: Range<usize>| {
                 (first.wrapping_add(depth.start * width), width as isize, self.depth * width)
@@ -326,12 +351,7 @@ impl Gemm {
             }
             _ => {}
         }
-        PACKED_BLOCK.with_borrow_mut(|buffer| {
-            let buffer = match buffer {
-                Some(buffer) => buffer,
-                None => buffer.insert(Buffer::allocate(BLOCK * 4, None)?),
-            };
-            let target = buffer.as_ptr().cast::<f32>();
+        with_block(|target| {
             (start..columns.end).step_by(self.column_block).try_for_each(|start| {
                 let columns = start..columns.end.min(start + self.column_block);
                 let panels = |depth: Range<usize>| {

@@ -6,7 +6,7 @@ use std::ptr::null;
 use hilt_core::Result;
 
 use super::tile::Strip;
-use super::{Gemm, Operands, Rows, blocks};
+use super::{Encoding, Gemm, Operands, Rows, blocks};
 use crate::call::Call;
 
 /// The most rows whose block of the depth stays in the second-level cache while the weights pass.
@@ -18,26 +18,30 @@ impl Gemm {
     /// Whether the weights are so large, and the rows so few, that the time would go on waiting for the
     /// weights.
     pub(super) fn streams(&self, operands: &Operands<impl Rows>) -> bool {
-        let is_few = self.rows == 1 || (2 * self.tiles.height..=STREAMED_ROWS).contains(&self.rows);
+        let least = if self.encoded.is_some() { 0 } else { 2 * self.tiles.height };
+        let is_few = self.rows == 1 || (least..=STREAMED_ROWS).contains(&self.rows);
         self.packed && is_few && self.depth * self.weights.columns > LARGE && operands.a.dense().is_some()
     }
 
     /// Takes one panel at a time past all the rows, and meanwhile fetches the next.
     ///
     /// # Safety
-    /// As for [`Gemm::run`]. `a` must hold `rows`, and `panels` the packed weights.
+    /// As for [`Gemm::run`]. `a` must hold `rows`, and `panels` the packed weights. If those are encoded, there
+    /// are several rows, and `block` must have room for a block of the depth of one panel.
     pub(super) unsafe fn stream(
         &self,
         call: &Call,
         operands: &Operands<impl Rows>,
         (a, a_row): (*const f32, isize),
-        panels: *const f32,
+        (panels, block): (*const u8, *mut f32),
         rows: Range<usize>,
         columns: Range<usize>,
     ) -> Result<()> {
         let most = self.tiles.height_for(a_row);
         let (width, strips) = (self.tiles.width, rows.len().div_ceil(most));
-        let (b_panel, share) = (self.depth * width, (width * size_of::<f32>()).div_ceil(strips));
+        let encoding = self.encoded.as_ref().map_or(&Encoding::WIDE, |encoded| &encoded.encoding);
+        let bytes = |depth: usize| encoding.bytes(depth, width);
+        let (b_panel, share) = (self.depth * width, bytes(self.depth).div_ceil(self.depth * strips));
         // One row takes all its columns and all the depth in one call.
         let (step, depth_block) =
             if self.rows == 1 { (columns.len(), self.depth) } else { (width, self.depth_block) };
@@ -45,15 +49,17 @@ impl Gemm {
         for depth in blocks(self.depth, depth_block) {
             let last = depth.end == self.depth;
             for start in columns.clone().step_by(step) {
-                let (b, end) = (
-                    panels.wrapping_add((start - columns.start) * self.depth + depth.start * width),
-                    columns.end.min(start + step),
-                );
-                let next = if end < columns.end || last {
-                    b.wrapping_add(b_panel)
-                } else {
-                    panels.wrapping_add(depth.end * width)
+                let panel = panels.wrapping_add((start - columns.start) / width * bytes(self.depth));
+                let (b, end) = (panel.wrapping_add(bytes(depth.start)), columns.end.min(start + step));
+                let next: *const f32 = match end < columns.end || last {
+                    true => b.wrapping_add(bytes(self.depth)).cast(),
+                    false => panels.wrapping_add(bytes(depth.end)).cast(),
                 };
+                let b = self.encoded.as_ref().map_or(b.cast(), |encoded| {
+                    // SAFETY: the caller's contract.
+                    unsafe { encoded.unpack(panel, depth.clone(), block) };
+                    block.cast_const()
+                });
                 let (mut row, mut ahead) = (rows.start, (next, share));
                 while row < rows.end {
                     let ((tile, height), (c, bias, c_row)) =

@@ -24,6 +24,21 @@ pub(super) fn prepare(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
         return multiply_bytes(isa, launch, launch.inputs[1].is_packed(), [count, m, k, n], a, b);
     } else if launch.output.dtype == DType::F32 {
         let (gemm, prim_inputs) = (Gemm::of(isa, m, launch)?, launch.prim_inputs().len());
+        if gemm.rounds_inputs() {
+            ensure!(a.column == 1 || k == 1, Internal, "rows that are rounded must be dense");
+            let gemm = if count == 1 { gemm } else { Gemm::of(isa, count * m, launch)? };
+            return kernel(move |call| {
+                let (a, bias) = (Matrix(call.input(0), a.row, 1), call.bias(prim_inputs));
+                // SAFETY: packed weights serve the whole batch, whose rows are those of the dense output.
+                unsafe {
+                    gemm.run_rounded(
+                        call,
+                        &Operands { a, b: call.input(1), group: 0, c: call.output(), bias },
+                        &rows,
+                    )
+                }
+            });
+        }
         // SAFETY: each product is one matrix of each operand, and its own part of the dense output.
         return kernel(move |call| unsafe {
             gemm.run(call, count, |index| Operands {

@@ -4,6 +4,7 @@
 mod attention;
 mod blend;
 mod conv;
+mod decode;
 mod depthwise;
 mod generate;
 mod lstm;
@@ -18,8 +19,8 @@ use hilt_core::schedule::Launch;
 use hilt_core::{Prim, Result, error};
 
 use crate::call::Kernel;
-use crate::map;
 use crate::simd::InstructionSet;
+use crate::{gemm, map};
 
 pub(crate) fn prepare(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
     match &launch.prim {
@@ -31,7 +32,10 @@ pub(crate) fn prepare(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
         Prim::Scan { axis, exclusive, product } => reduce::scan(launch, *axis, *exclusive, *product),
         Prim::TopK => search::top_k(launch),
         Prim::Concat { axis } => movement::concat(launch, *axis),
-        Prim::Gather { axis, batch, wrap } => movement::gather(launch, *axis, *batch, *wrap),
+        Prim::Gather { axis, batch, wrap } => match gemm::encoding_of(launch) {
+            Some(encoding) => decode::columns(isa, launch, encoding.clone(), *wrap),
+            None => movement::gather(launch, *axis, *batch, *wrap),
+        },
         Prim::Scatter(kind) => movement::scatter(launch, *kind),
         Prim::Iota => generate::iota(launch),
         Prim::Random => generate::random(launch),
@@ -46,6 +50,7 @@ pub(crate) fn prepare(isa: InstructionSet, launch: &Launch) -> Result<Kernel> {
             rows::normalize(isa, launch, *centred, f32::from_bits(*epsilon))
         }
         Prim::Composite(Composite::Blend { axis, kind }) => blend::prepare(isa, launch, *axis, *kind),
+        Prim::Composite(Composite::Decode(format)) => decode::matrix(launch, format),
         Prim::Composite(Composite::Rotary) => rows::rotary(isa, launch),
         Prim::Composite(Composite::Attention { programs, grouped }) => {
             attention::prepare(isa, launch, programs, *grouped)

@@ -73,28 +73,56 @@ impl SimdFn for Softmax {
     #[inline(always)]
     unsafe fn call<I: Isa>(isa: I, &(x, y, len): &Self::Args) -> f32 {
         let ops = isa.f32();
-        let mut largest = ops.splat(f32::NEG_INFINITY);
-        // SAFETY: both rows have `len` elements. A NaN that the maximum misses reaches the sum.
+        // SAFETY: both rows have `len` elements.
         unsafe {
-            vectors!(ops, len, |load, store, keep| { largest = ops.max(largest, keep(load(x), largest)) });
-            let (mut lanes, mut width) = (largest.to_array(), ops.len() / 2);
-            while width > 0 {
-                (0..width).for_each(|lane| {
-                    lanes[lane] =
-                        if lanes[lane] > lanes[lane + width] { lanes[lane] } else { lanes[lane + width] }
-                });
-                width /= 2;
-            }
-            let largest = ops.splat(lanes[0]);
-            let total = total!(ops, len, [x, y], |load, store| {
-                let power = exp_of_negative(isa, ops.sub(load(x), largest));
-                store(power, y);
-                power
-            });
+            let [_, total] = powers(isa, x, y, len);
             let share = ops.splat(1.0 / total);
             vectors!(ops, len, |load, store, keep| { store(ops.mul(load(y), share), y) });
             total
         }
+    }
+}
+
+/// The same in place, short of dividing by the sum. Gives the largest score and that sum.
+pub(super) struct Powers;
+
+impl SimdFn for Powers {
+    type Args = (*mut f32, usize);
+    type Output = [f32; 2];
+
+    #[inline(always)]
+    unsafe fn call<I: Isa>(isa: I, &(row, len): &Self::Args) -> [f32; 2] {
+        // SAFETY: the row has `len` elements.
+        unsafe { powers(isa, row, row, len) }
+    }
+}
+
+/// Writes `exp(x - largest)` to `y`, and gives the largest and the sum. A NaN that the maximum misses reaches the sum.
+///
+/// # Safety
+/// Both rows must have `len` elements.
+#[inline(always)]
+unsafe fn powers<I: Isa>(isa: I, x: *const f32, y: *mut f32, len: usize) -> [f32; 2] {
+    let ops = isa.f32();
+    let mut largest = ops.splat(f32::NEG_INFINITY);
+    // SAFETY: the caller's contract.
+    unsafe {
+        vectors!(ops, len, |load, store, keep| { largest = ops.max(largest, keep(load(x), largest)) });
+        let (mut lanes, mut width) = (largest.to_array(), ops.len() / 2);
+        while width > 0 {
+            (0..width).for_each(|lane| {
+                lanes[lane] =
+                    if lanes[lane] > lanes[lane + width] { lanes[lane] } else { lanes[lane + width] }
+            });
+            width /= 2;
+        }
+        let largest = ops.splat(lanes[0]);
+        let total = total!(ops, len, [x, y], |load, store| {
+            let power = exp_of_negative(isa, ops.sub(load(x), largest));
+            store(power, y);
+            power
+        });
+        [lanes[0], total]
     }
 }
 

@@ -1,6 +1,7 @@
 //! A straight line of primitives, recorded with what is known of each result. Constants are folded as they
 //! are met, and nothing is recorded twice.
 
+mod deferred;
 mod elements;
 mod halves;
 mod outline;
@@ -112,6 +113,8 @@ struct State {
     known: FxHashMap<Identity, ValueId>,
     /// The `float32` twin of each half that has one.
     unrounded: FxHashMap<ValueId, ValueId>,
+    /// The entries whose folding is put off, each with its constant once something has needed that.
+    deferred: FxHashMap<ValueId, Option<ValueId>>,
     /// The bytes that folds may still produce. Each constant adds to it, so that weights can be rearranged
     /// while a long chain of large results is left for the run.
     fold_budget: usize,
@@ -139,6 +142,7 @@ impl Trace {
             target: &Primitives,
             known: FxHashMap::default(),
             unrounded: FxHashMap::default(),
+            deferred: FxHashMap::default(),
             fold_budget: 64 << 20,
             guards: Default::default(),
             symbols,
@@ -280,7 +284,7 @@ impl Trace {
         }
     }
 
-    fn record(&self, prim: Prim, operands: &[ValueId]) -> Result<ValueId> {
+    fn record_or_fold(&self, prim: Prim, operands: &[ValueId]) -> Result<ValueId> {
         let mut state = self.state.borrow_mut();
         let State { entries, fold_budget, .. } = &mut *state;
         let facts: SmallVec<[&Fact; 3]> = operands.iter().map(|&id| &entries[id].fact).collect();

@@ -22,7 +22,9 @@ pub struct Symbols {
     /// Their values in the run that was planned.
     observed: Vec<i64>,
     count: u32,
-    equal: Vec<(Axis, Dim)>,
+    /// What a name says of each axis, and whether that is so. A plan for which it is not serves no other runs, as they
+    /// have a better one.
+    named: Vec<(Axis, Dim, bool)>,
     nonzero: Vec<Dim>,
 }
 
@@ -50,11 +52,11 @@ impl Symbols {
             };
             let meant = name.as_deref().and_then(|name| named.get(name).copied().or_else(|| sum(name)));
             // A name that is only a number says nothing of other runs.
-            dims[feed][axis] = match meant.filter(|dim| dim.get().is_none()) {
-                Some(dim) if size.is_none() || evaluate(dim, &symbols.observed) == size => {
-                    symbols.equal.push(((feed, axis), dim));
-                    dim
-                }
+            let meant = meant.filter(|dim| dim.get().is_none());
+            let meant = meant.map(|dim| (dim, size.is_none() || evaluate(dim, &symbols.observed) == size));
+            symbols.named.extend(meant.map(|(dim, holds)| ((feed, axis), dim, holds)));
+            dims[feed][axis] = match meant {
+                Some((dim, true)) => dim,
                 _ => {
                     let (symbol, name) = (symbols.fresh(), name.filter(|name| !named.contains_key(name)));
                     named.extend(name.clone().map(|name| (name, symbol)));
@@ -93,7 +95,7 @@ impl Symbols {
 
     /// Whether anything is assumed.
     pub fn has_guards(&self) -> bool {
-        !(self.equal.is_empty() && self.nonzero.is_empty())
+        !(self.named.is_empty() && self.nonzero.is_empty())
     }
 
     /// The value of each symbol that is read from `feeds`.
@@ -108,10 +110,11 @@ impl Symbols {
             return true;
         }
         let values = self.values(feeds);
-        let is_equal = |&((feed, axis), dim): &(Axis, Dim)| {
-            evaluate(dim, &values) == Some(feeds[feed].shape()[axis] as i64)
+        let is_as_planned = |&((feed, axis), dim, holds): &(Axis, Dim, bool)| {
+            (evaluate(dim, &values) == Some(feeds[feed].shape()[axis] as i64)) == holds
         };
-        self.equal.iter().all(is_equal) && self.nonzero.iter().all(|size| evaluate(*size, &values) != Some(0))
+        self.named.iter().all(is_as_planned)
+            && self.nonzero.iter().all(|size| evaluate(*size, &values) != Some(0))
     }
 
     /// The feed and the axis that `symbol` is read from, and what the file calls it.

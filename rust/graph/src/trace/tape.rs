@@ -70,6 +70,11 @@ impl<'a> Val<'a> {
         self.trace.tape(None, &[self], self.id())
     }
 
+    /// Whether it depends on something that is being differentiated by.
+    pub(crate) fn is_watched(self) -> bool {
+        self.step.is_some()
+    }
+
     /// Itself, as a constant for differentiation.
     pub fn detached(self) -> Self {
         Val { step: None, ..self }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hilt_compile::{Binder, Reason, Refusal, Segment};
-use hilt_core::schedule::Operand;
+use hilt_core::schedule::{Operand, Place};
 use hilt_core::{Cancel, Device, Dim, Fact, Layout, Result, Symbol, Tensor};
 use hilt_graph::trace::ValueId;
 use hilt_graph::{Node, NodeId, Op, Target, TensorId};
@@ -117,7 +117,10 @@ fn of_ranks(facts: &[Fact]) -> Option<Vec<Tensor>> {
 }
 
 fn describe(operand: &Operand) -> String {
-    format!("{}{}", if operand.is_packed() { "packed " } else { "" }, operand.fact())
+    match &operand.place {
+        Place::Packed(weights) => format!("packed {weights:?}"),
+        _ => operand.fact().to_string(),
+    }
 }
 
 impl Reader<'_> {
@@ -252,7 +255,7 @@ impl Reader<'_> {
                 let mut item =
                     self.item(tag, name, self.plan.nodes(tag, is_kernel), operands, describe(&launch.output));
                 // A copy that is made for a kernel has its tag, but not its sizes.
-                if self.known(tag).shape().is_some_and(|shape| shape != launch.output.layout.shape) {
+                if !self.known(tag).admits(&launch.output.layout.shape) {
                     item.sizes.clear();
                 }
                 items.push(item);
@@ -279,8 +282,17 @@ impl Reader<'_> {
             // What a loop carries may change its sizes, so only what the body declares of that holds.
             let carried =
                 if let Callee::Loop { body, .. } = &call.callee { body.request.fetches.len() } else { 0 };
-            let known = |(index, fact): (usize, &Fact)| {
-                if index < carried { fact.without_value() } else { fact.clone() }
+            let known = |(index, fact): (usize, &Fact)| match plans
+                .request
+                .feeds
+                .get(index)
+                .filter(|_| index < carried)
+            {
+                Some(declared) if declared.fact.dims.is_some() => declared.fact.without_value(),
+                Some(_) => {
+                    Fact::new(fact.dtype, fact.rank().map(|rank| vec![hilt_core::UNKNOWN; rank].into()))
+                }
+                None => fact.clone(),
             };
             let feeds: Vec<Fact> = inputs.iter().enumerate().map(known).collect();
             // A branch that cannot be planned fails only the runs that take it.
@@ -291,6 +303,7 @@ impl Reader<'_> {
             explanation.items.push(Item {
                 result: String::new(),
                 sizes: String::new(),
+                launches: 0,
                 ..self.on_host(stage, &name, &[])
             });
             if let Some(plan) = &plan {
@@ -302,7 +315,7 @@ impl Reader<'_> {
     }
 
     fn why(&self, reason: &Reason) -> String {
-        let name = |id: &NodeId| format!("{:?}", self.plan.graph.node(*id).name);
+        let name = |id: &NodeId| format!("\"{}\"", self.plan.graph.node(*id).name);
         match reason {
             Reason::Fetched(inner) => format!("the result of {} is fetched", name(inner)),
             Reason::Shared(inner, reader) => {

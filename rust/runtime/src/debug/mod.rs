@@ -42,7 +42,8 @@ struct Held {
     handle: TensorHandle,
     /// For a half that was computed: the `float32` that later ops read, as in a plain run.
     unrounded: Option<TensorHandle>,
-    /// Its value, if it is a small constant or a size. A plan folds those, rather than send them to a GPU.
+    /// Its value, if it is a constant or a size. A plan folds the small ones rather than send them to a GPU, and on the
+    /// CPU it packs weights, and so rounds as a plain run does.
     known: Option<Tensor>,
     /// It is an override, or depends on one.
     tainted: bool,
@@ -375,7 +376,7 @@ impl Stepper {
             });
             feeds.push(held.get(true).tensor()?);
         }
-        let is_folded = feeds.is_empty() && matches!(node.op, Op::Rule(_));
+        let is_folded = feeds.is_empty() && matches!(node.op, Op::Rule(_) | Op::Stored(_));
         let executor = Executor::observed(context, cancel, observer);
         let mut results = executor.run(&PlanCache::new(request), &feeds)?;
         executor.commit()?;
@@ -391,8 +392,9 @@ impl Stepper {
             let twin = if has_twin(id) { twins.next() } else { None };
             let is_size = device.is_gpu() && result.gpu().is_none();
             let is_small = result.layout().len() <= Tensor::SMALL && !result.dtype().is_object();
-            let known =
-                (is_small && (is_folded || is_size)).then(|| twin.as_ref().unwrap_or(&result).clone());
+            let is_weights = is_folded && !device.is_gpu() && !result.dtype().is_object();
+            let known = (is_weights || is_small && (is_folded || is_size))
+                .then(|| twin.as_ref().unwrap_or(&result).clone());
             Ok(Held { handle: store(result)?, unrounded: twin.map(store).transpose()?, known, tainted })
         };
         results.into_iter().zip(&outputs).map(hold).collect()

@@ -9,7 +9,7 @@ use hilt_graph::Graph;
 use hilt_graph::trace::{Def, ValueId};
 use rustc_hash::FxHashMap;
 
-use super::lower::Lowered;
+use super::lower::{CHECK_EVERY, Lowered};
 use super::{Call, Kernels, Memo, Plan, Source, Stage, Work};
 use crate::Context;
 
@@ -48,9 +48,15 @@ pub(super) fn assemble(
 ) -> Result<Plan> {
     let Lowered { trace, results, forced, calls, node_inputs, wait_sets, saved } = lowered;
     let (entries, outline) = trace.finish();
+    let is_large = entries.len() > CHECK_EVERY * 16;
     let mut ir = Ir::new(entries, results.iter().chain(&forced).copied());
     let live = ir.liveness();
-    PASSES.iter().try_for_each(|(_, pass)| pass(&mut ir, cancel))?;
+    if let Some(quantization) = context.quantization {
+        hilt_compile::quantize(&mut ir, quantization, cancel)?;
+    }
+    PASSES.iter().try_for_each(|(_, pass)| {
+        pass(&mut ir, cancel).and_then(|()| if is_large { cancel.check() } else { Ok(()) })
+    })?;
 
     let (devices, mut registers, mut stages) = (context.devices(), Registers::default(), Vec::new());
     for group in hilt_compile::stages(&ir, &forced, |wait_set| wait_sets[wait_set].count_ones(..)) {

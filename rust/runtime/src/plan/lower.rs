@@ -17,7 +17,7 @@ use crate::Context;
 
 /// The nodes between two looks at whether the run must stop. A small plan is built even under the shortest
 /// timeout.
-const CHECK_EVERY: usize = 256;
+pub(super) const CHECK_EVERY: usize = 256;
 
 pub(super) struct Lowered {
     pub trace: Trace,

@@ -96,25 +96,57 @@ impl Attention {
         seen: Range<usize>,
     ) -> Result<()> {
         let (keys, len) = (self.sizes[1], seen.len());
-        let whole = scores.wrapping_sub(rows.start * keys).cast::<u8>();
-        let first = rows.start * keys + seen.start;
+        let starts = (0..rows.len()).map(|row| scores.wrapping_add(row * keys + seen.start));
+        // SAFETY: the caller's contract.
+        unsafe {
+            self.adjust(call, scores, rows.clone(), seen.clone())?;
+            let totals: f32 = starts.map(|row| (self.softmax)(&(row, row, len))).sum();
+            if self.only_mends && !totals.is_nan() { Ok(()) } else { self.map(1, call, scores, rows, seen) }
+        }
+    }
+
+    /// The part of [`Attention::weigh`] that comes before the softmax.
+    ///
+    /// # Safety
+    /// The same.
+    unsafe fn adjust(
+        &self,
+        call: &Call,
+        scores: *mut f32,
+        rows: Range<usize>,
+        seen: Range<usize>,
+    ) -> Result<()> {
+        let [_, factor] = self.factors(call);
+        let starts = (0..rows.len()).map(|row| scores.wrapping_add(row * self.sizes[1]));
+        // SAFETY: the caller's contract.
+        unsafe {
+            if factor != 1.0 {
+                starts.for_each(|row| seen.clone().for_each(|at| *row.add(at) *= factor));
+            }
+            self.map(0, call, scores, rows, seen)
+        }
+    }
+
+    /// Applies one of the programs there.
+    ///
+    /// # Safety
+    /// The same.
+    unsafe fn map(
+        &self,
+        index: usize,
+        call: &Call,
+        scores: *mut f32,
+        rows: Range<usize>,
+        seen: Range<usize>,
+    ) -> Result<()> {
+        let Some((mapper, others)) = &self.maps[index] else { return Ok(()) };
+        let (keys, len) = (self.sizes[1], seen.len());
+        let (whole, first) =
+            (scores.wrapping_sub(rows.start * keys).cast::<u8>(), rows.start * keys + seen.start);
         let runs =
             if len == keys { [first, rows.len() * keys, 1, 0] } else { [first, len, rows.len(), keys] };
-        let map = |index: usize| {
-            let Some((mapper, others)) = &self.maps[index] else { return Ok(()) };
-            // SAFETY: the runs are within the part of the whole that is in memory.
-            unsafe { mapper.run(&with_scores(whole, &call.inputs[others.clone()]), whole, runs) }
-        };
-        let starts = || (0..rows.len()).map(|row| scores.wrapping_add(row * keys + seen.start));
-        let [_, factor] = self.factors(call);
-        if factor != 1.0 {
-            // SAFETY: the caller's contract.
-            starts().for_each(|row| (0..len).for_each(|at| unsafe { *row.add(at) *= factor }));
-        }
-        map(0)?;
-        // SAFETY: the caller's contract.
-        let totals: f32 = starts().map(|row| unsafe { (self.softmax)(&(row, row, len)) }).sum();
-        if self.only_mends && !totals.is_nan() { Ok(()) } else { map(1) }
+        // SAFETY: the runs are within the part of the whole that is in memory.
+        unsafe { mapper.run(&with_scores(whole, &call.inputs[others.clone()]), whole, runs) }
     }
 
     /// For so few queries that packing the keys and the values would not repay itself.

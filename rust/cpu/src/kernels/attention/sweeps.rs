@@ -1,19 +1,26 @@
 //! Attention of one query for each head, as in decoding.
 
+use std::ops::Range;
+
 use hilt_core::Result;
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps};
 use smallvec::SmallVec;
 
 use super::Attention;
-use crate::call::{Kernel, kernel};
-use crate::kernels::rows::vectors;
-use crate::simd::{InstructionSet, SimdFn};
+use crate::call::{Call, Kernel, kernel};
+use crate::kernels::rows::{Powers, vectors};
+use crate::simd::{Compiled, InstructionSet, SimdFn};
 
 /// The most scores of one task, unless they are one head's.
 const SCORES: usize = 64 << 10;
 /// The multiply-adds that are worth a second thread.
 const SHARED: usize = 1 << 16;
+/// Threads share out the keys of up to so many heads, in parts of so many at least. Otherwise they share out the heads.
+const FEW_HEADS: usize = 64;
+const LEAST_STEPS: usize = 32;
+/// The bytes by which fetching runs ahead of a sweep.
+const LEAD: usize = 6 << 10;
 
 /// One query for each of several heads. The keys or values of all are read step by step, which is the order
 /// of a stream's cache.
@@ -25,6 +32,7 @@ struct Sweep<'a> {
     /// A row of `steps` for each head.
     scores: *mut f32,
     steps: usize,
+    seen: Range<usize>,
 }
 
 /// A dot product whose lanes have overflowed, which its whole need not.
@@ -48,16 +56,18 @@ impl<const MIXES: bool> Sweeper<MIXES> {
     /// They must be among those of the sweep, whose pointers must be valid.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "all is unrolled into registers")]
-    unsafe fn take<I: Isa, const COUNT: usize>(isa: I, sweep: &Sweep, step: usize) {
-        let (ops, &Sweep { heads, stride, size, scores, steps }) = (isa.f32(), sweep);
+    unsafe fn take<I: Isa, const COUNT: usize>(isa: I, sweep: &Sweep, step: usize, lead: isize) {
+        let (ops, &Sweep { heads, stride, size, scores, steps, .. }) = (isa.f32(), sweep);
+        let mut fetched = std::ptr::null();
         for (head, &(near, first)) in heads.iter().enumerate() {
             let row = |index: usize| first.wrapping_offset((step + index) as isize * stride);
             let score = |index: usize| scores.wrapping_add(head * steps + step + index);
             let mut sums = [ops.zero(); COUNT];
             // SAFETY: the caller's contract.
             unsafe {
-                for index in 0..COUNT {
-                    let later = row(index).wrapping_offset(4 * stride);
+                // The heads of a group have the same keys and values.
+                for index in 0..if std::mem::replace(&mut fetched, first) == first { 0 } else { COUNT } {
+                    let later = row(index).wrapping_offset(lead);
                     (0..size).step_by(16).for_each(|line| ops.prefetch(later.wrapping_add(line)));
                 }
                 if MIXES {
@@ -101,12 +111,14 @@ impl<const MIXES: bool> SimdFn for Sweeper<MIXES> {
         unsafe {
             let sweep = &**sweep;
             sweep.heads.iter().filter(|_| MIXES).for_each(|head| head.0.write_bytes(0, sweep.size));
-            let whole = sweep.steps - sweep.steps % 4;
-            for step in (0..whole).step_by(4) {
-                Self::take::<I, 4>(isa, sweep, step);
+            let (Range { start, end }, bytes) = (sweep.seen.clone(), 4 * sweep.stride.unsigned_abs());
+            let (whole, lead) =
+                (end - (end - start) % 4, (LEAD / bytes.max(1)).clamp(4, 8) as isize * sweep.stride);
+            for step in (start..whole).step_by(4) {
+                Self::take::<I, 4>(isa, sweep, step, lead);
             }
-            for step in whole..sweep.steps {
-                Self::take::<I, 1>(isa, sweep, step);
+            for step in whole..end {
+                Self::take::<I, 1>(isa, sweep, step, lead);
             }
         }
     }
@@ -114,33 +126,126 @@ impl<const MIXES: bool> SimdFn for Sweeper<MIXES> {
 
 impl Attention {
     pub(super) fn by_sweeps(self, isa: InstructionSet) -> Result<Kernel> {
-        let ([_, steps, size, value_size], [_, keys, values, _]) = (self.sizes, &self.operands);
-        let (score, mix) = (isa.compile::<Sweeper<false>>(), isa.compile::<Sweeper<true>>());
-        let (count, strides) = (self.heads, [keys.column, values.row]);
-        kernel(move |call| {
-            let threads = if count * steps * (size + value_size) < SHARED { 1 } else { call.threads() };
-            let together = count.div_ceil(threads).min(SCORES / steps.max(1)).max(1);
-            call.tasks(count.div_ceil(together), &|task| {
-                let taken = task * together..count.min((task + 1) * together);
-                let scratch = call.scratch(taken.len() * (steps + size) * size_of::<f32>())?;
-                let scores = scratch.as_ptr().cast::<f32>();
-                let heads = |near: &dyn Fn(usize) -> *mut f32, far: usize| -> SmallVec<[_; 32]> {
-                    taken.clone().map(|head| (near(head), self.start(call, far, head).cast_const())).collect()
-                };
-                let spare =
-                    |head: usize| scores.wrapping_add(taken.len() * steps + (head - taken.start) * size);
-                // SAFETY: the rows are dense, and each head has its taken scores and result.
-                unsafe {
-                    let query = |head| self.queries(call, head, 0..1, spare(head)).0.cast_mut();
-                    let sweep = Sweep { heads: &heads(&query, 1), stride: strides[0], size, scores, steps };
-                    score(&(&raw const sweep).cast());
-                    self.weigh(call, scores, taken.clone(), 0..steps)?;
-                    let heads = &heads(&|head| self.start(call, 3, head), 2);
-                    let sweep = Sweep { heads, stride: strides[1], size: value_size, scores, steps };
-                    mix(&(&raw const sweep).cast());
-                }
-                Ok(())
-            })
+        let sweeps = Sweeps {
+            score: isa.compile::<Sweeper<false>>(),
+            mix: isa.compile::<Sweeper<true>>(),
+            powers: isa.compile::<Powers>(),
+            attention: self,
+        };
+        kernel(move |call| sweeps.run(call))
+    }
+}
+
+struct Sweeps {
+    attention: Attention,
+    score: Compiled<Sweeper<false>>,
+    mix: Compiled<Sweeper<true>>,
+    powers: Compiled<Powers>,
+}
+
+impl Sweeps {
+    fn run(&self, call: &Call) -> Result<()> {
+        let (attention, [_, steps, size, value_size]) = (&self.attention, self.attention.sizes);
+        let count = attention.heads;
+        let threads = if count * steps * (size + value_size) < SHARED { 1 } else { call.threads() };
+        let parts = threads.min(steps / LEAST_STEPS);
+        let is_plain = attention.maps[1].is_none() || attention.only_mends;
+        if parts > 1 && count <= FEW_HEADS && is_plain && self.by_keys(call, parts)? {
+            return Ok(());
+        }
+        let together = count.div_ceil(threads).min(SCORES / steps.max(1)).max(1);
+        call.tasks(count.div_ceil(together), &|task| {
+            let heads = task * together..count.min((task + 1) * together);
+            // SAFETY: the heads are this task's, and `scores` has their rows.
+            unsafe {
+                let weigh = |scores| attention.weigh(call, scores, heads.clone(), 0..steps);
+                self.sweep(call, heads.clone(), 0..steps, weigh, |head| attention.start(call, 3, head))
+            }
         })
+    }
+
+    /// Each task takes all the heads over a part of the keys, which in a stream's cache is one run of memory. Its sums
+    /// are then brought to a common maximum. Gives false if that meets a number that is not finite, for the plain way to decide.
+    fn by_keys(&self, call: &Call, parts: usize) -> Result<bool> {
+        let (attention, [_, steps, _, size]) = (&self.attention, self.attention.sizes);
+        // For each part and head: its mixed values, its largest score, and the sum of its powers.
+        let (count, len) = (attention.heads, (size + 2).next_multiple_of(16));
+        let partial = call.scratch(parts * count * len * size_of::<f32>())?;
+        let entry = |part: usize, head: usize| {
+            partial.as_ptr().cast::<f32>().wrapping_add((part * count + head) * len)
+        };
+        call.tasks(parts, &|part| {
+            let seen = part * steps / parts..(part + 1) * steps / parts;
+            // SAFETY: `scores` has a row for each head, and the entries of `part` are this task's.
+            unsafe {
+                let weigh = |scores: *mut f32| {
+                    attention.adjust(call, scores, 0..count, seen.clone())?;
+                    for head in 0..count {
+                        let row = scores.add(head * steps + seen.start);
+                        entry(part, head)
+                            .add(size)
+                            .cast::<[f32; 2]>()
+                            .write((self.powers)(&(row, seen.len())));
+                    }
+                    Ok(())
+                };
+                self.sweep(call, 0..count, seen.clone(), weigh, |head| entry(part, head))
+            }
+        })?;
+        let mut is_finite = true;
+        for head in 0..count {
+            // SAFETY: the tasks have written each entry.
+            let entries =
+                (0..parts).map(|part| unsafe { std::slice::from_raw_parts(entry(part, head), size + 2) });
+            let largest = entries.clone().map(|entry| entry[size]).fold(f32::NEG_INFINITY, f32::max);
+            let shares: SmallVec<[f32; 16]> =
+                entries.clone().map(|entry| (entry[size] - largest).exp()).collect();
+            let total: f32 = entries.clone().zip(&shares).map(|(entry, share)| entry[size + 1] * share).sum();
+            // SAFETY: a head's result is dense, and is zeroed before it is viewed.
+            let result = unsafe {
+                attention.start(call, 3, head).write_bytes(0, size);
+                std::slice::from_raw_parts_mut(attention.start(call, 3, head), size)
+            };
+            for (entry, share) in entries.zip(shares) {
+                result.iter_mut().zip(entry).for_each(|(sum, value)| *sum += value * (share / total));
+            }
+            is_finite &= result.iter().fold(true, |all, sum| all & sum.is_finite());
+        }
+        Ok(is_finite)
+    }
+
+    /// Scores the `seen` keys of `heads`, has `weigh` turn those into weights, and mixes the values into each `result`.
+    /// The scores have a whole row for each of the heads.
+    ///
+    /// # Safety
+    /// `call` must be this kernel's, and each result have room for a value and be this thread's alone.
+    unsafe fn sweep(
+        &self,
+        call: &Call,
+        heads: Range<usize>,
+        seen: Range<usize>,
+        weigh: impl FnOnce(*mut f32) -> Result<()>,
+        result: impl Fn(usize) -> *mut f32,
+    ) -> Result<()> {
+        let (attention, [_, steps, size, value_size]) = (&self.attention, self.attention.sizes);
+        let scratch = call.scratch(heads.len() * (steps + size) * size_of::<f32>())?;
+        let scores = scratch.as_ptr().cast::<f32>();
+        let pairs = |near: &dyn Fn(usize) -> *mut f32, far: usize| -> SmallVec<[_; 32]> {
+            heads.clone().map(|head| (near(head), attention.start(call, far, head).cast_const())).collect()
+        };
+        let spare = |head: usize| scores.wrapping_add(heads.len() * steps + (head - heads.start) * size);
+        // SAFETY: the spare room holds a query for each head.
+        let queries =
+            pairs(&|head| unsafe { attention.queries(call, head, 0..1, spare(head)) }.0.cast_mut(), 1);
+        let (results, [_, keys, values, _]) = (pairs(&result, 2), &attention.operands);
+        let scoring = Sweep { heads: &queries, stride: keys.column, size, scores, steps, seen: seen.clone() };
+        let mixing = Sweep { heads: &results, stride: values.row, size: value_size, scores, steps, seen };
+        // SAFETY: the rows are dense, and the mixing reads only the weights of the scores that were written.
+        unsafe {
+            (self.score)(&(&raw const scoring).cast());
+            weigh(scores)?;
+            (self.mix)(&(&raw const mixing).cast());
+        }
+        Ok(())
     }
 }
