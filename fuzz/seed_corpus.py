@@ -32,6 +32,31 @@ def onnx_models():
         add("onnx", case.model.SerializeToString())
 
 
+def packed_formats():
+    """Each small type in both of its fields, and each format of blocks. The suite has only some."""
+    import numpy as np
+    from onnx import helper, numpy_helper
+    from onnx_oracle import declare, model, node, onnx_type
+    from small_types import BLOCKS, SMALL, drawn
+
+    def add_model(nodes, constants):
+        add("onnx", model(nodes, [], [declare("y")], constants, opset=29).SerializeToString())
+
+    for dtype in SMALL:
+        values, scale = drawn((3, 5), dtype), np.ones((3, 2), "float32")
+        listed = helper.make_tensor("w", onnx_type(dtype), values.shape, values)
+        nodes = [
+            node("DequantizeLinear", "w scale", "wide", block_size=4),
+            node("CastLike", "wide w", "small"),
+            node("Cast", "small", "y", to=onnx_type("float32")),
+        ]
+        for tensor in numpy_helper.from_array(values, "w"), listed:
+            add_model(nodes, {"w": tensor, "scale": scale})
+    for name, (elements, size) in BLOCKS.items():
+        decode = node("DequantizePacked", "x", "y", format=f"gguf:{name}", shape=[elements])
+        add_model([decode], {"x": np.arange(size).astype("uint8")})
+
+
 def tensorflow_graphs():
     from samples import array
     from test_tf_control_flow import PROGRAMS, X
@@ -48,4 +73,5 @@ def tensorflow_graphs():
 
 if __name__ == "__main__":
     onnx_models()
+    packed_formats()
     tensorflow_graphs()

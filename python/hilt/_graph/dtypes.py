@@ -29,7 +29,7 @@ class DType:
 
     @property
     def as_datatype_enum(self) -> int:
-        """TensorFlow's number for it."""
+        """TensorFlow's number for it. Those from 90 on are for types that TensorFlow lacks."""
         return self._code
 
     @property
@@ -39,11 +39,11 @@ class DType:
 
     @property
     def as_numpy_dtype(self) -> Any:
-        """The numpy scalar type. That of `bfloat16` needs the `ml_dtypes` package."""
-        if self is bfloat16:
+        """The numpy scalar type. Those of `bfloat16` and the small types need the `ml_dtypes` package."""
+        if self._name in OF_ML_DTYPES:
             import ml_dtypes
 
-            return ml_dtypes.bfloat16
+            return getattr(ml_dtypes, self._name)
         return np.dtype(self._name if self._size else object).type
 
     @property
@@ -82,10 +82,11 @@ class DType:
         return self._limits().max
 
     def _limits(self) -> Any:
-        if self is bfloat16:
+        if self._name in OF_ML_DTYPES:
             import ml_dtypes
 
-            return ml_dtypes.finfo(ml_dtypes.bfloat16)  # type: ignore[no-untyped-call]
+            info: Any = ml_dtypes.finfo if self.is_floating else ml_dtypes.iinfo
+            return info(self.as_numpy_dtype)
         if not (self.is_floating or self.is_integer):
             raise TypeError(f"{self._name} has no limits")
         return np.finfo(self._name) if self.is_floating else np.iinfo(self._name)
@@ -121,10 +122,30 @@ float32 = DType("float32", 1, 4)
 float64 = DType("float64", 2, 8)
 string = DType("string", 7, 0)
 resource = DType("resource", 20, 0)
+int4 = DType("int4", 29, 1)
+uint4 = DType("uint4", 30, 1)
+int2 = DType("int2", 31, 1)
+uint2 = DType("uint2", 32, 1)
+float8_e4m3fn = DType("float8_e4m3fn", 25, 1)
+float8_e4m3fnuz = DType("float8_e4m3fnuz", 26, 1)
+float8_e5m2 = DType("float8_e5m2", 24, 1)
+float8_e5m2fnuz = DType("float8_e5m2fnuz", 28, 1)
+float8_e8m0fnu = DType("float8_e8m0fnu", 90, 1)
+float6_e2m3fn = DType("float6_e2m3fn", 91, 1)
+float6_e3m2fn = DType("float6_e3m2fn", 92, 1)
+float4_e2m1fn = DType("float4_e2m1fn", 33, 1)
 
 _BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
 _BY_CODE = {dtype.as_datatype_enum: dtype for dtype in _BY_NAME.values()}
+# The names of the types that have no arithmetic, and of all that numpy lacks.
+SMALL = {name for name, dtype in _BY_NAME.items() if dtype.size == 1} - {"bool", "int8", "uint8"}
+OF_ML_DTYPES = SMALL | {"bfloat16"}
 _BY_NAME |= {"half": float16, "float": float32, "double": float64}
+
+
+def bits(dtype: DType) -> int:
+    """The bits of an element in a file that packs them."""
+    return int(dtype._limits().bits) if dtype.name in SMALL else 8 * dtype.size
 
 
 def from_code(code: int) -> DType:

@@ -37,17 +37,18 @@ def to_array(value: Any, dtype: DType | None) -> tuple[Array, DType]:
     if dtype is dtypes.string:
         # numpy's own strings lose trailing NULs.
         return _strings(np.array(value, object)), dtype
-    if array.dtype.kind == "V" and array.dtype.name == "bfloat16" and dtype is not dtypes.bfloat16:
+    if _is_of_ml_dtypes(array) and array.dtype.name != dtype.name:
         array = array.astype(np.float32)
     if dtype is dtypes.resource or not _holds_real_numbers(array):
         raise _mistyped(f"expected {dtype.name}, but got {reprlib.repr(value)}")
-    if not dtype.is_floating:
+    if not dtype.is_floating and not _is_of_ml_dtypes(array):
         if array.dtype.kind == "f" and not isinstance(value, np.ndarray):
             array = np.array(value, object)  # A list's large integers were rounded to join its floats.
         _check_exact(array, dtype)
     try:
         with np.errstate(over="ignore"):
-            array = array.astype(np.float64) if array.dtype == object and dtype.is_floating else array
+            if array.dtype == object and (dtype.is_floating or dtype.name in dtypes.SMALL):
+                array = array.astype(np.float64)
             return np.require(array, dtype.as_numpy_dtype, ["C", "A", "E"]), dtype
     except OverflowError:
         raise _mistyped(f"{reprlib.repr(value)} is too large for {dtype.name}") from None
@@ -88,13 +89,18 @@ def _natural_dtype(value: Any, array: Array) -> DType:
 def _holds_real_numbers(array: Array) -> bool:
     if array.dtype == object:
         return all(isinstance(item, numbers.Real | np.bool) for item in array.flat)
-    return array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+    return array.dtype.kind in "biuf" or _is_of_ml_dtypes(array)
+
+
+def _is_of_ml_dtypes(array: Array) -> bool:
+    # numpy is slow to give a name, so its own types are told first.
+    return array.dtype.isbuiltin == 2 and array.dtype.name in dtypes.OF_ML_DTYPES
 
 
 def _check_exact(array: Array, dtype: DType) -> None:
     if array.size == 0 or np.can_cast(array.dtype, dtype.as_numpy_dtype):
         return
-    low, high = (0, 1) if dtype.is_bool else (np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
+    low, high = (0, 1) if dtype.is_bool else (dtype.min, dtype.max)
     # Python compares integers and floats exactly, where numpy would round one of them.
     suspects = list(array.flat) if array.dtype == object else [array.min(), array.max()]
     if array.dtype.kind == "f":

@@ -20,7 +20,7 @@ from hilt._graph.values import Array
 from hilt._runtime.session import Session
 from hilt.debug import _tolerance
 from hilt.debug._onnxruntime import OnnxRuntime
-from hilt.debug._report import Report, index_of, is_float
+from hilt.debug._report import Report, index_of, widened
 from hilt.debug._text import printable
 from hilt.debug._tolerance import Tolerance
 from hilt.debug._walk import Walk, is_constant, is_repeatable, value_of
@@ -70,7 +70,7 @@ def _as_array(name: str, value: Any) -> Array:
     if array.dtype.kind in "OSUT" and all(isinstance(item, str | bytes) for item in array.flat):
         items = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
         return np.array(items, object).reshape(array.shape)
-    if array.dtype.kind not in "biu" and not is_float(array):
+    if widened(array).dtype.kind not in "biuf":
         raise _invalid(f"cannot compare {name!r} with an array of {array.dtype}")
     return array
 

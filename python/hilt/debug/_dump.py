@@ -2,7 +2,7 @@
 
 The metadata's entry `hilt.dump` is JSON: `format`, which is 1, and `tensors`, in the order of the run. Each
 has a `name`, and then either the `key` that it is stored under, or a `shape` and its `strings` in base64, or
-as a resource neither.
+as a resource neither. Elements of under 8 bits are stored as a `uint8` each, and have a `dtype` too.
 """
 
 from __future__ import annotations
@@ -38,6 +38,9 @@ def write(path: str | os.PathLike[str], handles: Mapping[str, _native.TensorHand
             while key == "__metadata__" or (key != name and key in handles):
                 key += "_"
             entry["key"], stored[key] = key, handle
+            if dtypes.bits(handle.dtype) < 8:
+                entry["dtype"] = handle.dtype.name
+                stored[key] = _native.to_eager(np.asarray(handle).view(np.uint8), None)
     # A file without tensors cannot have metadata.
     stored = stored or {"padding": _native.to_eager(np.zeros(0, np.uint8), None)}
     manifest = json.dumps({"format": _FORMAT, "tensors": entries})
@@ -56,6 +59,8 @@ def _value(entry: dict[str, Any], stored: dict[str, Array]) -> Array | None:
     if "strings" in entry:
         strings = [base64.b64decode(item, validate=True) for item in entry["strings"]]
         return np.array(strings, object).reshape(entry["shape"])
+    if "dtype" in entry:
+        return stored[entry["key"]].view(dtypes.as_dtype(entry["dtype"]).as_numpy_dtype)
     return stored[entry["key"]] if "key" in entry else None
 
 

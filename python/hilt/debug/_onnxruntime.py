@@ -12,12 +12,20 @@ from typing import Any, Self
 
 import numpy as np
 
+from hilt._graph import dtypes
 from hilt._graph.graph import Graph, Operation
+from hilt._graph.tensor import Tensor
 from hilt._graph.values import Array
 from hilt._models.loading import load
 from hilt.debug._text import printable
 from hilt.debug._walk import Walk, is_constant
 from hilt.errors import FailedPreconditionError, UnavailableError, _invalid
+
+
+def _typed(result: Any, tensor: Tensor) -> Any:
+    """onnxruntime gives 8-bit floats as their bytes."""
+    is_coded = tensor.dtype.name in dtypes.SMALL and result.dtype == np.uint8
+    return result.view(tensor.dtype.as_numpy_dtype) if is_coded else result
 
 
 class OnnxRuntime:
@@ -87,7 +95,9 @@ class OnnxRuntime:
             self._refused.setdefault(op.type, str(error))
             return {}
         return {
-            tensor.name: next(results) for tensor, name in zip(op.outputs, node.output, strict=False) if name
+            tensor.name: _typed(next(results), tensor)
+            for tensor, name in zip(op.outputs, node.output, strict=False)
+            if name
         }
 
     def _passed_on(self, op: Operation) -> dict[str, Array]:
@@ -113,7 +123,8 @@ class OnnxRuntime:
             entries = {entry.key: entry.value for entry in message.external_data}
             path = Path(os.fsdecode(self._source)).parent / entries["location"]
             dtype = self._onnx.helper.tensor_dtype_to_np_dtype(message.data_type)
-            values = np.fromfile(path, dtype, math.prod(message.dims), offset=int(entries.get("offset", 0)))
+            count = -(-math.prod(message.dims) * dtypes.bits(dtypes.as_dtype(dtype)) // 8)
+            values = np.fromfile(path, np.uint8, count, offset=int(entries.get("offset", 0)))
             message.raw_data, message.data_location = values.tobytes(), message.DEFAULT
             message.ClearField("external_data")
         return message

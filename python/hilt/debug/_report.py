@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hilt._graph import dtypes
 from hilt._graph.values import Array
 from hilt.debug._text import printable
 
@@ -16,8 +17,10 @@ def is_float(array: Array) -> bool:
 
 
 def widened(array: Array) -> Array:
-    """Halves as `float32`, in which numpy computes faster and better."""
-    return array.astype(np.float32) if is_float(array) and array.itemsize < 4 else array
+    """Narrow floats as `float32` and small integers as `int8`, in which numpy computes faster and better."""
+    if is_float(array):
+        return array.astype(np.float32) if array.itemsize < 4 else array
+    return array.astype(np.int8) if array.dtype.name in dtypes.SMALL else array
 
 
 def index_of(flat: int, array: Array) -> tuple[int, ...]:

@@ -40,7 +40,7 @@ def errors(actual: Array, expected: Array) -> Array:
     distance = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
     if is_float(actual) or is_float(expected):
         return np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0.0, distance)
-    return np.where(actual == expected, 0.0, np.maximum(distance, 1))
+    return np.where(widened(actual) == widened(expected), 0.0, np.maximum(distance, 1))
 
 
 @dataclass(frozen=True)

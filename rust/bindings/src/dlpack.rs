@@ -26,6 +26,11 @@ fn data_type(dtype: DType) -> Option<DLDataType> {
     let code = match dtype {
         DType::Bool => DLDataTypeCode::BOOL,
         DType::BF16 => DLDataTypeCode::BFLOAT,
+        DType::F8E4M3FN => DLDataTypeCode::FLOAT8_E4M3FN,
+        DType::F8E4M3FNUZ => DLDataTypeCode::FLOAT8_E4M3FNUZ,
+        DType::F8E5M2 => DLDataTypeCode::FLOAT8_E5M2,
+        DType::F8E5M2FNUZ => DLDataTypeCode::FLOAT8_E5M2FNUZ,
+        DType::F8E8M0 => DLDataTypeCode::FLOAT8_E8M0FNU,
         _ if dtype.is_float() => DLDataTypeCode::FLOAT,
         _ if dtype.is_unsigned() => DLDataTypeCode::UINT,
         _ if dtype.is_int() => DLDataTypeCode::INT,
@@ -60,6 +65,12 @@ pub(crate) fn export<'py>(
     request: ExportRequest<'py>,
     download: impl FnOnce() -> Outcome<Tensor>,
 ) -> Outcome<Bound<'py, PyAny>> {
+    ensure!(
+        tensor.dtype().bits() >= 8,
+        InvalidType,
+        "DLPack packs {}, and Hilt does not; cast it",
+        tensor.dtype()
+    );
     let dtype = data_type(tensor.dtype());
     let dtype =
         dtype.ok_or_else(|| error!(InvalidType, "a {} tensor has no memory to share", tensor.dtype()))?;

@@ -16,6 +16,8 @@ use hilt_core::{DType, ErrorKind, Result, Shape, Tensor, WeakTensor, ensure, err
 use hilt_graph::effect::Stored;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
+use crate::bits;
+
 /// The most files of weights that stay open. Any other is opened again for each read.
 const MAX_HELD: usize = 512;
 
@@ -161,7 +163,7 @@ pub(crate) fn shared(fetch: impl Fn() -> Result<Tensor> + Send + Sync + 'static)
     Arc::new(move || copy.get_or(&fetch))
 }
 
-/// `visit` is shown each chunk while that is still in the cache.
+/// `visit` is shown each chunk of the file while that is still in the cache.
 fn read_tensor(
     file: &File,
     offset: u64,
@@ -169,8 +171,16 @@ fn read_tensor(
     shape: &[usize],
     mut visit: impl FnMut(&[u8]),
 ) -> Result<Tensor> {
+    let (width, mut packed) = (dtype.bits(), Vec::new());
     Tensor::build_in_chunks(dtype, shape, |start, chunk| {
-        read_at(file, offset + start as u64, chunk).map(|()| visit(chunk))
+        if width >= 8 {
+            return read_at(file, offset + start as u64, chunk).map(|()| visit(chunk));
+        }
+        packed.resize((chunk.len() * width).div_ceil(8), 0);
+        read_at(file, offset + (start / 8 * width) as u64, &mut packed)?;
+        visit(&packed);
+        bits::spread(&packed, width, chunk);
+        Ok(())
     })
 }
 

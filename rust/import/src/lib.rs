@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bits;
 mod budget;
 mod external;
 mod file;

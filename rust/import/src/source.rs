@@ -7,11 +7,12 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use hilt_core::{DType, Result, Shape, Tensor, checked_len, ensure, error};
+use hilt_core::{DType, Result, Shape, Tensor, ensure, error};
 use hilt_graph::{Op, ops};
 use prost::bytes::Bytes;
 use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::bits::{packed_len, unpacked};
 use crate::external::Folder;
 use crate::file::{Digest, WeightFile, digest};
 
@@ -74,7 +75,7 @@ impl Source {
     pub fn constant(&self, dtype: DType, shape: Shape, data: &Bytes) -> Result<Op> {
         let in_place = self.bytes.as_ptr_range().contains(&data.as_ptr());
         let Some(file) = self.file.clone().filter(|_| in_place && data.len() >= LEAST_LEFT_IN_FILE) else {
-            return Ok(Op::Rule(ops::constant(Tensor::from_bytes(dtype, &shape, data)?)));
+            return Ok(Op::Rule(ops::constant(unpacked(dtype, &shape, data)?)));
         };
         let start = data.as_ptr().addr() - self.bytes.as_ptr().addr();
         let digest =
@@ -105,26 +106,28 @@ impl Source {
         file.and_then(checked).map_err(|error| error.about(format_args!("external data {location:?}")))
     }
 
-    /// The tensor at `offset` in another file.
+    /// The bytes of the tensor at `offset` in another file.
     pub fn read_external(
         &self,
         location: &str,
         offset: usize,
         dtype: DType,
         shape: &[usize],
-    ) -> Result<Tensor> {
+    ) -> Result<Bytes> {
         ensure!(!dtype.is_object(), "strings cannot be external data");
-        let extent = (location.into(), offset, checked_len(shape)? * dtype.size());
-        let tensor = self.in_external(&extent, |file| file.read(offset as u64, dtype, shape))?;
-        self.external_digests.borrow_mut().insert(extent, digest(tensor.as_bytes().unwrap_or_default()));
-        Ok(tensor)
+        let extent = (location.into(), offset, packed_len(dtype, shape)?);
+        let contents =
+            Contents(self.in_external(&extent, |file| file.read(offset as u64, DType::U8, &[extent.2]))?);
+        self.external_digests.borrow_mut().insert(extent, digest(contents.as_ref()));
+        Ok(Bytes::from_owner(contents))
     }
 
     /// The op that gives that tensor.
     pub fn external(&self, location: &str, offset: usize, dtype: DType, shape: Shape) -> Result<Op> {
-        let len = checked_len(&shape)? * dtype.size();
+        let len = packed_len(dtype, &shape)?;
         if len < LEAST_LEFT_IN_FILE || dtype.is_object() {
-            return Ok(Op::Rule(ops::constant(self.read_external(location, offset, dtype, &shape)?)));
+            let bytes = self.read_external(location, offset, dtype, &shape)?;
+            return Ok(Op::Rule(ops::constant(unpacked(dtype, &shape, &bytes)?)));
         }
         let (extent, mut digests) = ((location.into(), offset, len), self.external_digests.borrow_mut());
         self.in_external(&extent, |file| {

@@ -7,7 +7,7 @@ use hilt_core::{DType, Error, Result, Tensor, ensure, error, replace_file};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-const DTYPES: [(DType, Dtype); 13] = [
+const DTYPES: [(DType, Dtype); 18] = [
     (DType::Bool, Dtype::BOOL),
     (DType::I8, Dtype::I8),
     (DType::I16, Dtype::I16),
@@ -21,6 +21,11 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::BF16, Dtype::BF16),
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),
+    (DType::F8E4M3FN, Dtype::F8_E4M3),
+    (DType::F8E4M3FNUZ, Dtype::F8_E4M3FNUZ),
+    (DType::F8E5M2, Dtype::F8_E5M2),
+    (DType::F8E5M2FNUZ, Dtype::F8_E5M2FNUZ),
+    (DType::F8E8M0, Dtype::F8_E8M0),
 ];
 
 /// Further entries of the metadata.

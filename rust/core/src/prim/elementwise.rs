@@ -13,6 +13,7 @@ enum Domain {
     Bool,
     Bits,
     Plain,
+    Comparable,
     Index,
     Any,
 }
@@ -25,6 +26,8 @@ macro_rules! table {
             $($(#[$doc])+ $name,)+
             /// Conversion. Floats go to integers by truncation, and saturate.
             Cast(DType),
+            /// The same bytes as another type of their size. Neither type is `bool`.
+            Bitcast(DType),
             /// A constant, as the little-endian bytes of one element.
             Literal(DType, [u8; 8]),
         }
@@ -34,6 +37,7 @@ macro_rules! table {
                 match self {
                     $(Elementwise::$name => ($arity, Domain::$domain),)+
                     Elementwise::Cast(_) => (1, Domain::Plain),
+                    Elementwise::Bitcast(_) => (1, Domain::Any),
                     Elementwise::Literal(..) => (0, Domain::Any),
                 }
             }
@@ -70,7 +74,7 @@ table! {
     /** `x & y` */ BitAnd 2 Bits,
     /** `x | y` */ BitOr 2 Bits,
     /** `x ^ y` */ BitXor 2 Bits,
-    /** `x == y` */ Equal 2 Any,
+    /** `x == y` */ Equal 2 Comparable,
     /** `x < y` */ Less 2 Number,
     /** `x <= y` */ LessEqual 2 Number,
     /** `x`, or an error unless `0 <= x < y`. */ InRange 2 Index,
@@ -121,15 +125,27 @@ impl Elementwise {
             Domain::Addable => (dtype.is_number() || dtype == DType::String, "numbers or strings"),
             Domain::Bool => (dtype == DType::Bool, "bool"),
             Domain::Bits => (dtype.is_int() || dtype == DType::Bool, "integers or bool"),
-            Domain::Plain => (!dtype.is_object(), "numbers or bool"),
+            Domain::Plain => (dtype.is_number() || dtype == DType::Bool, "numbers or bool"),
+            Domain::Comparable => (!dtype.is_small(), "numbers, bool or strings"),
             Domain::Index => (dtype == DType::I64, "int64"),
             Domain::Any => (true, ""),
         };
+        ensure!(
+            accepted || !dtype.is_small(),
+            InvalidType,
+            "{dtype} has no arithmetic; cast it to a wider type"
+        );
         ensure!(accepted, InvalidType, "expected {wanted}, but got {dtype}");
         Ok(match self {
             Elementwise::Equal | Elementwise::Less | Elementwise::LessEqual => DType::Bool,
             Elementwise::Cast(to) => {
-                ensure!(!to.is_object(), InvalidType, "cannot cast {dtype} to {to}");
+                ensure!(!to.is_object() && !to.is_small(), InvalidType, "cannot cast {dtype} to {to}");
+                to
+            }
+            Elementwise::Bitcast(to) => {
+                let is_plain = |dtype: DType| dtype.is_number() || dtype.is_small();
+                let suits = is_plain(dtype) && is_plain(to) && dtype.size() == to.size();
+                ensure!(suits, InvalidType, "cannot read the bits of {dtype} as {to}");
                 to
             }
             _ => dtype,

@@ -52,7 +52,7 @@ impl Prim {
                 Ok(dtypes[dtypes.len() - 1])
             }
             Prim::Reduce { kind, .. } => {
-                ensure!(!first.is_object(), InvalidType, "cannot reduce {first}");
+                ensure!(!first.is_object() && !first.is_small(), InvalidType, "cannot reduce {first}");
                 match kind {
                     Reduction::Sum | Reduction::Prod => number(),
                     Reduction::Max | Reduction::Min => Ok(first),

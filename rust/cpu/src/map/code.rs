@@ -49,7 +49,8 @@ fn widen_halves(program: &Program, dtypes: &[DType]) -> Program {
     let mut wide = Program { inputs: program.inputs, steps: Vec::new() };
     let mut renamed: Vec<usize> = (0..program.inputs).collect();
     for (step, &result) in program.steps.iter().zip(&dtypes[program.inputs..]) {
-        let moves = matches!(step.op, Elementwise::Select | Elementwise::Literal(..));
+        let moves =
+            matches!(step.op, Elementwise::Select | Elementwise::Bitcast(_) | Elementwise::Literal(..));
         let mut args = step.args.clone();
         for arg in &mut args {
             let half = dtypes[*arg].is_half() && !moves;

@@ -159,6 +159,7 @@ pub(super) fn select(isa: InstructionSet, op: Elementwise, dtype: DType) -> Resu
     use Elementwise::*;
     Ok(match (op, dtype) {
         (Cast(to), _) => cast(isa, dtype, to)?,
+        (Bitcast(_), _) => with_size!(dtype.size(), T => step!(|x: T| x)),
         (Select, _) => {
             with_size!(dtype.size(), T => step!(isa, |c: u8, x: T, y: T| y ^ ((x ^ y) & T::from(c != 0).wrapping_neg())))
         }

@@ -9,11 +9,12 @@ pub(super) fn register(dtype: DType) -> &'static str {
     match dtype {
         Bool => "bool",
         I8 | I16 | I32 => "i32",
-        U8 | U16 | U32 => "u32",
         I64 => "i64",
         U64 | String | Resource => "u64",
         F16 | BF16 | F32 => "f32",
         F64 => "f64",
+        // The other unsigned integers, and the bytes of the small types.
+        _ => "u32",
     }
 }
 
@@ -27,9 +28,9 @@ pub(super) fn decode(dtype: DType, bits: &str) -> String {
     match dtype {
         Bool => format!("({bits} != 0u)"),
         I8 | I16 => format!("(i32({bits} << {0}u) >> {0}u)", 32 - 8 * dtype.size()),
-        U8 | U16 => format!("({bits} & {}u)", (1 << (8 * dtype.size())) - 1),
         F16 | BF16 => format!("from_{dtype}({bits})"),
         F32 | F64 => format!("bitcast<{}>({bits})", register(dtype)),
+        _ if dtype.size() < 4 => format!("({bits} & {}u)", (1 << (8 * dtype.size())) - 1),
         _ => format!("{}({bits})", register(dtype)),
     }
 }
@@ -63,6 +64,7 @@ pub(super) fn apply(op: Elementwise, dtype: DType, args: &[String]) -> String {
     };
     match op {
         Cast(to) => cast(dtype, to, x),
+        Bitcast(to) => decode(to, &encode(dtype, x)),
         Select => format!("select({z}, {y}, {x})"),
         Equal => compare("=="),
         Less => compare("<"),

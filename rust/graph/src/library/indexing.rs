@@ -108,6 +108,7 @@ impl<'a> Val<'a> {
             // An `int64` for each row would be several times the size of a column.
             None if self.dim(1).is_literally(1.0)
                 && !dtype.is_object()
+                && !dtype.is_small()
                 && self.trace.target().scatters_cheaply() =>
             {
                 self.put_elements(positions, updates).differentiated_as(|| self.put_rows(positions, updates))

@@ -13,6 +13,7 @@ mod pooling;
 mod random;
 mod sequential;
 mod shaping;
+mod small;
 mod transposed;
 mod windows;
 
@@ -25,3 +26,4 @@ pub use pooling::{Overhang, Pool};
 pub use random::Draw;
 pub use sequential::{overlap, unique};
 pub use shaping::PadMode;
+pub use small::Rounding;

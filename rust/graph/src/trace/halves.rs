@@ -8,6 +8,7 @@ use hilt_core::{DType, Fact, Prim};
 use smallvec::SmallVec;
 
 use super::{Def, Identity, Trace, Val, ValueId};
+use crate::library::Rounding;
 
 impl Trace {
     /// The `float32` that the half `id` is the rounding of.
@@ -58,7 +59,8 @@ impl Trace {
         };
         let moves = prim.is_view() || matches!(prim, Prim::Concat { .. } | Prim::Gather { .. });
         let only_reads = matches!(prim, Prim::Shape) || matches!(step, Some(Elementwise::Cast(_)));
-        if !suits || ((moves || only_reads) && !has_twin) {
+        let is_bitcast = matches!(step, Some(Elementwise::Bitcast(_)));
+        if !suits || is_bitcast || ((moves || only_reads) && !has_twin) {
             return self.apply_as_is(prim, operands);
         }
         if let (Some(Elementwise::Cast(DType::F32)), Some(wide)) = (step, self.unrounded(operands[0].id())) {
@@ -97,7 +99,17 @@ impl<'a> Val<'a> {
 
     /// As `dtype`, for a cast that the user asks for: it always rounds.
     pub fn convert(self, dtype: DType) -> Self {
-        if dtype == self.dtype() { self } else { self.then(cast(dtype), &[]) }
+        match self.dtype() {
+            own if own == dtype => self,
+            _ if dtype.is_small() => self.encoded(dtype, false, Rounding::Nearest),
+            own if own.is_small() => self.decoded().convert(dtype),
+            _ => self.then(cast(dtype), &[]),
+        }
+    }
+
+    /// [`Elementwise::Bitcast`]
+    pub fn bitcast(self, dtype: DType) -> Self {
+        self.then(Prim::elementwise(Elementwise::Bitcast(dtype)), &[])
     }
 
     /// As `float32` if it is a half.

@@ -12,6 +12,7 @@ use prost::bytes::Bytes;
 
 use super::ops::Holder;
 use super::proto::{self, kind};
+use crate::bits::{packed_len, unpacked};
 use crate::file::shared;
 use crate::source::Source;
 
@@ -20,13 +21,10 @@ pub fn dtype(code: i64) -> Result<DType> {
     Ok(match code {
         1..=13 => [F32, U8, I8, U16, I16, I32, I64, String, Bool, F16, F64, U32, U64][code as usize - 1],
         16 => BF16,
+        17..=20 => [F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ][code as usize - 17],
+        21..=28 => [U4, I4, F4E2M1, F8E8M0, U2, I2, F6E2M3, F6E3M2][code as usize - 21],
         _ => {
-            let kind = match code {
-                14 | 15 => "complex numbers",
-                17..=20 | 24 => "8-bit floats",
-                21..=23 | 25 | 26 => "types of under 8 bits",
-                _ => "unknown types",
-            };
+            let kind = if matches!(code, 14 | 15) { "complex numbers" } else { "unknown types" };
             return Err(error!(Unimplemented, "{kind} (data type {code}) are not supported"));
         }
     })
@@ -84,7 +82,7 @@ fn header(proto: &proto::Tensor) -> Result<(DType, Shape)> {
 }
 
 pub fn byte_count(proto: &proto::Tensor) -> Result<usize> {
-    header(proto).and_then(|(dtype, shape)| Ok(checked_len(&shape)? * dtype.size()))
+    header(proto).and_then(|(dtype, shape)| packed_len(dtype, &shape))
 }
 
 pub fn strings(shape: &[usize], strings: &[Vec<u8>]) -> Result<Tensor> {
@@ -99,7 +97,7 @@ fn tensor(proto: &proto::Tensor) -> Result<Tensor> {
     let (dtype, shape) = header(proto)?;
     // Narrow types, and the bits of halves, are stored in wider fields.
     let narrow = |wide: &mut dyn Iterator<Item = u64>| {
-        Tensor::from_bytes(
+        unpacked(
             dtype,
             &shape,
             &wide.flat_map(|value| value.to_le_bytes().into_iter().take(dtype.size())).collect::<Vec<_>>(),
@@ -107,11 +105,17 @@ fn tensor(proto: &proto::Tensor) -> Result<Tensor> {
     };
     match (dtype, &proto.raw_data) {
         (DType::String, _) => strings(&shape, &proto.string_data),
-        (_, Some(raw)) => Tensor::from_bytes(dtype, &shape, raw),
+        (_, Some(raw)) => unpacked(dtype, &shape, raw),
         (DType::F32, _) => Tensor::from_slice(&shape, &proto.float_data),
         (DType::F64, _) => Tensor::from_slice(&shape, &proto.double_data),
         (DType::I64, _) => Tensor::from_slice(&shape, &proto.int64_data),
         (DType::Bool, _) => narrow(&mut proto.int32_data.iter().map(|&value| (value != 0).into())),
+        // Unlike the narrower types, these are not packed there.
+        (DType::F6E2M3 | DType::F6E3M2, _) => Tensor::from_bytes(
+            dtype,
+            &shape,
+            &Vec::from_iter(proto.int32_data.iter().map(|&code| code as u8 & 63)),
+        ),
         (DType::U32 | DType::U64, _) => narrow(&mut proto.uint64_data.iter().copied()),
         _ => narrow(&mut proto.int32_data.iter().map(|&value| value as u64)),
     }
@@ -132,7 +136,7 @@ fn place(proto: &proto::Tensor) -> Result<(&str, usize)> {
 /// The op that gives this tensor, and what is known of it if that cannot be inferred.
 pub fn constant(proto: &proto::Tensor, source: &Source) -> Result<(Op, Option<Fact>)> {
     let (dtype, shape) = header(proto)?;
-    let bytes = checked_len(&shape)? * dtype.size();
+    let bytes = packed_len(dtype, &shape)?;
     let fact = Fact::shaped(dtype, &shape);
     let op = match &proto.raw_data {
         _ if proto.data_location != 0 => {
@@ -145,13 +149,18 @@ pub fn constant(proto: &proto::Tensor, source: &Source) -> Result<(Op, Option<Fa
     Ok((op, stored.then_some(fact)))
 }
 
+fn external_bytes(proto: &proto::Tensor, source: &Source) -> Result<Bytes> {
+    let ((dtype, shape), (location, offset)) = (header(proto)?, place(proto)?);
+    source.read_external(location, offset, dtype, &shape)
+}
+
 /// The value of this tensor, wherever it is.
 fn read(proto: &proto::Tensor, source: &Source) -> Result<Tensor> {
     if proto.data_location == 0 {
         return tensor(proto);
     }
-    let ((dtype, shape), (location, offset)) = (header(proto)?, place(proto)?);
-    source.read_external(location, offset, dtype, &shape)
+    let (dtype, shape) = header(proto)?;
+    unpacked(dtype, &shape, &external_bytes(proto, source)?)
 }
 
 /// As [`constant`], for a tensor that is zero wherever it is not given.
@@ -198,7 +207,7 @@ pub fn inlined<'a>(
     let mut inlined = Cow::Borrowed(attributes);
     for (index, attribute) in attributes.iter().enumerate() {
         if let Some(external) = attribute.t.as_deref().filter(|tensor| tensor.data_location != 0) {
-            let raw_data = read(external, source)?.as_bytes().map(Bytes::copy_from_slice);
+            let raw_data = Some(external_bytes(external, source)?);
             inlined.to_mut()[index].t = Some(Box::new(proto::Tensor { raw_data, ..external.clone() }));
         }
     }

@@ -23,9 +23,9 @@ pub fn dtype(code: i32) -> Result<DType> {
         18 => Ok(DType::F64),
         // A variant, such as a list.
         21 => Ok(DType::Resource),
-        plain => {
-            DType::from_code(plain).ok_or_else(|| error!(Unimplemented, "dtype {plain} is not supported"))
-        }
+        plain => DType::from_code(plain)
+            .filter(|dtype| !dtype.is_small())
+            .ok_or_else(|| error!(Unimplemented, "dtype {plain} is not supported")),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Arithmetic, logic and activations.
 
 use hilt_core::{DType, Result, ensure, error};
+use hilt_graph::library::Rounding;
 use hilt_graph::{Attrs, Rule, Val, ops};
 
 use super::Site;
@@ -15,10 +16,30 @@ fn pow<'a>(base: Val<'a>, exponent: Val<'a>) -> Val<'a> {
     }
 }
 
-fn cast(x: Val, dtype: DType) -> Result<Val> {
+fn cast(x: Val, dtype: DType, saturate: bool, rounding: Rounding) -> Result<Val> {
     let converts_text = dtype.is_object() != x.dtype().is_object();
     ensure!(!converts_text, Unimplemented, "casts to and from strings are not supported");
-    Ok(x.convert(dtype))
+    Ok(if dtype.is_small() && dtype != x.dtype() {
+        x.encoded(dtype, saturate, rounding)
+    } else {
+        x.convert(dtype)
+    })
+}
+
+fn bitcast(x: Val, dtype: DType) -> Result<Val> {
+    let from = x.dtype();
+    ensure!(from.bits() == dtype.bits(), InvalidType, "{from} and {dtype} differ in their number of bits");
+    let x = if from == DType::Bool { x.cast(DType::U8) } else { x };
+    Ok(if dtype == DType::Bool { x.bitcast(DType::U8).cast(dtype) } else { x.bitcast(dtype) })
+}
+
+/// `x` as floats that can be compared.
+fn floats(x: Val) -> Val {
+    x.decoded().typed("floats", DType::is_float)
+}
+
+fn target(site: &mut Site) -> Result<DType> {
+    site.dtype_attr("to")?.ok_or_else(|| error!(InvalidArgument, "attribute \"to\" is missing"))
 }
 
 fn variadic(join: for<'a> fn(Val<'a>, Val<'a>) -> Val<'a>) -> Rule {
@@ -35,7 +56,7 @@ fn gated(activation: impl for<'a> Fn(Val<'a>) -> Val<'a> + Send + Sync + 'static
 
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
     let same_as = |tensorflow: &str| ops::rule(tensorflow, Attrs::default());
-    let attrs = &mut site.attrs;
+    let (is_small, attrs) = (site.dtype(0).is_some_and(DType::is_small), &mut site.attrs);
     Ok(Some(match op_type {
         "Abs" | "Neg" | "Sign" | "Sqrt" | "Exp" | "Log" | "Log1p" | "Sin" | "Cos" | "Tanh" => {
             same_as(op_type)?
@@ -49,6 +70,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
         "LessOrEqual" => same_as("LessEqual")?,
         "GreaterOrEqual" => same_as("GreaterEqual")?,
         "BitwiseNot" => same_as("Invert")?,
+        "IsNaN" if is_small => Rule::unary(|x| !floats(x).equal(floats(x))),
         "IsNaN" => same_as("IsNan")?,
         "Where" => same_as("SelectV2")?,
         "Div" => Rule::binary(|x, y| x / y),
@@ -69,7 +91,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 let [low, high] = [-1.0, 1.0].map(|sign| sign * f64::INFINITY);
                 let ends = [(signs[0], low), (signs[1], high)];
                 let [low, high] = ends.map(|(wanted, end)| if wanted { end } else { f64::NAN });
-                let x = x.typed("floats", DType::is_float).rounded();
+                let x = floats(x).rounded();
                 x.equal(low) | x.equal(high)
             })
         }
@@ -95,15 +117,19 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             site.upgraded(11, &["min", "max"], rule)?
         }
         "Cast" | "CastLike" => {
-            // These concern only 8-bit floats, which are refused.
-            attrs.optional::<bool>("saturate")?;
-            attrs.optional::<String>("round_mode")?;
+            let saturate = attrs.or("saturate", true)?;
+            let modes = [("up", Rounding::Up), ("down", Rounding::Down), ("nearest", Rounding::Nearest)];
+            let rounding = site.choice("round_mode", &modes)?;
             if op_type == "CastLike" {
-                return Ok(Some(Rule::new(2..=2, |args| cast(args[0], args[1].dtype())).like(1)));
+                Rule::new(2..=2, move |args| cast(args[0], args[1].dtype(), saturate, rounding)).like(1)
+            } else {
+                let dtype = target(site)?;
+                Rule::new(1..=1, move |args| cast(args[0], dtype, saturate, rounding)).giving(dtype)
             }
-            let dtype = site.dtype_attr("to")?;
-            let dtype = dtype.ok_or_else(|| error!(InvalidArgument, "attribute \"to\" is missing"))?;
-            Rule::new(1..=1, move |args| cast(args[0], dtype)).giving(dtype)
+        }
+        "BitCast" => {
+            let dtype = target(site)?;
+            Rule::new(1..=1, move |args| bitcast(args[0], dtype)).giving(dtype)
         }
 
         "Reciprocal" => Rule::formula(|x| x.reciprocal()),

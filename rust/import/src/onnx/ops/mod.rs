@@ -4,10 +4,12 @@ mod arrays;
 mod attention;
 mod conv;
 mod elementwise;
+mod gguf;
 mod indexing;
 mod losses;
 mod microsoft;
 mod norms;
+mod packing;
 mod pools;
 mod products;
 mod quantized;
@@ -19,6 +21,7 @@ mod sampling;
 mod sequences;
 mod sequential;
 mod signal;
+mod small;
 
 use std::ops::RangeInclusive;
 
@@ -101,6 +104,8 @@ const TABLES: &[Table] = &[
     norms::rule,
     pools::rule,
     quantized::rule,
+    packing::rule,
+    gguf::rule,
     attention::rule,
     recurrent::rule,
     resize::rule,
@@ -147,5 +152,8 @@ pub fn rule(
     let rule = domain.tables.iter().find_map(|table| table(op_type, site).transpose());
     let rule = rule.ok_or_else(|| error!(Unimplemented, "{UNKNOWN_OP}"))?;
     let rule = unreadable.and(rule)?;
+    if domain.name == "ai.onnx" {
+        small::check(op_type, site)?;
+    }
     std::mem::take(&mut site.attrs).finish().and(Ok(rule))
 }

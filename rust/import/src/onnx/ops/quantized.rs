@@ -1,8 +1,8 @@
 //! Quantisation, and products of bytes.
 
 use hilt_core::prim::Reduction::{Max, Min, Sum};
-use hilt_core::{DType, Result, ensure};
-use hilt_graph::library::axis;
+use hilt_core::{DType, Result, ensure, error};
+use hilt_graph::library::{Rounding, axis};
 use hilt_graph::{Args, Rule, Val};
 
 use super::Site;
@@ -16,18 +16,29 @@ fn spread<'a>(given: Val<'a>, x: Val<'a>, along: i64, block: usize) -> Result<Va
     }
     let (axis, size) = (axis(along, x.rank()?)?, x.dim(along));
     if block > 0 {
-        return Ok(given.gather(size.iota() / x.trace.int(block as i64), axis, 0, false));
+        let block = x.trace.int(block as i64);
+        let fits = given.shape().same_sizes(x.shape_with(axis, -(-size).floor_div(block)));
+        let given = given.check(fits, "a scale or a zero point must have one entry for each block");
+        return Ok(given.gather(size.iota() / block, axis, 0, false));
     }
     Ok(given.resized(&[size]).along(axis, x.rank()?))
 }
 
 /// Rounds to the nearest that `dtype` holds.
-pub(super) fn quantize<'a>(steps: Val<'a>, zero: Option<Val<'a>>, dtype: DType) -> Val<'a> {
-    let count = 2f64.powi(8 * dtype.size() as i32);
-    let low = if dtype.is_unsigned() { 0.0 } else { -count / 2.0 };
+fn quantize<'a>(steps: Val<'a>, zero: Option<Val<'a>>, dtype: DType) -> Val<'a> {
+    let Some([low, high]) = dtype.int_range() else { return quantize_to_floats(steps, zero, dtype, true) };
     let whole = steps.widen().round();
-    let shifted = zero.map_or(whole, |zero| whole + zero.cast(whole.dtype()));
-    shifted.clamp(low, low + count - 1.0).cast(dtype).typed("an integer type", DType::is_int)
+    let shifted = zero.map_or(whole, |zero| whole + zero.cast(whole.dtype())).clamp(low, high);
+    if dtype.is_small() { shifted.cast(DType::I8) } else { shifted }.cast(dtype)
+}
+
+fn quantize_to_floats<'a>(steps: Val<'a>, zero: Option<Val<'a>>, dtype: DType, saturate: bool) -> Val<'a> {
+    if !dtype.is_small() || dtype == DType::F8E8M0 {
+        return steps.trace.or_fail(Err(error!(InvalidType, "cannot quantise to {dtype}")));
+    }
+    let steps = steps.widen();
+    let shifted = zero.map_or(steps, |zero| steps + zero.cast(steps.dtype()));
+    shifted.encoded(dtype, saturate, Rounding::Nearest)
 }
 
 /// `zero`, unless it is left out or is known to be all zeros.
@@ -95,8 +106,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
     Ok(Some(match op_type {
         "QuantizeLinear" => {
             let (along, block) = (site.attrs.or("axis", 1)?, site.attrs.or("block_size", 0)?);
-            // It concerns only 8-bit floats, which are refused.
-            site.attrs.optional::<bool>("saturate")?;
+            let saturate = site.attrs.or("saturate", true)?;
             let (stated, precision) = (site.dtype_attr("output_dtype")?, site.dtype_attr("precision")?);
             let dtype = site.dtype(2).or(stated).unwrap_or(DType::U8);
             ensure!(
@@ -104,13 +114,14 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 "output_dtype must be that of the zero point"
             );
             Rule::new(2..=3, move |args| {
-                let (x, precision) = (args[0], precision.unwrap_or(args[1].dtype()));
-                let zero = args.get(2).map(|zero| spread(zero, x, along, block)).transpose()?;
-                Ok(quantize(
-                    x.cast(precision) / spread(args[1], x, along, block)?.cast(precision),
-                    zero,
-                    dtype,
-                ))
+                let (x, scale) = (args[0], args[1].decoded());
+                let precision = precision.unwrap_or(scale.dtype());
+                let steps = x.cast(precision) / spread(scale, x, along, block)?.cast(precision);
+                let spread = |zero: Option<_>| zero.map(|zero| spread(zero, x, along, block)).transpose();
+                Ok(match dtype.int_range() {
+                    Some(_) => quantize(steps, spread(args.get(2))?, dtype),
+                    None => quantize_to_floats(steps, spread(offset(args.get(2)))?, dtype, saturate),
+                })
             })
             .giving(dtype)
         }
@@ -118,8 +129,16 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             let (along, block) = (site.attrs.or("axis", 1)?, site.attrs.or("block_size", 0)?);
             let dtype = site.dtype_attr("output_dtype")?.or(site.dtype(1)).unwrap_or(DType::F32);
             Rule::new(2..=3, move |args| {
-                let (x, scale) = (args[0].cast(DType::F32), spread(args[1], args[0], along, block)?);
-                let zero = offset(args.get(2)).map(|zero| spread(zero, x, along, block)).transpose()?;
+                ensure!(
+                    !dtype.is_small(),
+                    InvalidType,
+                    "cannot dequantise to {dtype}; give another output_dtype"
+                );
+                let zero =
+                    args.get(2).map(|zero| zero.typed(args[0].dtype().name(), |own| own == args[0].dtype()));
+                let (x, scale) =
+                    (args[0].cast(DType::F32), spread(args[1].decoded(), args[0], along, block)?);
+                let zero = offset(zero).map(|zero| spread(zero.decoded(), x, along, block)).transpose()?;
                 Ok((zero.map_or(x, |zero| x - zero.cast(DType::F32)) * scale.cast(DType::F32)).cast(dtype))
             })
             .giving(dtype)
@@ -137,7 +156,13 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
         "MatMulInteger" => Rule::new(2..=4, |args| integer_matmul(args, [0, 1, 2, 3])).giving(DType::I32),
         "QLinearMatMul" => Rule::new(8..=8, |args| {
             let [a, b, y] = [by_row(args[1])?, args[4], args[6]].map(|scale| scale.cast(DType::F32));
-            let sums = integer_matmul(args, [0, 3, 2, 5])?.cast(DType::F32);
+            let sums = if args[0].dtype().is_small() || args[3].dtype().is_small() {
+                let centred = [(args[0], by_row(args[2])?), (args[3], args[5])];
+                let [a, b] = centred.map(|(x, zero)| x.cast(DType::F32) - zero.cast(DType::F32));
+                matmul(a, b, Val::matmul)?
+            } else {
+                integer_matmul(args, [0, 3, 2, 5])?.cast(DType::F32)
+            };
             let factor = a * b / y.only();
             let factor = if factor.size().demand_one()? == 1 { factor.only() } else { factor };
             Ok(quantize(sums * factor, Some(args[7].only()), args[7].dtype()))

@@ -30,7 +30,8 @@ fn dropout(site: &mut Site) -> Result<Rule> {
         let ratio = args.get(3).map_or(ratio, |training| training.only().select(ratio, 0.0));
         let ratio = ratio.check(ratio.greater_equal(0.0) & ratio.less(1.0), "the ratio must be in [0, 1)");
         let kept = Draw::new(args[0], args[1].shape()).uniform(DType::F32).greater_equal(ratio);
-        Ok(vec![args[1].precisely(|x| kept.select(x / (-ratio + 1.0).cast(x.dtype()), 0.0)), kept])
+        let y = args[1].decoded().precisely(|x| kept.select(x / (-ratio + 1.0).cast(x.dtype()), 0.0));
+        Ok(vec![y.cast(args[1].dtype()), kept])
     }))
 }
 
