@@ -60,7 +60,7 @@ def _value(entry: dict[str, Any], stored: dict[str, Array]) -> Array | None:
         strings = [base64.b64decode(item, validate=True) for item in entry["strings"]]
         return np.array(strings, object).reshape(entry["shape"])
     if "dtype" in entry:
-        return stored[entry["key"]].view(dtypes.as_dtype(entry["dtype"]).as_numpy_dtype)
+        return np.asarray(stored[entry["key"]].view(dtypes.as_dtype(entry["dtype"]).as_numpy_dtype))
     return stored[entry["key"]] if "key" in entry else None
 
 
