@@ -63,6 +63,16 @@ fn place(ir: &Ir, order: &[ValueId], forced: &[ValueId]) -> Vec<Placement> {
         }
         placements[id] = at(level);
     }
+    // A stream's state is a transposed feed, which would be copied on leaving a segment before its readers'.
+    for &id in order.iter().filter(|&&id| matches!(ir.prim(id), Some(Prim::Transpose(_)))) {
+        if matches!(ir[ir[id].operands[0]].def, Def::Feed(_))
+            && let Some(first) = ir.readers(id).min_by_key(|&reader| placements[reader])
+            && placements[first].is_kernel()
+            && ir.are_together(id, first)
+        {
+            placements[id] = placements[first];
+        }
+    }
     placements
 }
 

@@ -29,10 +29,11 @@ fn rearranges(prim: &Prim) -> bool {
     )
 }
 
-/// Whether `id` is a feed, a variable's value or a call's result, at most rearranged.
+/// Whether `id` is a feed, a variable's value or a call's result, at most rearranged. A slice may turn out to be all.
 fn is_carried(ir: &Ir, id: ValueId) -> bool {
+    let may_be_whole = |prim: &Prim| rearranges(prim) || matches!(prim, Prim::Slice { step: 1, .. });
     let views = std::iter::successors(Some(id), |&id| {
-        ir.prim(id).is_some_and(rearranges).then(|| ir[id].operands[0])
+        ir.prim(id).is_some_and(may_be_whole).then(|| ir[id].operands[0])
     });
     views.take(MAX_VIEWS).any(|source| ir.prim(source).is_none() && ir[source].fact.value.is_none())
 }

@@ -88,6 +88,35 @@ impl Guards {
             value
         }))
     }
+
+    /// Adds a guard that `id` is true, if it follows from the feeds' shapes and integers and is true now.
+    pub fn assume(&mut self, entries: &[Entry], id: ValueId) -> bool {
+        let guard = (id, vec![1]);
+        if self.made.contains(&guard) {
+            return true;
+        }
+        let Some((feeds, _)) = &self.feeds else { return false };
+        let holds = are_right(entries, &needs(&entries[..=id], [id]), std::slice::from_ref(&guard), feeds);
+        self.made.extend(holds.then_some(guard));
+        holds
+    }
+}
+
+/// Whether each of the `guesses`, which have these `needs`, is right for `feeds`.
+fn are_right(entries: &[Entry], needs: &[Need], guesses: &[(ValueId, Vec<i64>)], feeds: &[Tensor]) -> bool {
+    let mut facts = Vec::with_capacity(needs.len());
+    for (entry, need) in entries.iter().zip(needs) {
+        let replayed = match (&entry.def, need) {
+            (_, Need::Nothing) => None,
+            (&Def::Feed(index), Need::Value) if entry.fact.dtype.is_int() && feeds[index].is_readable() => {
+                Some(Fact::constant(feeds[index].clone()))
+            }
+            _ => replay(entry, &facts, feeds).ok(),
+        };
+        facts.push(replayed.unwrap_or_else(|| entry.fact.without_value()));
+    }
+    let ints = |id: ValueId| facts[id].value.as_ref().and_then(|value| value.to_ints().ok());
+    guesses.iter().all(|(id, guess)| ints(*id).as_ref() == Some(guess))
 }
 
 /// How much of a value the guards depend on.
@@ -158,13 +187,7 @@ impl Outline {
 
     /// Whether every guess is right for `feeds`.
     pub fn holds(&self, feeds: &[Tensor]) -> bool {
-        let mut facts = Vec::with_capacity(self.needs.len());
-        for (entry, need) in self.entries.iter().zip(&self.needs) {
-            let replayed = (*need != Need::Nothing).then(|| replay(entry, &facts, feeds).ok()).flatten();
-            facts.push(replayed.unwrap_or_else(|| entry.fact.without_value()));
-        }
-        let ints = |id: ValueId| facts[id].value.as_ref().and_then(|value| value.to_ints().ok());
-        self.guards.iter().all(|(id, guess)| ints(*id).as_ref() == Some(guess))
+        are_right(&self.entries, &self.needs, &self.guards, feeds)
     }
 
     /// What can be known of each value from `feeds` and the values that are `computed`, with the errors of

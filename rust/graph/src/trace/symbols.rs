@@ -26,6 +26,9 @@ pub struct Symbols {
     /// have a better one.
     named: Vec<(Axis, Dim, bool)>,
     nonzero: Vec<Dim>,
+    zero: Vec<Dim>,
+    /// There are no feeds, as the plan is only to be explained, so what a rule hopes for is taken to be so.
+    pub(super) is_hopeful: bool,
 }
 
 fn evaluate(dim: Dim, values: &[i64]) -> Option<i64> {
@@ -42,8 +45,10 @@ impl Symbols {
         let name = |(feed, axis): Axis| names.get(feed)?.get(axis)?.clone();
         let mut axes: Vec<Axis> = dims.iter().enumerate().flat_map(unknown).collect();
         axes.sort_by_key(|&axis| name(axis).is_some_and(|name| name.contains('+')));
-        let (mut symbols, mut named) =
-            (Symbols::default(), rustc_hash::FxHashMap::<Arc<str>, Dim>::default());
+        let (mut symbols, mut named) = (
+            Symbols { is_hopeful: feeds.is_none(), ..Symbols::default() },
+            rustc_hash::FxHashMap::<Arc<str>, Dim>::default(),
+        );
         for (feed, axis) in axes {
             let (size, name) = (feeds.map(|feeds| feeds[feed].shape()[axis] as i64), name((feed, axis)));
             let term = |term: &str| term.parse::<i64>().map(Dim::from).ok().or(named.get(term).copied());
@@ -71,7 +76,7 @@ impl Symbols {
 
     /// These symbols for a plan that is to assume nothing more.
     pub fn unguarded(self) -> Symbols {
-        Symbols { observed: Vec::new(), ..self }
+        Symbols { observed: Vec::new(), is_hopeful: false, ..self }
     }
 
     fn fresh(&mut self) -> Dim {
@@ -93,9 +98,20 @@ impl Symbols {
         holds
     }
 
+    /// Adds a guard that `size` is zero, if it follows from the feeds' sizes and is zero now.
+    pub(super) fn assume_zero(&mut self, size: Dim) -> bool {
+        let is_open = size.get().is_none();
+        let holds =
+            evaluate(size, &self.observed).is_some_and(|now| now == 0 || (is_open && self.is_hopeful));
+        if holds && is_open && !self.zero.contains(&size) {
+            self.zero.push(size);
+        }
+        holds
+    }
+
     /// Whether anything is assumed.
     pub fn has_guards(&self) -> bool {
-        !(self.named.is_empty() && self.nonzero.is_empty())
+        !(self.named.is_empty() && self.nonzero.is_empty() && self.zero.is_empty())
     }
 
     /// The value of each symbol that is read from `feeds`.
@@ -115,6 +131,7 @@ impl Symbols {
         };
         self.named.iter().all(is_as_planned)
             && self.nonzero.iter().all(|size| evaluate(*size, &values) != Some(0))
+            && self.zero.iter().all(|size| evaluate(*size, &values) == Some(0))
     }
 
     /// The feed and the axis that `symbol` is read from, and what the file calls it.

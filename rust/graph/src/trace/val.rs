@@ -166,6 +166,22 @@ impl<'a> Val<'a> {
         size.is_some_and(|size| self.trace.state.borrow_mut().symbols.assume_nonzero(size))
     }
 
+    /// Whether this sum of sizes may be taken to be zero. The plan then holds only while it is.
+    pub fn assume_zero(self) -> bool {
+        let size = self.fact().each().and_then(|elements| elements.first().copied());
+        size.is_some_and(|size| self.trace.state.borrow_mut().symbols.assume_zero(size))
+    }
+
+    /// Whether this condition may be taken to be true. The plan then holds only while it is. It may rest on a
+    /// whole feed of integers, such as a mask, which each run then reads beforehand.
+    pub fn assume(self) -> bool {
+        let super::State { entries, guards, symbols, .. } = &mut *self.trace.state.borrow_mut();
+        match &entries[self.id].fact.value {
+            Some(value) => value.to_ints().is_ok_and(|all| all == [1]),
+            None => symbols.is_hopeful || guards.assume(entries, self.id),
+        }
+    }
+
     /// Whether these few integers are those of `other` in every run.
     pub fn is_same_as(self, other: Self) -> bool {
         let [a, b] = [self, other].map(|list| list.fact().elements);

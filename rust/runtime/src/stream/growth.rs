@@ -3,7 +3,7 @@
 //! tensor.
 
 use hilt_core::{Prim, Tensor};
-use hilt_graph::trace::Def;
+use hilt_graph::trace::{Def, ValueId};
 use hilt_graph::{Graph, Op, TensorId, Trace};
 
 /// How many nodes are looked at for one state.
@@ -33,6 +33,7 @@ pub(super) fn growing_axis(graph: &Graph, input: TensorId, output: TensorId) -> 
                     Def::Prim(Prim::Concat { axis }) => (entry.operands[0], Some(axis)),
                     _ => (result, along),
                 });
+                let source = along.and_then(|axis| uncut(&trace, source, axis)).unwrap_or(source);
                 let passed = given.iter().position(|&value| value == Some(source));
                 paths.extend(passed.and_then(|index| node.inputs[index]).map(|id| (id, along)));
             }
@@ -40,6 +41,18 @@ pub(super) fn growing_axis(graph: &Graph, input: TensorId, output: TensorId) -> 
         }
     }
     None
+}
+
+/// What `part` is the start of along `axis`, if that is cut at a size that only a run tells. A cache that is told its
+/// lengths is usually kept whole.
+fn uncut(trace: &Trace, part: ValueId, axis: usize) -> Option<ValueId> {
+    let (whole, start, stop) = trace.with(part, |entry| match (&entry.def, &entry.operands[..]) {
+        (Def::Prim(prim), &[whole, start, stop]) if *prim == (Prim::Slice { axis, step: 1 }) => {
+            Some((whole, start, stop))
+        }
+        _ => None,
+    })?;
+    (trace.value(start).is_literally(0.0) && trace.value(stop).constant().is_none()).then_some(whole)
 }
 
 /// A view of `tensor` with axis `from` at position `to`.

@@ -1,15 +1,11 @@
 //! Attention and rotary embeddings.
 
-use std::sync::Arc;
-
-use hilt_core::prim::{Composite, Reduction};
-use hilt_core::{DType, Error, Result, ensure, error};
+use hilt_core::{DType, Result, ensure, error};
 use hilt_graph::library::PadMode;
-use hilt_graph::{Args, Rule, Trace, Val};
+use hilt_graph::{Args, Rule, Val};
 
+use super::heads::{HIDDEN, Scoring, capped, joined, rotate, split};
 use super::{Site, unsupported};
-
-const HIDDEN: f64 = f64::NEG_INFINITY;
 
 /// `[batch, heads, steps, size]`, from that or from `[batch, steps, heads * size]`.
 fn split_heads(x: Val, heads: Option<usize>) -> Result<Val> {
@@ -18,17 +14,12 @@ fn split_heads(x: Val, heads: Option<usize>) -> Result<Val> {
     }
     let heads =
         heads.ok_or_else(|| error!(InvalidArgument, "an input of rank 3 needs its number of heads"))?;
-    let heads = x.trace.int(heads as i64);
-    Ok(x.resized(&[x.dim(0), x.dim(1), heads, x.dim(2) / heads]).transpose([0, 2, 1, 3]))
+    Ok(split(x, x.trace.int(heads as i64)))
 }
 
 /// `y` in the form that `x` was given in.
 fn join_heads<'a>(y: Val<'a>, x: Val<'a>) -> Result<Val<'a>> {
-    Ok(if x.rank()? == 3 {
-        y.transpose([0, 2, 1, 3]).resized(&[y.dim(0), y.dim(2), y.dim(1) * y.dim(3)])
-    } else {
-        y
-    })
+    Ok(if x.rank()? == 3 { joined(y) } else { y })
 }
 
 struct Attention {
@@ -81,52 +72,24 @@ impl Attention {
         let [left, right] =
             [scale.abs().sqrt() * scale.sign(), scale.abs().sqrt()].map(|root| root.cast(dtype));
         let bias = self.bias(args, q.dim(2), keys.dim(2))?.map(|bias| bias.cast(dtype));
-        let seen = bias
-            .map(|bias| Ok::<_, Error>(bias.reduce_keeping(Reduction::Max, &[bias.rank()? - 1])))
-            .transpose()?;
-        let before = Trace::program(1 + usize::from(bias.is_some()), |x| {
-            x.get(1).map_or(self.capped(x[0]), |&bias| self.capped(x[0]) + bias)
-        })?;
-        // A query that sees no key gives zeros.
-        let after = Trace::program(2, |x| x[1].equal(HIDDEN).select(x[0].trace.zero(DType::F32), x[0]))?;
-        let programs = [(self.softcap > 0.0 || bias.is_some()).then_some(before), bias.and(Some(after))]
-            .map(|program| program.map(Arc::new));
-
         let like_queries = |x: Val<'a>| x.typed(&q.dtype().to_string(), |given| given == q.dtype());
         let [queries, k, v] =
             [q.typed("floats", DType::is_float), like_queries(keys), values].map(|x| x.cast(dtype));
-        let operands: Vec<Val> =
-            [k.transpose_matrix()?, v].into_iter().chain(bias).chain(seen).chain([right]).collect();
-        let stages = (queries * left).attention_stages(&programs, true, &operands)?;
-        let y = (queries * left).composite(Composite::Attention { programs, grouped: true }, &operands);
-        let shown = [stages.product, self.capped(stages.product), stages.scores, stages.weights][self.shown];
+        let scoring = Scoring { scale: right, softcap: self.softcap, bias, may_hide_all: true };
+        let heads = [queries * left, k, v];
+        let (stages, y) = (scoring.stages(heads)?, scoring.attend(heads)?);
+        let shown =
+            [stages.product, capped(stages.product, self.softcap), stages.scores, stages.weights][self.shown];
         Ok(vec![join_heads(y.cast(q.dtype()), args[0])?, keys, values, shown.cast(q.dtype())])
-    }
-
-    fn capped<'a>(&self, scores: Val<'a>) -> Val<'a> {
-        if self.softcap > 0.0 { (scores / self.softcap).tanh() * self.softcap } else { scores }
     }
 }
 
 fn rotary<'a>(args: &Args<'a>, heads: Option<usize>, interleaved: bool, width: usize) -> Result<Val<'a>> {
-    let (trace, x) = (args.trace, split_heads(args[0], heads)?);
-    let (start, end) = (trace.int(0), if width == 0 { x.dim(3) } else { trace.int(width as i64) });
-    let (turned, half) = (x.slice(3, start, end, 1), end / 2.0);
-    let [cos, sin] = [args[1], args[2]].map(|cache| {
-        let rows = args.get(3).map_or(cache, |positions| cache.gather(positions, 0, 0, false));
-        rows.check(rows.dim(-1).equal(half), "the caches must be half as wide as what is turned")
-            .unsqueeze(&[1])
-    });
-    let y = if interleaved {
-        let [a, b] = [0, 1].map(|first| turned.slice(3, trace.int(first), end, 2));
-        let pairs = [a * cos - b * sin, a * sin + b * cos].map(|part| part.unsqueeze(&[4]));
-        trace.concat(&pairs, 4).reshape(turned.shape())
-    } else {
-        let [cos, sin] = [cos, sin].map(|part| trace.concat(&[part, part], 3));
-        let [a, b] = [turned.slice(3, half, end, 1), turned.slice(3, start, half, 1)];
-        turned.precisely(|x| x.composite(Composite::Rotary, &[cos, sin, a, b].map(Val::widen)))
-    };
-    join_heads(if width == 0 { y } else { trace.concat(&[y, x.slice(3, end, x.dim(3), 1)], 3) }, args[0])
+    let x = split_heads(args[0], heads)?;
+    let width = if width == 0 { x.dim(3) } else { args.trace.int(width as i64) };
+    let angles = [args[1], args[2]]
+        .map(|cache| args.get(3).map_or(cache, |positions| cache.gather(positions, 0, 0, false)));
+    join_heads(rotate(x, angles, width, interleaved), args[0])
 }
 
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {

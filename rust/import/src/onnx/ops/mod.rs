@@ -5,6 +5,7 @@ mod attention;
 mod conv;
 mod elementwise;
 mod gguf;
+mod heads;
 mod indexing;
 mod losses;
 mod microsoft;

@@ -43,26 +43,30 @@ fn batch_norm(site: &mut Site) -> Result<Rule> {
     }))
 }
 
-fn layer_norm(site: &mut Site, centred: bool) -> Result<Rule> {
+/// After the result come the mean if it is `centred`, and the reciprocal of the root, up to so many `outputs`.
+fn layer_norm(site: &mut Site, centred: bool, outputs: usize) -> Result<Rule> {
     let (given, epsilon) = (site.attrs.or("axis", -1)?, site.attrs.or("epsilon", EPSILON)?);
     let stashed = site.dtype_attr("stash_type")?.unwrap_or(DType::F32);
-    let rule = Rule::many(2..=if centred { 3 } else { 2 }, if centred { 3 } else { 1 }, move |args| {
+    let rule = Rule::many(2..=if centred { 3 } else { 2 }, outputs, move |args| {
         let (x, rank) =
             (if stashed == DType::F64 { args[0].cast(stashed) } else { args[0].widen() }, args[0].rank()?);
         let [y, mean, root] = x.normalize(&(axis(given, rank)?..rank).collect::<Shape>(), centred, epsilon);
         let y = y * args[1].cast(y.dtype());
         let y = args.get(2).map_or(y, |bias| y + bias.cast(y.dtype())).cast(args[1].dtype());
-        Ok(if centred { vec![y, mean.cast(stashed), root.reciprocal().cast(stashed)] } else { vec![y] })
+        let moments = centred.then_some(mean).into_iter().chain([root.reciprocal()]);
+        Ok([y].into_iter().chain(moments.map(|moment| moment.cast(stashed))).take(outputs).collect())
     });
-    Ok(if centred { rule.giving_from(1, stashed) } else { rule.like(1) })
+    Ok(rule.like(usize::from(!centred)).giving_from(1, stashed))
 }
 
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
     let attrs = &mut site.attrs;
     Ok(Some(match op_type {
         "BatchNormalization" => batch_norm(site)?,
-        "LayerNormalization" => layer_norm(site, true)?,
-        "RMSNormalization" => layer_norm(site, false)?,
+        "LayerNormalization" => layer_norm(site, true, 3)?,
+        "RMSNormalization" => layer_norm(site, false, 1)?,
+        // It is onnxruntime's own, although it is in this domain.
+        "SimplifiedLayerNormalization" => layer_norm(site, false, 2)?,
         "InstanceNormalization" => {
             let epsilon = attrs.or("epsilon", EPSILON)?;
             Rule::new(3..=3, move |args| {
