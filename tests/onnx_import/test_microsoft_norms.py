@@ -2,7 +2,7 @@
 
 import pytest
 from microsoft_oracle import Vendor, check_lacking, check_refused
-from onnx_oracle import FED, Case, array, check, each, load, run_onnxruntime, uniform
+from onnx_oracle import FED, Case, array, assert_same, check, each, load, run_hilt, run_onnxruntime, uniform
 
 import hilt
 
@@ -101,3 +101,9 @@ def test_invalid_operands(case, cause):
 
 def test_an_unknown_kind_of_mask_index():
     check_lacking(embedding(mask_index_type=2), "mask_index_type")
+
+
+def test_a_file_need_not_import_the_domain():
+    proto, feeds = Vendor(SKIPS[0], *floats((1, 3, 4), (1, 3, 4), (4,))).build(18, FED)
+    del proto.opset_import[1:]
+    assert_same(run_hilt(proto, feeds)[0], run_onnxruntime(proto, feeds)[0], ulps=8)

@@ -126,7 +126,8 @@ pub struct Domain {
 }
 
 pub static STANDARD: Domain = Domain { name: "ai.onnx", opsets: 7..=29, tables: TABLES };
-static MICROSOFT: Domain = Domain { name: "com.microsoft", opsets: 1..=1, tables: microsoft::TABLES };
+/// onnxruntime takes a file that does not import this domain, and its optimiser may leave the import out.
+static MICROSOFT: Domain = Domain { name: "com.microsoft", opsets: 0..=1, tables: microsoft::TABLES };
 
 impl Domain {
     /// The domain called `name`, if Hilt has that `opset` of it.
