@@ -3,6 +3,7 @@
 
 mod axes;
 mod blend;
+mod codes;
 mod einsum;
 mod fourier;
 mod functions;

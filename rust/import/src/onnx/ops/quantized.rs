@@ -1,13 +1,15 @@
 //! Quantisation, and products of bytes.
 
 use hilt_core::prim::Reduction::{Max, Min, Sum};
-use hilt_core::{DType, Result, ensure, error};
+use hilt_core::{DType, Error, Format, Result, Tensor, ensure, error};
 use hilt_graph::library::{Rounding, axis};
 use hilt_graph::{Args, Rule, Val};
 
 use super::Site;
 use super::conv::{Sliding, bias};
 use super::products::matmul;
+
+const BLOCKS: &str = "a scale or a zero point must have one entry for each block";
 
 /// A scale or a zero point for all of `x`, for each entry along an axis, or for each `block` of entries.
 fn spread<'a>(given: Val<'a>, x: Val<'a>, along: i64, block: usize) -> Result<Val<'a>> {
@@ -18,10 +20,47 @@ fn spread<'a>(given: Val<'a>, x: Val<'a>, along: i64, block: usize) -> Result<Va
     if block > 0 {
         let block = x.trace.int(block as i64);
         let fits = given.shape().same_sizes(x.shape_with(axis, -(-size).floor_div(block)));
-        let given = given.check(fits, "a scale or a zero point must have one entry for each block");
+        let given = given.check(fits, BLOCKS);
         return Ok(given.gather(size.iota() / block, axis, 0, false));
     }
     Ok(given.resized(&[size]).along(axis, x.rank()?))
+}
+
+/// A constant matrix of integer codes as `float32`, in the form that products and gathers read without decoding it
+/// first. `None` for any other `x`.
+fn dequantize_weights<'a>(
+    x: Val<'a>,
+    scale: Val<'a>,
+    zero: Option<Val<'a>>,
+    along: i64,
+    block: usize,
+) -> Result<Option<Val<'a>>> {
+    let is_codes = x.dtype().size() == 1 && x.dtype().int_range().is_some();
+    let known = x.constant().filter(|_| is_codes && scale.constant().is_some());
+    let Some(&[rows @ (2..), columns @ (2..)]) = known.as_ref().map(Tensor::shape) else { return Ok(None) };
+    let is_blocked = block > 0 && scale.rank()? > 0;
+    let is_single = !is_blocked
+        && scale.size().demand_one()? == 1
+        && zero.is_none_or(|zero| zero.size().is_literally(1.0));
+    // The axis that blocks run along. With a scale for each channel, a whole row is one.
+    let inner = match is_single {
+        true => 0,
+        false => axis(along, 2)? ^ usize::from(!is_blocked),
+    };
+    let (order, depth) = ([1 - inner, inner], [rows, columns][inner]);
+    let format = Format::new(8, depth, if is_blocked { block } else { depth });
+    let each = |given: Val<'a>| {
+        let given = given.decoded().cast(DType::F32);
+        if given.rank()? == 0 || (!is_blocked && given.size().demand_one()? == 1) {
+            return Ok::<_, Error>(given.only());
+        } else if !is_blocked {
+            return Ok(given.resized(&[x.dim(along), x.trace.int(1)]));
+        }
+        let fits = given.shape().same_sizes(x.shape_with(inner, x.trace.int(format.blocks() as i64)));
+        Ok(given.check(fits, BLOCKS).transpose(order))
+    };
+    let (scales, zeros) = (each(scale)?, zero.map_or(Ok(x.trace.zero(DType::F32)), each)?);
+    Ok(Some(x.decoded().transpose(order).decode(format, scales, zeros).transpose(order)))
 }
 
 /// Rounds to the nearest that `dtype` holds.
@@ -136,6 +175,9 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 );
                 let zero =
                     args.get(2).map(|zero| zero.typed(args[0].dtype().name(), |own| own == args[0].dtype()));
+                if let Some(weights) = dequantize_weights(args[0], args[1], zero, along, block)? {
+                    return Ok(weights.cast(dtype));
+                }
                 let (x, scale) =
                     (args[0].cast(DType::F32), spread(args[1].decoded(), args[0], along, block)?);
                 let zero = offset(zero).map(|zero| spread(zero.decoded(), x, along, block)).transpose()?;

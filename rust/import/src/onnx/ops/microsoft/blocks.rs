@@ -207,14 +207,14 @@ fn table<'a>(args: &Args<'a>, along: usize, bits: usize, block: usize) -> Result
             let blocks = trace.int(depth as i64).iota() / format.block as f64;
             rows(data)?.cast(DType::F32) * scales.gather(blocks, 1, 0, false)
         }
-        false => rows(if is_packed { data } else { data.cast(DType::I8) })?.decode(format, scales, zeros),
+        false => rows(data.decoded())?.decode(format, scales, zeros),
     };
     let sizes = data.move_axis(along, rank - 1)?.shape_with(rank - 1, trace.int(depth as i64));
     (if rank == 2 { weights } else { weights.reshape(sizes) }).move_axis(rank - 1, along)
 }
 
 fn is_float(dtype: DType) -> bool {
-    dtype.name().starts_with("float")
+    dtype.is_small() && dtype.int_range().is_none()
 }
 
 fn gather_block_quantized(site: &mut Site) -> Result<Rule> {
