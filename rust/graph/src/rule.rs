@@ -113,6 +113,21 @@ impl Rule {
         Rule { arity: 1..=1, body, ..self }
     }
 
+    /// The same op, with `before` applied to its first operand and `after` to each result.
+    pub fn around(
+        self,
+        before: for<'a> fn(Val<'a>) -> Result<Val<'a>>,
+        after: for<'a> fn(Val<'a>) -> Result<Val<'a>>,
+    ) -> Rule {
+        let inner = self.body.clone();
+        let body: Arc<Body> = Arc::new(move |args: &Args| {
+            let first = args.get(0).map(before).transpose()?;
+            let values = [first].into_iter().chain(args.values.iter().skip(1).copied()).collect();
+            inner(&Args { trace: args.trace, values })?.into_iter().map(after).collect()
+        });
+        Rule { body, ..self }
+    }
+
     /// Declares that the outputs have the dtype of this operand rather than of the first.
     pub fn like(self, operand: usize) -> Rule {
         Rule { like: operand, ..self }

@@ -8,14 +8,14 @@ use hilt_graph::{Rule, Val};
 use super::Site;
 use super::conv::{Sliding, per_axis};
 
-struct Pooling {
+pub(super) struct Pooling {
     kernel: Shape,
     geometry: Conv,
     overhang: Overhang,
 }
 
 impl Pooling {
-    fn read(site: &mut Site) -> Result<Pooling> {
+    pub fn read(site: &mut Site) -> Result<Pooling> {
         let sliding = Sliding::read(site, false)?;
         let spatial = sliding.kernel.as_ref().map_or(0, Vec::len);
         ensure!(spatial > 0, "attribute \"kernel_shape\" is missing");
@@ -25,7 +25,12 @@ impl Pooling {
         Ok(Pooling { kernel, geometry, overhang })
     }
 
-    fn over<'a>(&self, x: Val<'a>) -> Pool<'a> {
+    /// The entries in a whole window.
+    pub fn area(&self) -> f64 {
+        self.kernel.iter().map(|&size| size as f64).product()
+    }
+
+    pub fn over<'a>(&self, x: Val<'a>) -> Pool<'a> {
         Pool::new(x, &self.geometry, &self.kernel, self.overhang)
     }
 }
@@ -53,8 +58,7 @@ fn average_pool(site: &mut Site) -> Result<Rule> {
     let is_disputed = is_ceiled && with_pads && pooling.geometry.dilations.iter().any(|&step| step > 1);
     ensure!(!is_disputed, Unimplemented, "dilations with ceil_mode and count_include_pad are not supported");
     // Before opset 19, onnxruntime counts what a lone window has beyond the padding too.
-    let area = pooling.kernel.iter().map(|&size| size as f64).product::<f64>();
-    let area = (with_pads && !is_ceiled && site.opset < 19).then_some(area);
+    let area = (with_pads && !is_ceiled && site.opset < 19).then_some(pooling.area());
     Ok(Rule::formula(move |x| {
         let (pool, dtype) = (pooling.over(x), x.dtype());
         let sizes = || pool.sizes(with_pads).max(1.0).cast(dtype);

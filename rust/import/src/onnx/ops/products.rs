@@ -20,6 +20,20 @@ pub(super) fn matmul<'a>(
     })
 }
 
+/// `given`, or an error unless it broadcasts to `sizes`. This is written on the sizes alone, so that a product stays
+/// fusable with what is applied to it.
+pub(super) fn stretchable<'a>(given: Val<'a>, sizes: &[Val<'a>], name: &str) -> Result<Val<'a>> {
+    let rank = given.rank()?;
+    ensure!(rank <= sizes.len(), "{name} cannot broadcast to the result: it is {}", given.fact());
+    Ok((0..rank).fold(given, |given, index| match given.dim(index as i64) {
+        size if size.is_literally(1.0) => given,
+        size => given.check(
+            size.equal(1.0) | size.equal(sizes[index + sizes.len() - rank]),
+            &format!("{name} must broadcast to the result"),
+        ),
+    }))
+}
+
 fn gemm(attrs: &mut Attrs, batched: bool) -> Result<Rule> {
     let transposed = [attrs.or("transA", false)?, attrs.or("transB", false)?];
     let (alpha, beta) = (attrs.or("alpha", 1.0)?, attrs.or("beta", 1.0)?);
@@ -41,18 +55,10 @@ fn gemm(attrs: &mut Attrs, batched: bool) -> Result<Rule> {
         let Some(c) = args.get(2).filter(|_| beta != 0.0).map(Val::widen) else {
             return Ok(product.cast(args[0].dtype()));
         };
-        // Written on the sizes alone, so that the product stays fusable with its bias.
-        let (mut sizes, rank) = (a.dims()?, c.rank()?);
+        let mut sizes = a.dims()?;
         sizes.pop();
         sizes.push(b.dim(1));
-        ensure!(rank <= sizes.len(), "C cannot broadcast to the result: it is {}", c.fact());
-        let c = (0..rank).fold(c, |c, index| match c.dim(index as i64) {
-            size if size.is_literally(1.0) => c,
-            size => c.check(
-                size.equal(1.0) | size.equal(sizes[index + sizes.len() - rank]),
-                "C must broadcast to the result",
-            ),
-        });
+        let c = stretchable(c, &sizes, "C")?;
         Ok((product + if beta == 1.0 { c } else { c * beta }).cast(args[0].dtype()))
     }))
 }

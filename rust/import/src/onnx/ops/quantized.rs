@@ -64,7 +64,7 @@ fn dequantize_weights<'a>(
 }
 
 /// Rounds to the nearest that `dtype` holds.
-fn quantize<'a>(steps: Val<'a>, zero: Option<Val<'a>>, dtype: DType) -> Val<'a> {
+pub(super) fn quantize<'a>(steps: Val<'a>, zero: Option<Val<'a>>, dtype: DType) -> Val<'a> {
     let Some([low, high]) = dtype.int_range() else { return quantize_to_floats(steps, zero, dtype, true) };
     let whole = steps.widen().round();
     let shifted = zero.map_or(whole, |zero| whole + zero.cast(whole.dtype())).clamp(low, high);

@@ -116,100 +116,130 @@ fn recurrence(
     Ok(Arc::new(Lstm { cell: Arc::new(cell), hidden: Arc::new(hidden), reset, reverse }))
 }
 
-/// `directions` has each direction's recurrence without and with peepholes.
-fn lower<'a>(
-    args: &Args<'a>,
+/// One of the three operators, with its attributes.
+pub(super) struct Recurrent {
     kind: Kind,
-    directions: &[[Arc<Lstm>; 2]],
+    /// Each direction's recurrence, without and with peepholes.
+    directions: Vec<[Arc<Lstm>; 2]>,
     stated_units: Option<i64>,
     batch_first: bool,
-) -> Result<Vec<Val<'a>>> {
-    let (trace, dtype) = (args.trace, args[0].dtype());
-    ensure!(dtype != DType::F64, Unimplemented, "float64 is not supported");
-    let swap = |x: Val<'a>| if batch_first { x.transpose([1, 0, 2]) } else { x };
-    let x = swap(args[0].of_rank(3, "X must have rank 3").widen());
-    let (steps, batch, count) = (x.dim(0), x.dim(1), trace.int(directions.len() as i64));
-    let units = stated_units.map_or_else(|| args[2].dim(-1), |units| trace.int(units));
-    let rows = units * kind.blocks()[0].iter().flatten().count() as f64;
-    let as_gates = |all: Val<'a>, side: usize| {
-        let block = |index: i64| all.slice(0, units * index as f64, units * (index + 1) as f64, 1);
-        let zeros = trace.zero(DType::F32).broadcast(block(0).shape());
-        match kind {
-            Kind::Lstm { .. } => all,
-            _ => trace.concat(&kind.blocks()[side].map(|gate| gate.map_or(zeros, block)), 0),
-        }
-    };
-    // An operand that is left out is zeros.
-    let operand = |index: usize, name: &str, sizes: &[Val<'a>]| {
-        let sizes = trace.vector(sizes);
-        let checked = |given: Val<'a>| {
-            given.check(given.shape().same_sizes(sizes), &format!("{name} has the wrong shape")).widen()
-        };
-        args.get(index).map_or_else(|| trace.zero(DType::F32).broadcast(sizes), checked)
-    };
-    let w = args[1]
-        .check(args[1].shape().part(0, -1).same_sizes(trace.vector(&[count, rows])), "W has the wrong shape")
-        .widen();
-    let r = operand(2, "R", &[count, rows, units]);
-    let biases = operand(3, "B", &[count, rows * 2.0]);
-    let state_sizes = if batch_first { [batch, count, units] } else { [count, batch, units] };
-    let [h, c] =
-        [(5, "initial_h"), (6, "initial_c")].map(|(index, name)| swap(operand(index, name, &state_sizes)));
-    let c = if matches!(kind, Kind::Lstm { .. }) { c } else { h };
-    let peepholes = operand(7, "P", &[count, units * 3.0]);
-    let lengths = args.get(4).map_or_else(|| steps.broadcast(trace.vector(&[batch])), Val::index);
+}
 
-    let mut outputs = [Vec::new(), Vec::new(), Vec::new()];
-    for (index, variants) in directions.iter().enumerate() {
-        let directed = |x: Val<'a>| x.at(index as i64);
-        let halves = directed(biases).split(0, &[rows; 2]);
-        let projected = x.matmul(as_gates(directed(w), 0).transpose([1, 0]))
-            + (as_gates(halves[0], 0) + as_gates(halves[1], 1));
-        let prim = Prim::Lstm(variants[usize::from(args.get(7).is_some())].clone());
-        let peepholes = directed(peepholes).resized(&[trace.int(3), units]);
-        let all = projected.then(
-            prim,
-            &[as_gates(directed(r), 1).transpose([1, 0]), directed(h), directed(c), lengths, peepholes],
-        );
-        outputs[0].push(all.part(0, -2).unsqueeze(&[1]));
-        for (last, start) in outputs[1..].iter_mut().zip([-2, -1]) {
-            let state = all.at(start).unsqueeze(&[0]);
-            // A sequence with no steps ends in zeros, as in onnxruntime.
-            last.push(args.get(4).map_or(state, |_| lengths.greater(0.0).unsqueeze(&[1]).select(state, 0.0)));
-        }
+impl Recurrent {
+    pub fn read(op_type: &str, site: &mut Site) -> Result<Recurrent> {
+        let (kind, defaults): (_, &[&str]) = match op_type {
+            "LSTM" => {
+                (Kind::Lstm { coupled: site.attrs.or("input_forget", false)? }, &["Sigmoid", "Tanh", "Tanh"])
+            }
+            "GRU" => {
+                (Kind::Gru { linear: site.attrs.or("linear_before_reset", false)? }, &["Sigmoid", "Tanh"])
+            }
+            _ => (Kind::Plain, &["Tanh"]),
+        };
+        let directions = [("forward", &[false][..]), ("reverse", &[true]), ("bidirectional", &[false, true])];
+        let (reversed, attrs) = (site.choice("direction", &directions)?, &mut site.attrs);
+        let batch_first = match attrs.or("layout", 0i64)? {
+            layout @ (0 | 1) => layout == 1,
+            other => return Err(unsupported("layout", other)),
+        };
+        let (stated_units, clip) = (attrs.optional("hidden_size")?, attrs.optional("clip")?);
+        let functions = activations(attrs, defaults.repeat(reversed.len()))?;
+        let direction = |(functions, &reverse)| {
+            let [plain, peeping] =
+                [false, true].map(|peepholes| recurrence(kind, functions, clip, peepholes, reverse));
+            Ok([plain?, peeping?])
+        };
+        let directions =
+            functions.chunks(defaults.len()).zip(reversed).map(direction).collect::<Result<Vec<_>>>()?;
+        Ok(Recurrent { kind, directions, stated_units, batch_first })
     }
-    let join = |parts: &[Val<'a>], axis| if let [only] = parts { *only } else { trace.concat(parts, axis) };
-    let y = join(&outputs[0], 1);
-    let y = if batch_first { y.transpose([2, 0, 1, 3]) } else { y };
-    Ok([y, swap(join(&outputs[1], 0)), swap(join(&outputs[2], 0))].map(|output| output.cast(dtype)).into())
+
+    /// The three outputs, with these weights for operands 1 and 2. `project` multiplies the input by the weights of the
+    /// direction with some number.
+    pub fn lower<'a>(
+        &self,
+        args: &Args<'a>,
+        [w, r]: [Val<'a>; 2],
+        project: impl Fn(Val<'a>, Val<'a>, i64) -> Result<Val<'a>>,
+    ) -> Result<Vec<Val<'a>>> {
+        let &Recurrent { kind, ref directions, stated_units, batch_first } = self;
+        let (trace, dtype) = (args.trace, args[0].dtype());
+        ensure!(dtype != DType::F64, Unimplemented, "float64 is not supported");
+        let swap = |x: Val<'a>| if batch_first { x.transpose([1, 0, 2]) } else { x };
+        let x = swap(args[0].of_rank(3, "X must have rank 3").widen());
+        let (steps, batch, count) = (x.dim(0), x.dim(1), trace.int(directions.len() as i64));
+        let units = stated_units.map_or_else(|| r.dim(-1), |units| trace.int(units));
+        let rows = units * kind.blocks()[0].iter().flatten().count() as f64;
+        let as_gates = |all: Val<'a>, side: usize| {
+            let block = |index: i64| all.slice(0, units * index as f64, units * (index + 1) as f64, 1);
+            let zeros = trace.zero(DType::F32).broadcast(block(0).shape());
+            match kind {
+                Kind::Lstm { .. } => all,
+                _ => trace.concat(&kind.blocks()[side].map(|gate| gate.map_or(zeros, block)), 0),
+            }
+        };
+        // An operand that is left out is zeros.
+        let operand = |index: usize, name: &str, sizes: &[Val<'a>]| {
+            let sizes = trace.vector(sizes);
+            let checked = |given: Val<'a>| {
+                given.check(given.shape().same_sizes(sizes), &format!("{name} has the wrong shape")).widen()
+            };
+            args.get(index).map_or_else(|| trace.zero(DType::F32).broadcast(sizes), checked)
+        };
+        let w = w
+            .check(w.shape().part(0, -1).same_sizes(trace.vector(&[count, rows])), "W has the wrong shape")
+            .widen();
+        let r = r
+            .check(r.shape().same_sizes(trace.vector(&[count, rows, units])), "R has the wrong shape")
+            .widen();
+        let biases = operand(3, "B", &[count, rows * 2.0]);
+        let state_sizes = if batch_first { [batch, count, units] } else { [count, batch, units] };
+        let [h, c] = [(5, "initial_h"), (6, "initial_c")]
+            .map(|(index, name)| swap(operand(index, name, &state_sizes)));
+        let c = if matches!(kind, Kind::Lstm { .. }) { c } else { h };
+        let peepholes = operand(7, "P", &[count, units * 3.0]);
+        let lengths = args.get(4).map_or_else(|| steps.broadcast(trace.vector(&[batch])), Val::index);
+
+        let mut outputs = [Vec::new(), Vec::new(), Vec::new()];
+        for (index, variants) in directions.iter().enumerate() {
+            let directed = |x: Val<'a>| x.at(index as i64);
+            let halves = directed(biases).split(0, &[rows; 2]);
+            let projected = project(x, as_gates(directed(w), 0).transpose([1, 0]), index as i64)?
+                + (as_gates(halves[0], 0) + as_gates(halves[1], 1));
+            let prim = Prim::Lstm(variants[usize::from(args.get(7).is_some())].clone());
+            let peepholes = directed(peepholes).resized(&[trace.int(3), units]);
+            let all = projected.then(
+                prim,
+                &[as_gates(directed(r), 1).transpose([1, 0]), directed(h), directed(c), lengths, peepholes],
+            );
+            outputs[0].push(all.part(0, -2).unsqueeze(&[1]));
+            for (last, start) in outputs[1..].iter_mut().zip([-2, -1]) {
+                let state = all.at(start).unsqueeze(&[0]);
+                // A sequence with no steps ends in zeros, as in onnxruntime.
+                last.push(
+                    args.get(4).map_or(state, |_| lengths.greater(0.0).unsqueeze(&[1]).select(state, 0.0)),
+                );
+            }
+        }
+        let join =
+            |parts: &[Val<'a>], axis| if let [only] = parts { *only } else { trace.concat(parts, axis) };
+        let y = join(&outputs[0], 1);
+        let y = if batch_first { y.transpose([2, 0, 1, 3]) } else { y };
+        Ok([y, swap(join(&outputs[1], 0)), swap(join(&outputs[2], 0))]
+            .map(|output| output.cast(dtype))
+            .into())
+    }
 }
 
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
-    let (kind, defaults): (_, &[&str]) = match op_type {
-        "LSTM" => {
-            (Kind::Lstm { coupled: site.attrs.or("input_forget", false)? }, &["Sigmoid", "Tanh", "Tanh"])
-        }
-        "GRU" => (Kind::Gru { linear: site.attrs.or("linear_before_reset", false)? }, &["Sigmoid", "Tanh"]),
-        "RNN" => (Kind::Plain, &["Tanh"]),
+    let (inputs, outputs) = match op_type {
+        "LSTM" => (8, 3),
+        "GRU" | "RNN" => (6, 2),
         _ => return Ok(None),
     };
-    let directions = [("forward", &[false][..]), ("reverse", &[true]), ("bidirectional", &[false, true])];
-    let (reversed, attrs) = (site.choice("direction", &directions)?, &mut site.attrs);
-    let batch_first = match attrs.or("layout", 0i64)? {
-        layout @ (0 | 1) => layout == 1,
-        other => return Err(unsupported("layout", other)),
-    };
-    let (units, clip) = (attrs.optional("hidden_size")?, attrs.optional("clip")?);
-    let functions = activations(attrs, defaults.repeat(reversed.len()))?;
-    let direction = |(functions, &reverse)| {
-        let [plain, peeping] =
-            [false, true].map(|peepholes| recurrence(kind, functions, clip, peepholes, reverse));
-        Ok([plain?, peeping?])
-    };
-    let directions =
-        functions.chunks(defaults.len()).zip(reversed).map(direction).collect::<Result<Vec<_>>>()?;
-    let (inputs, outputs) = if op_type == "LSTM" { (8, 3) } else { (6, 2) };
+    let recurrent = Recurrent::read(op_type, site)?;
     Ok(Some(Rule::many(3..=inputs, outputs, move |args| {
-        Ok(lower(args, kind, &directions, units, batch_first)?[..outputs].to_vec())
+        Ok(recurrent.lower(args, [args[1], args[2]], |x, weights, _| Ok(x.matmul(weights)))?[..outputs]
+            .to_vec())
     })))
 }

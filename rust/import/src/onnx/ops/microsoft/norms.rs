@@ -37,30 +37,48 @@ fn skip<'a>(args: &Args<'a>, centred: bool, epsilon: f64) -> Result<Vec<Val<'a>>
     ])
 }
 
-fn embed<'a>(args: &Args<'a>, epsilon: f64) -> Vec<Val<'a>> {
-    let (ids, words) =
-        (args[0].of_rank(2, "input_ids must be a matrix"), args[2].typed("floats", DType::is_float));
+/// The attribute, once the site is known to have the inputs that [`embed`] needs.
+pub(super) fn embedding_epsilon(site: &mut Site) -> Result<f64> {
+    for index in [2, 3, 5, 6] {
+        ensure!(site.dtype(index).is_some(), "input {index} is missing");
+    }
+    let has_segments = [1, 4].map(|index| site.dtype(index).is_some());
+    ensure!(has_segments[0] == has_segments[1], "segment_ids and segment_embedding go together");
+    site.attrs.or("epsilon", EPSILON)
+}
+
+/// The normalised sum of the embeddings, each row's length, and the sum. `decode` gives the floats that a part of the
+/// operand at some index stands for.
+pub(super) fn embed<'a>(
+    args: &Args<'a>,
+    positions: Option<Val<'a>>,
+    epsilon: f64,
+    decode: impl Fn(usize, Val<'a>) -> Result<Val<'a>>,
+) -> Result<Vec<Val<'a>>> {
+    let ids = args[0].of_rank(2, "input_ids must be a matrix");
     let like_ids = |x: Val<'a>| {
         x.check(
             x.shape().same_sizes(ids.shape()),
             "segment_ids and the mask must have the shape of input_ids",
         )
     };
-    let rows = |table: Val<'a>, indices: Val<'a>| {
-        let fits = has_shape(table, &[table.dim(0), words.dim(-1)]);
-        table.check(fits, "the embeddings must be matrices of one width").gather(indices, 0, 0, false)
+    let rows = |index: usize, indices: Val<'a>| {
+        let fits = has_shape(args[index], &[args[index].dim(0), args[2].dim(-1)]);
+        let table = args[index].check(fits, "the embeddings must be matrices of one width");
+        decode(index, table.gather(indices, 0, 0, false))
     };
-    let positions = args.get(8).map_or(ids.dim(1).iota(), |given| {
+    let positions = positions.map_or(ids.dim(1).iota(), |given| {
         let fits = has_shape(given, &[args.trace.int(1), ids.dim(1)]) | given.shape().same_sizes(ids.shape());
         given.check(fits, "position_ids must be [batch or 1, sequence length]")
     });
-    let sum = rows(words, ids) + rows(args[3], positions);
-    let sum = args.get(1).map_or(sum, |segments| sum + rows(args[4], like_ids(segments)));
+    let sum = rows(2, ids)? + rows(3, positions)?;
+    let sum = args.get(1).map_or(Ok(sum), |segments| rows(4, like_ids(segments)).map(|rows| sum + rows))?;
     let lengths = match args.get(7) {
         Some(mask) => like_ids(mask).equal(1.0).cast(DType::I32).reduce(Reduction::Sum, &[1]),
         None => args.trace.zero(DType::I32).broadcast(ids.shape().part(0, 1)),
     };
-    vec![normalized(sum.widen(), args[5], args.get(6), true, epsilon).cast(sum.dtype()), lengths, sum]
+    let y = normalized(sum.widen(), decode(5, args[5])?, Some(decode(6, args[6])?), true, epsilon);
+    Ok(vec![y.cast(sum.dtype()), lengths, sum])
 }
 
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
@@ -73,17 +91,16 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
                 .giving_at(2, DType::F32)
         }
         "EmbedLayerNormalization" => {
-            let epsilon = site.attrs.or("epsilon", EPSILON)?;
+            let epsilon = embedding_epsilon(site)?;
             // It says only whether the second output's shape is inferred.
             if let other @ (..0 | 2..) = site.attrs.or("mask_index_type", 1i64)? {
                 return Err(unsupported("mask_index_type", other));
             }
-            for index in [2, 3, 5, 6] {
-                ensure!(site.dtype(index).is_some(), "input {index} is missing");
-            }
-            let has_segments = [1, 4].map(|index| site.dtype(index).is_some());
-            ensure!(has_segments[0] == has_segments[1], "segment_ids and segment_embedding go together");
-            Rule::many(1..=9, 3, move |args| Ok(embed(args, epsilon))).like(2).giving_at(1, DType::I32)
+            Rule::many(1..=9, 3, move |args| {
+                embed(args, args.get(8), epsilon, |_, x| Ok(x.typed("floats", DType::is_float)))
+            })
+            .like(2)
+            .giving_at(1, DType::I32)
         }
         _ => return Ok(None),
     }))
