@@ -57,6 +57,14 @@ def packed_formats():
         add_model([decode], {"x": np.arange(size).astype("uint8")})
 
 
+def packed_weights():
+    """Products and gathers that read codes as they are. The feeds of a fuzzed model are made up."""
+    from test_microsoft_blocks import block_models
+
+    for proto, _ in block_models():
+        add("onnx", proto.SerializeToString())
+
+
 def tensorflow_graphs():
     from samples import array
     from test_tf_control_flow import PROGRAMS, X
@@ -74,4 +82,5 @@ def tensorflow_graphs():
 if __name__ == "__main__":
     onnx_models()
     packed_formats()
+    packed_weights()
     tensorflow_graphs()

@@ -15,7 +15,7 @@ import pexpect
 import psutil
 import pytest
 from faults import floats_of_run, small_model, with_changed_weight
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from assets import fetch
 from hilt import debug
@@ -214,3 +214,15 @@ def test_explain():
     assert not any(kernel["depth"] for kernel in fed["kernels"])
     assert {"if true", "if false"} <= {kernel["name"] for kernel in unfed["kernels"]}
     assert f"ops    {SHOWN} negate" in run("explain odd.onnx -i x=1=ones:3")
+
+
+def test_quantised_weights_are_compared_with_the_exact_ones():
+    weights = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+    nodes = [helper.make_node("Tanh", ["x"], ["h"]), helper.make_node("MatMul", ["h", "w"], ["y"], "dense")]
+    ends = ([helper.make_tensor_value_info(name, 1, [1, 256])] for name in "xy")
+    graph = helper.make_graph(nodes, "layer", *ends, [numpy_helper.from_array(weights, "w")])
+    Path("layer.onnx").write_bytes(helper.make_model(graph).SerializeToString())
+    line = "diff layer.onnx -i x=random --against layer.onnx"
+    assert "Nothing differs" in run(line)
+    assert json.loads(run(f"{line} --weights int4 --json", 1))["finding"]["tensor"] == "y"
+    assert "Nothing differs" in run(f"{line} --weights int8 --atol 1")

@@ -158,3 +158,13 @@ def test_grouped_heads(queries, past, heads):
     )
     powers = np.exp(feeds["q"] @ k.mT / np.sqrt(40)) * seeing(queries, past + queries)
     np.testing.assert_allclose(y, powers / powers.sum(-1, keepdims=True) @ v, atol=1e-6)
+
+
+@pytest.mark.parametrize("hidden", HIDDEN)
+@pytest.mark.parametrize(("start", "end"), [(0, 700), (400, 700), (0, 300), (349, 351), (0, 0)])
+@pytest.mark.parametrize("flaw", [0, np.nan, np.inf])
+def test_one_query_whose_keys_are_shared_out(hidden, start, end, flaw):
+    feeds = operands(1, 700) | {"mask": bias(between([start, 0], [end, 700], 700), hidden)}
+    feeds |= {name: np.round(feeds[name] * 2) for name in "qk"}
+    feeds["v"][0, 1, 10, 3] = feeds["k"][1, 2, 690, 3] = flaw
+    check(feeds)

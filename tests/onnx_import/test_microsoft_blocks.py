@@ -148,11 +148,11 @@ def test_empty_weights_leave_only_the_bias():
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [
-        ({"N": 21}, "B must have 21 × 32"),
-        ({"K": 96}, "B must have 20 × 48"),
+        ({"N": 21}, "B must have 21 by 32"),
+        ({"K": 96}, "B must have 20 by 48"),
         ({"K": 60}, "60"),
-        ({"bits": 8}, "B must have 20 × 64"),
-        ({"block_size": 32}, "scales must have 20 × 2"),
+        ({"bits": 8}, "B must have 20 by 64"),
+        ({"block_size": 32}, "scales must have 20 by 2"),
         ({"block_size": 24}, "power of 2"),
         ({"N": 1 << 40}, "too large"),
         ({"bits": 3}, "bits = 3"),
@@ -180,7 +180,7 @@ def test_bnb4_products_agree_with_onnxruntime(kind, depth, columns, block):
         attributes = {"K": depth, "N": columns, "block_size": block, "quant_type": kind}
         return one_node("MatMulBnb4", operands, ["A"], transB=transposed, **attributes)
 
-    # Without transB, onnxruntime's kernel does not compute what its schema says, so only its weights are taken.
+    # Without transB, onnxruntime's kernel does not follow its schema, so only its weights are taken.
     (weights,) = run_onnxruntime(*build(np.eye(depth, dtype="f"), 1))
     for rows, (transposed, matrix) in itertools.product((1, 5, 50), [(1, weights), (0, weights.T)]):
         x = uniform((rows, len(matrix)))
@@ -224,9 +224,22 @@ def test_gathers_of_small_types(kind, picked, along, dtype):
     check_gather(operands, dtype, gather_axis=picked, quantize_axis=along)
 
 
+def block_models():
+    """A small model of each kind, with its feeds."""
+    x, scales = uniform((3, 40)), uniform((5, 3))
+    for bits, zeros, level in itertools.product([2, 4, 8], [None, "packed", "float"], [0, 4]):
+        yield n_bits(x, 5, bits, 16, zeros, bias=True, accuracy_level=level)[:2]
+    for depth, kind in (32, 0), (40, 1):
+        operands = {"A": x[:, :depth], "B": codes(depth * 2, 8), "absmax": uniform(depth // 4)}
+        yield one_node("MatMulBnb4", operands, ["A"], K=depth, N=4, block_size=16, quant_type=kind)
+    for data in codes((5, 20), 8), codes((5, 40), 4).view(ml_dtypes.int4):
+        operands = {"data": data, "indices": np.array([4, -2, 9]), "scales": scales}
+        yield one_node("GatherBlockQuantized", operands, ["indices"], block_size=16)
+
+
 def test_the_stepper_rounds_as_a_run_does():
     proto, feeds, _ = n_bits(uniform((3, 256)), 200, 4, 32, accuracy_level=4)
     with hilt.Session(load(proto)) as sess:
-        assert "packed int8×int4[256, 200]" in str(debug.explain(sess, "y", feeds))
+        assert "packed int4 by int8[256, 200]" in str(debug.explain(sess, "y", feeds))
         with debug.Stepper(sess, "y", feeds) as stepper:
             np.testing.assert_array_equal(stepper.finalize(), sess.run("y", feeds))

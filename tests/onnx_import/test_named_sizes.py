@@ -9,6 +9,7 @@ from samples import uniform
 from tiny_decoder import EMPTY, STATE, feeds
 
 import hilt
+import hilt.debug
 
 
 def parsed(text):
@@ -70,3 +71,46 @@ def test_only_the_selected_logits_are_computed(index):
     ]
     # The queries, keys and values are one product, which the caches need for every token.
     assert products == ["float32[1, 9, 128]", "float32[1, 1, 64]", "float32[1, 1, 50]"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "good", "bad"),
+    [
+        ("n = Shape (x) m = Sub (n, five) t = ConstantOfShape (m)", 7, 2),
+        ("r = Unsqueeze (x, axes) w = ConstantOfShape (kernel) t = Conv (r, w)", 7, 1),
+    ],
+)
+def test_a_tensor_that_is_only_measured_must_be_possible(nodes, good, bad):
+    constants = "<int64[1] five = {5}, int64[2] axes = {0, 1}, int64[3] kernel = {1, 1, 5}>"
+    proto = parsed(f"(float[n] x) => (int64[?] y) {constants} {{ {nodes} y = Shape (t) }}")
+    with hilt.Session(load(proto)) as sess:
+        check(proto, sess, [good])
+        with pytest.raises(hilt.errors.InvalidArgumentError):
+            sess.run("y", {"x": uniform([bad])})
+
+
+@pytest.mark.parametrize("order", [[1, 50], [50, 1, 50]])
+def test_a_run_that_breaks_a_name_slows_no_other(order):
+    proto = parsed("""(float[n, 2] x, float[n, 2] p) => (float[2] y)
+        <int64 last = {-1}, float[2, 2] w = {1, 2, 3, 4}> {
+        h = MatMul (x, w) a = Add (h, p) y = Gather (a, last)
+    }""")
+    with hilt.Session(load(proto)) as sess:
+        for rows in order:
+            given = {"x": uniform([50, 2]), "p": uniform([rows, 2])}
+            sess.run("y", given)
+        assert [kernel.result for kernel in hilt.debug.explain(sess, "y", given).kernels] == ["float32[1, 2]"]
+
+
+def test_heads_that_cannot_be_repeated_so_are_an_error():
+    with hilt.Graph().as_default() as graph:
+        queries, keys = (hilt.placeholder("float32", [1, heads, None, 8]) for heads in (4, 2))
+        length = hilt.placeholder("int32", [])
+        spread = hilt.broadcast_to(keys[:, :, None], [1, 2, 2, hilt.shape(keys)[2], 8])
+        repeated = hilt.reshape(spread, [1, 4, length, 8])
+        y = hilt.nn.softmax(queries @ hilt.transpose(repeated, [0, 1, 3, 2])) @ repeated
+    given = {queries: uniform([1, 4, 3, 8]), keys: uniform([1, 2, 5, 8])}
+    with hilt.Session(graph) as sess:
+        assert sess.run(y, given | {length: 5}).shape == (1, 4, 3, 8)
+        with pytest.raises(hilt.errors.InvalidArgumentError, match="reshape"):
+            sess.run(y, given | {length: 99})

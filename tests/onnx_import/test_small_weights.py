@@ -1,4 +1,4 @@
-"""Weights that are held in less than `float32`: narrowed, halves, dequantised, tied, and quantised on loading."""
+"""Small weights: narrowed, halves, dequantised, tied, and quantised on loading."""
 
 import ml_dtypes
 import numpy as np
@@ -204,7 +204,7 @@ class TestQuantisingOnLoading:
             for rows in ROWS:
                 x = normal((rows, 300), seed=1).astype(dtype)
                 assert least < self.relative(sess.run("y", {"x": x}), x.astype("d") @ w) < most
-            assert packed(sess, "y", {"x": x}) == [f"int8×{weights}[300, 250]"]
+            assert packed(sess, "y", {"x": x}) == [f"{weights} by int8[300, 250]"]
             np.testing.assert_array_equal(sess.run("w"), w)
 
     def test_a_tied_embedding_is_held_once(self, weights, least, most):
@@ -212,7 +212,7 @@ class TestQuantisingOnLoading:
         proto = embedding(table, {}, node("Transpose", "table", "head"))
         with hilt.Session(hilt.load(proto.SerializeToString(), weights=weights)) as sess:
             assert least < self.relative(sess.run(["y", "rows"], IDS)[1], table[IDS["ids"]]) < most
-            assert packed(sess, "y", IDS) == [f"int8×{weights}[72, 1000]"] * 2
+            assert packed(sess, "y", IDS) == [f"{weights} by int8[72, 1000]"] * 2
 
     def test_the_first_divergence_is_the_first_large_product(self, weights, least, most):
         nodes = node("MatMul", "x small", "a"), node("MatMul", "a w", "b"), node("Tanh", "b", "y")

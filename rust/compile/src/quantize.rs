@@ -1,6 +1,8 @@
 //! Rounding the large matrices that products read, where the model's user has asked for that. Unlike the
 //! passes, this changes values.
 
+use std::collections::hash_map::Entry;
+
 use half::bf16;
 use hilt_core::prim::{Composite, Elementwise};
 use hilt_core::{Cancel, Coded, DType, Format, Prim, Quantization, Result, Tensor};
@@ -28,7 +30,7 @@ pub fn quantize(ir: &mut Ir, quantization: Quantization, cancel: &Cancel) -> Res
         let Some(weights) = large_weights(ir, id) else { continue };
         let mut operands = ir[id].operands.clone();
         let key = (operands[1], ir[id].device);
-        if !done.contains_key(&key) {
+        if let Entry::Vacant(entry) = done.entry(key) {
             cancel.check()?;
             let Some(coded) = encode(&weights, quantization.format(weights.shape()[0]))? else { continue };
             let (rows, table) = (decoded(ir, id, coded)?, Stored::Plain(weights).transposed());
@@ -38,7 +40,7 @@ pub fn quantize(ir: &mut Ir, quantization: Quantization, cancel: &Cancel) -> Res
                     gather_from(ir, gather, rows)?;
                 }
             }
-            done.insert(key, rows);
+            entry.insert(rows);
         }
         operands[1] = match ir[done[&key]].fact.value.clone() {
             Some(rows) => ir.fold(id, &transpose(), &[rows])?,

@@ -31,7 +31,8 @@ impl Ir {
         let stored = match self.prim(id) {
             None => Stored::Plain(self[id].fact.value.clone()?),
             Some(Prim::Composite(Composite::Decode(format))) => {
-                Stored::Coded(Coded::new((**format).clone(), &values()?).ok()?, false)
+                let values = values().filter(|values| values[0].layout().is_stored())?;
+                Stored::Coded(Coded::new((**format).clone(), &values).ok()?, false)
             }
             Some(Prim::Map(program)) if program.only_step() == Some(Elementwise::Cast(DType::F32)) => {
                 let is_matrix =

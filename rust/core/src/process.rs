@@ -82,6 +82,15 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Gives the system what the allocator has kept of freed memory. glibc would keep a model's worth of originals.
+pub fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only touches memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// The cores that affinity and the cgroup quota allow.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)

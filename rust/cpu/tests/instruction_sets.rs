@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use hilt_core::prim::{Composite, Conv, Elementwise, Padding, Program, Reduction};
-use hilt_core::schedule::{Operand, Scheduler};
-use hilt_core::{Backend, Cancel, DType, Layout, Packed, Prim, Tensor};
+use hilt_core::schedule::{Operand, Place, Scheduler};
+use hilt_core::{Backend, Cancel, Coded, DType, Format, Layout, Packed, Prim, Tensor};
 use hilt_cpu::{Cpu, InstructionSet};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -211,7 +211,11 @@ fn products_of_bytes_do_not_saturate() {
 #[test]
 fn large_packed_weights_are_streamed() {
     for (rows, depth) in [(1, 1100), (31, 1100), (31, 1024)] {
-        on_every_isa(&Prim::MatMul, &[data(&[rows, depth], 1), data(&[depth, 300], 2), data(&[300], 3)]);
+        // No half holds one of these weights.
+        let mut weights = data(&[depth, 300], 2).to_vec::<f32>().unwrap();
+        weights[0] = 2049.0;
+        let weights = Tensor::from_slice(&[depth, 300], &weights).unwrap();
+        on_every_isa(&Prim::MatMul, &[data(&[rows, depth], 1), weights, data(&[300], 3)]);
     }
 }
 
@@ -272,9 +276,72 @@ fn packed_weights_serve_only_the_product_that_they_were_packed_for() {
 
     let mut larger = packed.clone();
     larger.layout = Layout::dense(&[400, 64]);
-    let forged = Operand::packed(Packed::new(DType::F32, &[40, 64], data(&[1], 1)));
+    let forged = Operand::packed(Packed::new(DType::F32, &[40, 64], None, data(&[1], 1)));
     assert!(prepare(&Prim::MatMul, &[&x(400), &larger]).is_err());
     assert!(prepare(&Prim::MatMul, &[&x(40), &forged]).is_err());
     assert!(prepare(&Prim::MatMul, &[&packed, &Operand::constant(data(&[64, 2], 3))]).is_err());
     assert!(prepare(&Prim::elementwise(Elementwise::Abs), &[&packed]).is_err());
+}
+
+/// `a` by `weights` once those are packed, which must then be `named` so.
+fn check_packed(a: &Tensor, weights: &Tensor, named: &str, pack: impl Fn(&Cpu) -> Operand) {
+    let (bias, picks) = (data(&weights.shape()[1..], 3), Tensor::from_slice(&[3], &[0i64, 37, -1]).unwrap());
+    let gather = Prim::Gather { axis: 1, batch: 0, wrap: true };
+    for isa in InstructionSet::available() {
+        let (cpu, [a, bias, picks]) =
+            (Cpu::new(isa, None), [a, &bias, &picks].map(|x| Operand::constant(x.clone())));
+        let results = |weights: &Operand| {
+            let mut scheduler = Scheduler::new(cpu.target());
+            let product = scheduler.apply(&Prim::MatMul, &[&a, weights, &bias], 0).unwrap();
+            let columns = scheduler.apply(&gather, &[weights, &picks], 1).unwrap();
+            let executable =
+                cpu.prepare(&scheduler.finish([(&product, 0), (&columns, 1)]), &Arc::default()).unwrap();
+            Vec::from_iter(
+                executable.run(&[], &Cancel::default()).unwrap().iter().map(|x| x.to_vec::<f32>().unwrap()),
+            )
+        };
+        let packed = pack(&cpu);
+        assert!(matches!(&packed.place, Place::Packed(weights) if format!("{weights:?}").starts_with(named)));
+        assert!(
+            results(&packed) == results(&Operand::constant(weights.clone())),
+            "{isa:?}, {named}, {:?}",
+            a.fact()
+        );
+    }
+}
+
+/// Enough for each tile in registers, for a panel at a time, and for blocks.
+const ROWS: [usize; 4] = [1, 15, 35, 257];
+
+#[test]
+fn floats_are_narrowed_where_that_is_exact() {
+    for (odd, named) in [(1.0, "bfloat16"), (257.0, "float16"), (2049.0, "float32")] {
+        let mut values = data(&[700 * 141], 2).to_vec::<f32>().unwrap();
+        values[700 * 141 - 1] = odd;
+        let weights = Tensor::from_slice(&[700, 141], &values).unwrap();
+        let pack = |cpu: &Cpu| {
+            cpu.target().pack(&Prim::MatMul, DType::F32, std::slice::from_ref(&weights)).unwrap().unwrap()
+        };
+        ROWS.into_iter().for_each(|rows| check_packed(&data(&[rows, 700], 1), &weights, named, pack));
+    }
+}
+
+#[test]
+fn codes_are_read_as_they_decode() {
+    let levels = Some(Arc::new(std::array::from_fn(|code| ((code * code % 23) as f32 - 9.0).to_bits())));
+    let formats =
+        [(2, 16, None, "int2"), (4, 64, None, "int4"), (8, 75, None, "int8"), (4, 32, levels, "float4")];
+    for (bits, block, levels, named) in formats {
+        let format = Format { levels, ..Format::new(bits, 75, block) };
+        let bytes: Vec<u8> =
+            (0..41 * 80).map(|at: usize| (at.wrapping_mul(2_654_435_761) >> 11) as u8).collect();
+        let blocks = [41, format.blocks()];
+        let operands = [Tensor::from_slice(&[41, 80], &bytes).unwrap(), data(&blocks, 4), data(&blocks, 5)];
+        let decode = Prim::Composite(Composite::Decode(Arc::new(format.clone())));
+        let rows = Cpu::plain().evaluate(&decode, &operands, &Cancel::default()).unwrap();
+        let (weights, coded) =
+            (rows.view(rows.layout().select([1, 0])), [Coded::new(format, &operands).unwrap()]);
+        let pack = |cpu: &Cpu| Operand::packed(cpu.target().pack_codes(&coded).unwrap().unwrap());
+        ROWS.into_iter().for_each(|rows| check_packed(&data(&[rows, 75], 1), &weights, named, pack));
+    }
 }

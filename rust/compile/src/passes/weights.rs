@@ -1,6 +1,8 @@
 //! Giving constant weights the form that their target's kernels read. Each original dies as soon as nothing reads
 //! it, so a model's weights are never all held twice.
 
+use std::collections::BTreeMap;
+
 use hilt_core::prim::Elementwise;
 use hilt_core::schedule::{Operand, Place};
 use hilt_core::{Cancel, DType, Prim, Result, Tensor};
@@ -11,7 +13,12 @@ use crate::Ir;
 use crate::stored::Stored;
 
 pub(super) fn pack(ir: &mut Ir, cancel: &Cancel) -> Result<()> {
-    let mut gathers: Vec<ValueId> = ir.order().into_iter().filter(|&id| table(ir, id).is_some()).collect();
+    // By the shape of the weights that each could be tied to.
+    let mut gathers = BTreeMap::<_, Vec<ValueId>>::new();
+    for id in ir.order().into_iter().filter(|&id| table(ir, id).is_some()) {
+        let shape = ir[ir[id].operands[0]].fact.shape();
+        gathers.entry(shape.map(|shape| shape.into_iter().rev().collect())).or_default().push(id);
+    }
     let mut packed = FxHashMap::default();
     for id in ir.order() {
         let Some(prim) = ir.prim(id).filter(|prim| prim.is_product()).cloned() else { continue };
@@ -22,7 +29,11 @@ pub(super) fn pack(ir: &mut Ir, cancel: &Cancel) -> Result<()> {
             Some(&known) => known,
             None => cancel.check().and_then(|()| packed_weights(ir, id, &prim, operands[1]))?,
         };
-        if prim == Prim::MatMul && matches!(ir[weights].def, Def::Packed(_)) {
+        if prim == Prim::MatMul
+            && matches!(ir[weights].def, Def::Packed(_))
+            && !packed.contains_key(&key)
+            && let Some(gathers) = gathers.get_mut(&ir[weights].fact.shape())
+        {
             let is_tied = |gather: &mut ValueId| {
                 ir[*gather].device == ir[id].device && is_tied(ir, *gather, operands[1])
             };
@@ -33,7 +44,10 @@ pub(super) fn pack(ir: &mut Ir, cancel: &Cancel) -> Result<()> {
         operands[1] = weights;
         ir.set_operands(id, &operands);
     }
-    gathers.into_iter().try_for_each(|gather| cancel.check().and_then(|()| narrow_table(ir, gather)))?;
+    gathers
+        .into_values()
+        .flatten()
+        .try_for_each(|gather| cancel.check().and_then(|()| narrow_table(ir, gather)))?;
     // What could not be packed is worked out once, rather than in each run.
     for id in ir.order() {
         let (Some(prim), Some(values)) = (ir.prim(id).cloned(), ir.values(&ir[id].operands)) else {

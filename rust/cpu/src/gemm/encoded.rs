@@ -1,4 +1,4 @@
-//! Products by packed weights that are held in less than `float32`.
+//! Products by packed weights that are held in less than `float32`, and of a few rows by any that come from memory.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use crate::call::Call;
 const WIDTH: usize = 32;
 const HEIGHT: usize = 8;
 /// How far ahead of a lone tile its weights are fetched.
-const LEAD: usize = 2 << 10;
+const LEAD: usize = 8 << 10;
 /// The columns whose results are finished together.
 const FINISHED: usize = 256;
 /// The bytes of rounded inputs in a task, which stay in the second-level cache while the weights pass.
@@ -186,8 +186,9 @@ impl Gemm {
             (self.rows, self.depth, self.weights.columns, rounded.row_bytes(self.depth));
         let inputs = call.scratch(rows * row_bytes)?;
         call.split(rows.div_ceil(HEIGHT), 2 * HEIGHT * depth, |tiles| {
+            let Matrix(x, ..) = Operands::clone(operands).a;
             let (first, end) = (tiles.start * HEIGHT, rows.min(tiles.end * HEIGHT));
-            let source = |row: usize| operands.first().wrapping_offset(starts.position(first + row));
+            let source = |row: usize| x.wrapping_offset(starts.position(first + row));
             // SAFETY: the tasks partition the rows where tiles do.
             unsafe { rounded.round(end - first, depth, source, inputs.as_ptr().add(first * row_bytes)) };
             Ok(())
@@ -209,11 +210,5 @@ impl Gemm {
             // SAFETY: each task has its own block, whose rows start where a tile does.
             unsafe { self.in_registers(encoded, &rounded.tiles, call, operands, a, block) }
         })
-    }
-}
-
-impl Operands<Matrix> {
-    fn first(&self) -> *const f32 {
-        self.a.0
     }
 }

@@ -138,7 +138,7 @@ pub(crate) struct Gemm {
     depth: usize,
     weights: Weights,
     packed: bool,
-    /// If they are packed in less than `float32`.
+    /// If they are packed in less than `float32`, or serve only a few rows.
     encoded: Option<Encoded>,
     depth_block: usize,
     column_block: usize,
@@ -184,7 +184,8 @@ impl Gemm {
         let weights = Weights::of(&launch.prim, &launch.inputs[1].layout);
         let gemm =
             Gemm { packed: launch.inputs[1].is_packed(), scale, epilogue, ..Gemm::new(isa, rows, weights) };
-        let encoding = encoding_of(launch).filter(|encoding| **encoding != Encoding::WIDE);
+        let encoding =
+            encoding_of(launch).filter(|encoding| **encoding != Encoding::WIDE || gemm.is_lightly_used());
         Ok(Gemm { encoded: encoding.map(|encoding| Encoded::new(&gemm, encoding.clone())), ..gemm })
     }
 

@@ -23,6 +23,13 @@ impl Gemm {
         self.packed && is_few && self.depth * self.weights.columns > LARGE && operands.a.dense().is_some()
     }
 
+    /// Whether packed `float32` weights serve so few rows that it is best to read each panel once, straight through.
+    /// For one row, four panels at a time that are left to the hardware were faster on CPUs with only AVX2.
+    pub(super) fn is_lightly_used(&self) -> bool {
+        let least = if self.tiles.width > 16 { 1 } else { 2 };
+        (least..2 * self.tiles.height).contains(&self.rows) && self.depth * self.weights.columns > LARGE
+    }
+
     /// Takes one panel at a time past all the rows, and meanwhile fetches the next.
     ///
     /// # Safety
@@ -64,7 +71,6 @@ impl Gemm {
                 while row < rows.end {
                     let ((tile, height), (c, bias, c_row)) =
                         (self.tiles.best(rows.end - row, most, false), self.at(operands, row, start));
-                    let tile = if self.rows == 1 { self.tiles.row } else { tile };
                     // SAFETY: the strip is within the block.
                     unsafe {
                         tile(&Strip {

@@ -234,9 +234,6 @@ pub(super) struct Tiles {
     pub height: usize,
     /// Plain, then transposed.
     by_rows: [[unsafe fn(&Strip); 7]; 2],
-    /// One row by packed weights that come from memory. One prefetched stream was the fastest on CPUs with
-    /// AVX-512, and four that are left to the hardware on those with AVX2.
-    pub row: unsafe fn(&Strip),
     pub dot: Compiled<Dot>,
 }
 
@@ -259,7 +256,6 @@ impl Tiles {
             width: 2 * lanes,
             height: if registers >= 32 { 12 } else { 6 },
             by_rows,
-            row: if lanes == 16 { isa.compile::<Tile<1, 1, false>>() } else { by_rows[0][0] },
             dot: isa.compile::<Dot>(),
         }
     }

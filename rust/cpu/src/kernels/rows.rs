@@ -75,7 +75,7 @@ impl SimdFn for Softmax {
         let ops = isa.f32();
         // SAFETY: both rows have `len` elements.
         unsafe {
-            let [_, total] = powers(isa, x, y, len);
+            let [_, total] = powers(isa, x, y, len, f32::NEG_INFINITY);
             let share = ops.splat(1.0 / total);
             vectors!(ops, len, |load, store, keep| { store(ops.mul(load(y), share), y) });
             total
@@ -83,7 +83,8 @@ impl SimdFn for Softmax {
     }
 }
 
-/// The same in place, short of dividing by the sum. Gives the largest score and that sum.
+/// The same in place, short of dividing by the sum. Gives the largest score and that sum, which is zero if all
+/// are `-inf`.
 pub(super) struct Powers;
 
 impl SimdFn for Powers {
@@ -93,18 +94,19 @@ impl SimdFn for Powers {
     #[inline(always)]
     unsafe fn call<I: Isa>(isa: I, &(row, len): &Self::Args) -> [f32; 2] {
         // SAFETY: the row has `len` elements.
-        unsafe { powers(isa, row, row, len) }
+        unsafe { powers(isa, row, row, len, f32::MIN) }
     }
 }
 
-/// Writes `exp(x - largest)` to `y`, and gives the largest and the sum. A NaN that the maximum misses reaches the sum.
+/// Writes `exp(x - largest)` to `y`, and gives the largest, which is at `least` that, and the sum. A NaN that the
+/// maximum misses reaches the sum.
 ///
 /// # Safety
 /// Both rows must have `len` elements.
 #[inline(always)]
-unsafe fn powers<I: Isa>(isa: I, x: *const f32, y: *mut f32, len: usize) -> [f32; 2] {
+unsafe fn powers<I: Isa>(isa: I, x: *const f32, y: *mut f32, len: usize, least: f32) -> [f32; 2] {
     let ops = isa.f32();
-    let mut largest = ops.splat(f32::NEG_INFINITY);
+    let mut largest = ops.splat(least);
     // SAFETY: the caller's contract.
     unsafe {
         vectors!(ops, len, |load, store, keep| { largest = ops.max(largest, keep(load(x), largest)) });

@@ -13,7 +13,9 @@ impl Val<'_> {
         let blocks = self.trace.vector(&[self.dim(0), self.trace.int(format.blocks() as i64)]);
         let others = [scales, zeros].map(|each| each.broadcast(blocks));
         let composite = Composite::Decode(Arc::new(format));
-        match self.trace.target().runs(&composite) && others.iter().all(|each| !each.is_watched()) {
+        let is_folded = self.is_stored() && others.iter().all(|each| each.constant().is_some());
+        let is_whole = !self.trace.is_inferring() && (is_folded || self.trace.target().runs(&composite));
+        match is_whole && others.iter().all(|each| !each.is_watched()) {
             true => self.then(Prim::Composite(composite), &others),
             false => self.trace.or_fail(self.defined_as(&composite, &others)),
         }

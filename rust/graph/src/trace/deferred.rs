@@ -1,5 +1,5 @@
 //! Small weights stay small. Widening or decoding a constant matrix is not folded, as a product or a gather can read
-//! it as it is. Any other reader gets the folded value, like that of any constant.
+//! it as it is. Any other reader gets the folded value, and so does a target that packs no such weights.
 
 use hilt_core::prim::{Composite, Elementwise};
 use hilt_core::{Cancel, DType, Fact, Prim, Result, Tensor};
@@ -41,7 +41,7 @@ impl Trace {
         let fact = prim.infer(&facts.iter().collect::<Vec<_>>())?;
         let id = self.push(Def::Prim(prim), &operands, fact);
         self.state.borrow_mut().deferred.insert(id, None);
-        Ok(id)
+        if self.target().packs_small_weights() { Ok(id) } else { self.folded(id) }
     }
 
     fn defers(&self, prim: &Prim, operands: &[ValueId]) -> bool {
@@ -51,18 +51,20 @@ impl Trace {
         let widens = match prim {
             Prim::Transpose(_) => return self.is_deferred(operands[0]),
             Prim::Map(program) if program.only_step() == Some(Elementwise::Cast(DType::F32)) => {
-                self.with(operands[0], |entry| is_large_matrix(&entry.fact))
+                self.target().packs_small_weights()
+                    && self.with(operands[0], |entry| is_large_matrix(&entry.fact))
             }
             _ => matches!(prim, Prim::Composite(Composite::Decode(_))),
         };
-        widens && self.target().packs_small_weights() && operands.iter().all(|&id| self.is_constant(id))
+        widens && self.value(operands[0]).is_stored() && operands.iter().all(|&id| self.is_constant(id))
     }
 
     /// The constant that the deferred entry `id` stands for.
     fn folded(&self, id: ValueId) -> Result<ValueId> {
-        let Some(None) = self.state.borrow().deferred.get(&id).copied() else {
-            return Ok(self.state.borrow().deferred.get(&id).copied().flatten().unwrap_or(id));
-        };
+        match self.state.borrow().deferred.get(&id) {
+            Some(None) => {}
+            known => return Ok(known.copied().flatten().unwrap_or(id)),
+        }
         let (Def::Prim(prim), operands) = self.with(id, |entry| (entry.def.clone(), entry.operands.clone()))
         else {
             return Ok(id);

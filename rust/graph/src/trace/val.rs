@@ -139,6 +139,11 @@ impl<'a> Val<'a> {
         self.trace.with(self.id, |entry| entry.fact.value.clone())
     }
 
+    /// Whether it is a constant that is no broadcast, so that it has no more elements than it takes memory for.
+    pub(crate) fn is_stored(self) -> bool {
+        self.constant().is_some_and(|value| value.layout().is_stored())
+    }
+
     /// Whether it is a constant of one element that equals `number`, and no gradient is taken by it.
     pub fn is_literally(self, number: f64) -> bool {
         let single =

@@ -418,7 +418,13 @@ impl Stepper {
         ensure!(!node.op.is_stateful() && !matches!(node.op, Op::If(..)), "{:?} cannot run again", node.name);
         for (id, value) in changed {
             let checked = self.session.unrounded_feeder(&[id])?;
-            operands.push((id, self.session.hold_feed(&checked.plans.request.feeds[0], value)?.into()));
+            let mut held = Held::from(self.session.hold_feed(&checked.plans.request.feeds[0], value)?);
+            // Other weights must be packed, and so rounded, as the node's own were.
+            let is_weights = |(other, old): &(TensorId, Held)| {
+                *other == id && old.known.as_ref().is_some_and(|value| value.layout().len() > Tensor::SMALL)
+            };
+            held.known = operands.iter().any(is_weights).then(|| held.handle.tensor()).transpose()?;
+            operands.push((id, held));
         }
         let shared = Shared::default();
         let observer = Observer::new(std::iter::empty(), &shared, None, false);

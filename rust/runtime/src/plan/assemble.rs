@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hilt_compile::{Group, Ir, Listing, PASSES, Segment};
-use hilt_core::{Cancel, Result, Tensor, error};
+use hilt_core::{Cancel, Result, Tensor, error, process};
 use hilt_graph::Graph;
 use hilt_graph::trace::{Def, ValueId};
 use rustc_hash::FxHashMap;
@@ -12,6 +12,9 @@ use rustc_hash::FxHashMap;
 use super::lower::{CHECK_EVERY, Lowered};
 use super::{Call, Kernels, Memo, Plan, Source, Stage, Work};
 use crate::Context;
+
+/// With so many bytes of constants, packing has freed enough to be worth giving back.
+const LEAST_RELEASED: usize = 16 << 20;
 
 #[derive(Default)]
 struct Registers {
@@ -49,6 +52,11 @@ pub(super) fn assemble(
     let Lowered { trace, results, forced, calls, node_inputs, wait_sets, saved } = lowered;
     let (entries, outline) = trace.finish();
     let is_large = entries.len() > CHECK_EVERY * 16;
+    let constants: usize = entries
+        .iter()
+        .filter_map(|entry| entry.fact.value.as_ref())
+        .map(|value| value.buffer().bytes())
+        .sum();
     let mut ir = Ir::new(entries, results.iter().chain(&forced).copied());
     let live = ir.liveness();
     if let Some(quantization) = context.quantization {
@@ -76,6 +84,9 @@ pub(super) fn assemble(
         stages.push(Stage { work, value: ir.origin(value), inputs, outputs, wait_set, frees: Vec::new() });
     }
 
+    if constants >= LEAST_RELEASED {
+        process::release_freed_memory();
+    }
     let results = registers.sources(&ir, &results);
     free_after_last_use(&mut stages, &results, registers.values.len());
     let ranks = feeds.iter().map(|feed| feed.shape().len()).collect();

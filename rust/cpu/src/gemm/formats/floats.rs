@@ -107,16 +107,17 @@ impl Float {
 
     pub(super) fn loops(self, vectors: Vectors) -> Loops {
         match self {
-            Float::F32 => unreachable!("`float32` has tiles of its own"),
-            Float::BF16 => loops::<Halves<true>>(vectors),
-            Float::F16 => loops::<Halves<false>>(vectors),
+            Float::F32 => loops::<Rows<0>>(vectors),
+            Float::BF16 => loops::<Rows<1>>(vectors),
+            Float::F16 => loops::<Rows<2>>(vectors),
         }
     }
 }
 
-struct Halves<const IS_BF16: bool>;
+/// A panel of the `Float` in this position.
+struct Rows<const FLOAT: usize>;
 
-impl<const IS_BF16: bool> Decoder for Halves<IS_BF16> {
+impl<const FLOAT: usize> Decoder for Rows<FLOAT> {
     #[inline(always)]
     unsafe fn decode<V: Vector>(
         _: &Encoding,
@@ -125,11 +126,12 @@ impl<const IS_BF16: bool> Decoder for Halves<IS_BF16> {
         mut ahead: Ahead,
         mut visit: impl FnMut([V; 2]),
     ) {
+        let float = [Float::F32, Float::BF16, Float::F16][FLOAT];
+        let bytes = 2 * V::LANES * float.size();
         for row in depth {
-            ahead.pass(4 * V::LANES);
-            let float = if IS_BF16 { Float::BF16 } else { Float::F16 };
+            ahead.pass(bytes);
             // SAFETY: the caller's contract.
-            visit(unsafe { float.load(panel.add(row * 4 * V::LANES)) });
+            visit(unsafe { float.load(panel.add(row * bytes)) });
         }
     }
 }

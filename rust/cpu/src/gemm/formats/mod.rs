@@ -76,7 +76,7 @@ impl fmt::Display for Encoding {
         match self {
             Encoding::Floats(float) => write!(f, "{}", float.dtype()),
             Encoding::Codes(Codes { bits, levels: Some(_), .. }) => write!(f, "float{bits}"),
-            Encoding::Codes(Codes { bits, rounds_inputs: true, .. }) => write!(f, "int8×int{bits}"),
+            Encoding::Codes(Codes { bits, rounds_inputs: true, .. }) => write!(f, "int{bits} by int8"),
             Encoding::Codes(Codes { bits, .. }) => write!(f, "int{bits}"),
         }
     }

@@ -9,6 +9,9 @@ use super::vector::{Vector, VectorFn, Vectors};
 use super::{Encoding, Loops};
 use crate::simd::prefetch;
 
+/// The bytes by which fetching runs ahead of unpacking.
+const UNPACKING_LEAD: usize = 4 << 10;
+
 /// Weights that are needed later, which a loop fetches as it passes over its own.
 #[derive(Clone, Copy)]
 pub(crate) struct Ahead {
@@ -158,7 +161,7 @@ impl<D: Decoder> VectorFn for Unpack<D> {
     unsafe fn call<V: Vector>(&Unpacking { encoding, panel, ref depth, mut target }: &Unpacking) {
         // SAFETY: `Unpacking` describes what is read and written.
         unsafe {
-            let next = panel.wrapping_add((*encoding).bytes(depth.start, 2 * V::LANES) + 2048);
+            let next = panel.wrapping_add((*encoding).bytes(depth.start, 2 * V::LANES) + UNPACKING_LEAD);
             D::decode::<V>(
                 &*encoding,
                 panel,

@@ -54,7 +54,7 @@ fn bits(site: &mut Site) -> Result<usize> {
 
 /// The input called `name` as a matrix of `sizes`, which its attributes have given.
 fn matrix<'a>(given: Val<'a>, name: &str, [rows, columns]: [usize; 2]) -> Val<'a> {
-    let message = format!("{name} must have {rows} × {columns} elements for these attributes");
+    let message = format!("{name} must have {rows} by {columns} elements for these attributes");
     let sizes = given.trace.ints(&[rows as i64, columns as i64]);
     given.check(given.size().equal(sizes.product()), &message).reshape(sizes)
 }
