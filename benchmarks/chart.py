@@ -11,9 +11,11 @@ PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 def main() -> None:
     """Draw a bar for each model's ratio, with a mark at its target."""
     section = PAGE.read_text("utf-8").partition("## Models")[2].partition("\n## ")[0]
-    rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
-    names, _, _, ratios, targets = zip(*rows, strict=True)
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    lines = [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")]
+    # Columns are found by their headings, so the table may have others.
+    columns = {heading: cells for heading, *cells in zip(*lines, strict=True)}
+    names, ratios, targets = (columns[heading] for heading in ("Workload", "Ratio", "Target"))
+    figure = Figure(figsize=(8, 0.8 + 0.3 * len(names)), layout="constrained")
     axes = figure.subplots()
     axes.barh(names, [float(ratio) for ratio in ratios], height=0.65, color="#3b6ea5")
     for row, ratio in enumerate(ratios):

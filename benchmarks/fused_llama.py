@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from assets import cache_dir
 from race import Array
 
 _VENDOR = "com.microsoft"
@@ -23,25 +22,39 @@ class Llama(NamedTuple):
     epsilon: float
 
 
-def fused(export: Path, llama: Llama) -> Path:
-    """Return the model with the weights of `export`. It gives the last position's logits, and the caches."""
-    path = cache_dir() / f"{export.stem}-fused.onnx"
-    if not path.exists():
-        staged = path.with_suffix(".part")
-        staged.write_bytes(_Rewriter(export, llama).model().SerializeToString())
-        staged.replace(path)
-    return path
+class Export:
+    """A plain export, with its weights by the names of their modules."""
+
+    def __init__(self, path: Path) -> None:
+        import onnx
+
+        self.graph, self.array = onnx.load(path).graph, onnx.numpy_helper.to_array
+        self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
+        # The exporter numbers a product's weights, but names the node after its module.
+        self.matrices = {
+            node.name.removesuffix("/MatMul"): self.tensors[node.input[1]]
+            for node in self.graph.node
+            if node.op_type == "MatMul" and node.input[1] in self.tensors
+        }
+
+    def weight(self, module: str) -> Array:
+        return self.array(self.tensors[f"{module}.weight"])
+
+    def matrix(self, module: str) -> Array:
+        return self.array(self.matrices[module])
+
+
+def write(export: Path, llama: Llama, path: Path) -> None:
+    """Write the model with the weights of `export`. It gives the last position's logits, and the caches."""
+    path.write_bytes(_Rewriter(Export(export), llama).model().SerializeToString())
 
 
 class _Rewriter:
-    def __init__(self, export: Path, llama: Llama) -> None:
+    def __init__(self, export: Export, llama: Llama) -> None:
         import onnx
 
-        plain = onnx.load(export).graph
-        self.llama, self.graph = llama, onnx.GraphProto(name="llama")
-        self.weights = {tensor.name: tensor for tensor in plain.initializer}
-        # The exporter numbers a product's weights, but names the node after its module.
-        self.matrices = {node.name: node.input[1] for node in plain.node if node.op_type == "MatMul"}
+        self.export, self.llama, self.graph = export, llama, onnx.GraphProto(name="llama")
+        plain = export.graph
         self.graph.input.extend(value for value in plain.input if value.name != "position_ids")
         self.graph.output.extend(
             onnx.helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, None)
@@ -103,14 +116,11 @@ class _Rewriter:
         return outputs[0], outputs[3]
 
     def product(self, x: str, *modules: str) -> str:
-        from onnx import numpy_helper
-
-        parts = [numpy_helper.to_array(self.weights[self.matrices[f"{name}/MatMul"]]) for name in modules]
+        parts = [self.export.matrix(module) for module in modules]
         return self.add("MatMul", [x, self.constant(np.hstack(parts))])
 
     def kept(self, module: str) -> str:
-        self.graph.initializer.append(self.weights[f"{module}.weight"])
-        return f"{module}.weight"
+        return self.constant(self.export.weight(module))
 
     def constant(self, value: Array) -> str:
         from onnx import numpy_helper

@@ -13,7 +13,7 @@ import numpy as np
 
 import engines
 from processes import in_fresh_process, wait_until_quiet
-from race import Array, alternate, check_agreement
+from race import TOLERANCE, Array, alternate, check_agreement
 from report import MIB, Row, duration
 from resident import resident
 from silero import sample_call
@@ -42,13 +42,13 @@ def load_silero(rounds: int) -> Iterator[Row]:
     """Loading Silero VAD and running it once."""
     for asset in ("silero_vad", "silero_vad_6_2"):
         call = sample_call(asset)
-        yield from _rows(asset, _measure(call.model, "output", [call.feeds()], rounds))
+        yield from rows(asset, measure(call.model, "output", [call.feeds()], rounds))
 
 
 def compare(name: str, model: Path, output: str, feeds: dict[str, Array], rounds: int) -> Iterator[Row]:
     """The rows for one model."""
-    loads = _measure(model, output, [feeds], rounds)
-    yield from _rows(name, loads)
+    loads = measure(model, output, [feeds], rounds)
+    yield from rows(name, loads)
     held, peer = (share / model.stat().st_size for share in _medians(loads, "steady_anonymous_bytes"))
     yield Row(f"{name}, steady memory / file", f"{held:.2f} ({PEER} {peer:.2f})")
 
@@ -66,22 +66,25 @@ def load_large(rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "large.onnx")
         model.write_bytes(engines.onnx_model(text, {"x0": ("batch", WIDTH)}, weights))
-        loads = _measure(model, "y", feeds, rounds)
+        loads = measure(model, "y", feeds, rounds)
 
-    yield from _rows("generated", loads)
+    yield from rows("generated", loads)
     weight_bytes = sum(array.nbytes for array in weights.values())
     held, peer = (share / weight_bytes for share in _medians(loads, "steady_anonymous_bytes"))
     measured = f"{held:.2f} ({PEER} {peer:.2f})"
     yield Row("steady anonymous memory / weights", measured, f"at most {HELD_ONCE}", held <= HELD_ONCE)
 
 
-def _measure(model: Path, output: str, feeds: list[dict[str, Array]], rounds: int) -> Loads:
+def measure(
+    model: Path, output: str, feeds: list[dict[str, Array]], rounds: int, tolerance: float = TOLERANCE
+) -> Loads:
+    """Load and run a model in fresh processes of each engine, and check that their results agree."""
     loads: dict[str, list[Load]] = {PEER: [], HILT: []}
     for engine in alternate(list(loads), rounds):
         loads[engine].append(in_fresh_process(engine, partial(_load, engine, model, output, feeds)))
     # A logit's error follows the largest of them, not its own size.
     scale = max(np.abs(loads[PEER][0].result).max(), 1)
-    check_agreement({engine: each[0].result / scale for engine, each in loads.items()})
+    check_agreement({engine: each[0].result / scale for engine, each in loads.items()}, tolerance)
     return loads
 
 
@@ -89,7 +92,8 @@ def _medians(loads: Loads, field: str) -> list[float]:
     return [statistics.median(getattr(load, field) for load in loads[engine]) for engine in (HILT, PEER)]
 
 
-def _rows(name: str, loads: Loads) -> Iterator[Row]:
+def rows(name: str, loads: Loads) -> Iterator[Row]:
+    """Compare the times and the peaks of memory."""
     ours, theirs = _medians(loads, "seconds")
     yield Row(f"{name}, time", duration(ours), f"{PEER} {duration(theirs)}", ours <= theirs)
     ours, theirs = _medians(loads, "peak_bytes")

@@ -4,8 +4,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,34 @@ TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
+class Rewound:
+    """A loop whose way back to the initial state is no part of the job, and so is not timed."""
+
+    rewind: Callable[[], None]
+    steps: Loop
+
+    def __call__(self, steps: int) -> Array:
+        self.rewind()
+        return self.steps(steps)
+
+
+class Ceiling(NamedTuple):
+    """A limit of the machine: a loop that reaches it, the work in its step, and that in a step of the job."""
+
+    name: str
+    unit: str
+    probe: Contender
+    probe_work: int
+    work: int
+
+    def row(self, probe_seconds: float, seconds: float) -> Row:
+        """Give the share of the limit that is used by a job's step of `seconds`."""
+        limit, rate = self.probe_work / probe_seconds / 1e9, self.work / seconds / 1e9
+        measured = f"{rate / limit:.0%}: {rate:.1f} of {limit:.1f} G{self.unit}/s"
+        return Row(f"share of {self.name}", measured, f"{self.work / 1e9:.3g} G{self.unit} a step")
+
+
+@dataclass(frozen=True)
 class Workload:
     """One job, the engines that do it, and the ratio that Hilt should reach."""
 
@@ -33,33 +62,48 @@ class Workload:
     hilt: Mapping[str, Contender]
     checked_steps: int = 3
     tolerance: float = TOLERANCE
+    # Programs that time a round themselves, and give no result to check.
+    timed_peers: Mapping[str, Callable[[], float]] = field(default_factory=dict)
+    # Timed and checked, but no part of the ratio.
+    references: Mapping[str, Contender] = field(default_factory=dict)
+    ceiling: Ceiling | None = None
 
 
 def race(workload: Workload, rounds: int) -> Iterator[Row]:
     """Yield each peer's time, then each of Hilt's times with its ratio to the fastest peer."""
+    times = _times(workload, rounds)
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    peers = [*workload.peers, *workload.timed_peers]
+    fastest = min(peers, key=medians.__getitem__)
+    for name in [*workload.references, *peers, *workload.hilt]:
+        measured = f"{duration(medians[name])} ({duration(min(times[name]))} to {duration(max(times[name]))})"
+        if name not in workload.hilt:
+            yield Row(name, measured, "fastest peer" if name == fastest else "")
+            continue
+        ratio = medians[fastest] / medians[name]
+        yield Row(name, measured, f"ratio {ratio:.2f}, target {workload.target}", ratio >= workload.target)
+        if ceiling := workload.ceiling:
+            yield ceiling.row(medians[ceiling.name], medians[name])
+
+
+def _times(workload: Workload, rounds: int) -> dict[str, list[float]]:
+    """The ceiling's probe takes its turn in each round, so that it meets the same machine as the others."""
     with ExitStack() as stack:
-        contenders = {**workload.peers, **workload.hilt}
+        contenders = {**workload.peers, **workload.references, **workload.hilt}
         workers = [stack.enter_context(Worker(name, setup)) for name, setup in contenders.items()]
         check_agreement(
             {worker.name: worker.apply(_result, workload.checked_steps) for worker in workers},
             workload.tolerance,
         )
-        steps = {worker: worker.apply(steps_per_round) for worker in workers}
-        times: dict[str, list[float]] = {name: [] for name in contenders}
-        for worker in alternate(workers, rounds):
-            times[worker.name].append(worker.apply(seconds_per_step, steps[worker]))
-
-    medians = {name: statistics.median(samples) for name, samples in times.items()}
-    fastest = min(workload.peers, key=medians.__getitem__)
-    for name, samples in times.items():
-        measured = f"{duration(medians[name])} ({duration(min(samples))} to {duration(max(samples))})"
-        if name in workload.peers:
-            yield Row(name, measured, "fastest peer" if name == fastest else "")
-        else:
-            ratio = medians[fastest] / medians[name]
-            yield Row(
-                name, measured, f"ratio {ratio:.2f}, target {workload.target}", ratio >= workload.target
-            )
+        if ceiling := workload.ceiling:
+            workers.append(stack.enter_context(Worker(ceiling.name, ceiling.probe)))
+        timers = dict(workload.timed_peers)
+        for worker in workers:
+            timers[worker.name] = partial(worker.apply, seconds_per_step, worker.apply(steps_per_round))
+        times: dict[str, list[float]] = {name: [] for name in timers}
+        for name in alternate(list(timers), rounds):
+            times[name].append(timers[name]())
+    return times
 
 
 def alternate(contenders: Sequence[T], rounds: int) -> Iterator[T]:
@@ -89,6 +133,9 @@ def steps_per_round(loop: Loop) -> int:
 def seconds_per_step(loop: Loop, steps: int) -> float:
     """Time one round."""
     loop(max(1, steps // 10))  # the wait since the last round left threads asleep and caches cold
+    if isinstance(loop, Rewound):
+        loop.rewind()
+        loop = loop.steps
     started = time.perf_counter()
     loop(steps)
     return (time.perf_counter() - started) / steps

@@ -29,13 +29,17 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}"
 
 
+def cores() -> int:
+    """Count the processors that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def machine() -> str:
     """Describe the CPU and the versions being measured."""
     installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return (
-        f"{_cpu_name()}, {cores} cores, {platform.system()}, Python {platform.python_version()}\n{versions}"
+        f"{_cpu_name()}, {cores()} cores, {platform.system()}, Python {platform.python_version()}\n{versions}"
     )
 
 

@@ -9,6 +9,8 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator
 
+import decoder_costs
+import decoders
 import footprint
 import handle_step
 import loading
@@ -43,10 +45,15 @@ RACES: dict[str, Callable[[], Workload]] = {
     "sgd": stateful.sgd,
     "minilm": models.minilm,
     "minilm-int8": models.minilm_int8,
-    "gpt2-32": models.distilgpt2_early,
-    "gpt2-900": models.distilgpt2_late,
-    "smollm2": models.smollm2,
-    "prompt": models.prompt,
+    "minilm-f16": models.minilm_f16,
+    "gpt2-32": decoders.distilgpt2_early,
+    "gpt2-900": decoders.distilgpt2_late,
+    "token": decoders.token,
+    "token-q8": decoders.token_q8,
+    "token-q4": decoders.token_q4,
+    "prompt": decoders.prompt,
+    "prompt-q8": decoders.prompt_q8,
+    "prompt-q4": decoders.prompt_q4,
     "ocr": models.ocr,
 }
 # Each takes the number of rounds, which those that are not timings ignore.
@@ -58,7 +65,10 @@ COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "load-silero": loading.load_silero,
     "load-large": loading.load_large,
     "load-models": models.load_models,
-    "binding": models.binding,
+    "load-decoders": decoder_costs.load_decoders,
+    "resident": decoder_costs.memory,
+    "perplexity": decoder_costs.perplexity,
+    "binding": decoder_costs.binding,
     "tensorflow": tf_models.tensorflow_models,
     "ray-step": remote.remote_step,
     "ray-pool": remote.pool,
@@ -74,7 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     """Read and check the command line."""
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="workloads:\n" + "\n".join(f"  {name:<13}{title}" for name, title in TITLES.items()),
+        epilog="workloads:\n" + "\n".join(f"  {name:<15}{title}" for name, title in TITLES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="what to measure (default: all)")

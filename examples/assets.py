@@ -8,6 +8,7 @@ Sources and licences:
 - Silero VAD, by the Silero Team, MIT: https://github.com/snakers4/silero-vad
 - all-MiniLM-L6-v2, by Sentence Transformers and exported by Xenova, Apache-2.0:
   https://huggingface.co/Xenova/all-MiniLM-L6-v2
+- SmolLM2's tokenizer, by Hugging Face, Apache-2.0: https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct
 - PP-OCR, by PaddlePaddle and exported by RapidOCR, Apache-2.0: https://github.com/RapidAI/RapidOCR
 - musicnn, by Jordi Pons, ISC: https://github.com/jordipons/musicnn
 - Basic Pitch, by Spotify, Apache-2.0: https://github.com/spotify/basic-pitch
@@ -55,6 +56,11 @@ ASSETS = {
     ),
     "minilm_tokenizer": Asset(
         _MINILM, "tokenizer.json", "da0e79933b9ed51798a3ae27893d3c5fa4a201126cef75586296df9b4d2c62a0"
+    ),
+    "smollm2_tokenizer": Asset(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "tokenizer.json",
+        "9ca9acddb6525a194ec8ac7a87f24fbba7232a9a15ffa1af0c1224fcd888e47c",
     ),
     "ocr_detector": Asset(
         _OCR,
