@@ -1,7 +1,10 @@
 """Continue one prompt in several ways. The prompt is read once, and each continuation forks that stream.
 
-MODEL is a folder, or a repository on Hugging Face, with a decoder that has a KV cache. To make one:
+MODEL is a decoder with a KV cache: an ONNX file, a folder, or a repository on Hugging Face. It may be
+quantised, or use onnxruntime's fused operators. To make one:
 optimum-cli export onnx --model distilbert/distilgpt2 --task text-generation-with-past distilgpt2
+
+If the tokenizer comes with a chat template, PROMPT is a user's message, and each continuation is a reply.
 """
 
 import argparse
@@ -11,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import chat
 import hilt
 import hub
 
@@ -50,13 +54,18 @@ def main() -> None:
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument("--count", type=int, default=3, help="continuations (default: %(default)s)")
-    parser.add_argument("--tokens", type=int, default=30, help="in each (default: %(default)s)")
+    parser.add_argument("--tokens", type=int, default=30, help="at most, in each (default: %(default)s)")
     parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy (default: %(default)s)")
+    parser.add_argument("--tokenizer", help="its folder or repository (default: the model's)")
+    parser.add_argument("--raw", action="store_true", help="continue PROMPT as it is, with no chat template")
+    parser.add_argument("--weights", choices=["int8", "int4"], help="quantise the model as it loads")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
 
-    graph, tokenizer = hub.load(arguments.model)
-    prompt, random = tokenizer.encode(arguments.prompt).ids, np.random.default_rng(0)
+    source, random = arguments.tokenizer or arguments.model, np.random.default_rng(0)
+    graph, tokenizer = hub.graph(arguments.model, arguments.weights), hub.tokenizer(source)
+    turn = None if arguments.raw else chat.turn(hub.folder(source, *chat.FILES), tokenizer, arguments.prompt)
+    prompt, ends = turn or (tokenizer.encode(arguments.prompt).ids, set())
     if not prompt or "logits" not in graph.outputs:
         parser.error("this needs a prompt that is not empty, and a model that gives logits")
     with hilt.Session(graph, device=arguments.device) as sess:
@@ -66,11 +75,12 @@ def main() -> None:
             branch, tokens, logits = trunk.fork(), list(prompt), first
             for _ in range(arguments.tokens):
                 # The largest logit plus Gumbel noise is a draw from the softmax.
-                tokens.append(
-                    int(np.argmax(logits + arguments.temperature * random.gumbel(size=logits.shape)))
-                )
-                logits = step(branch, graph, len(tokens) - 1, tokens[-1:])
-            print(repr(tokenizer.decode(tokens)))
+                token = int(np.argmax(logits + arguments.temperature * random.gumbel(size=logits.shape)))
+                if token in ends:
+                    break
+                logits = step(branch, graph, len(tokens), [token])
+                tokens.append(token)
+            print(repr(tokenizer.decode(tokens[len(prompt) :] if turn else tokens)))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     lines = [line.strip() for line in arguments.file if line.strip()]
-    graph, tokenizer = hub.load(arguments.model)
+    graph, tokenizer = hub.graph(arguments.model), hub.tokenizer(arguments.model)
     with hilt.Session(graph, device=arguments.device) as sess:
         vectors = embed(sess, tokenizer, [arguments.query, *lines])
     scores = vectors[1:] @ vectors[0]

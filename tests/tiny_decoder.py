@@ -1,4 +1,4 @@
-"""A random Llama-style decoder of one layer, decomposed as PyTorch exports one."""
+"""A random Llama-style decoder of one layer, decomposed as PyTorch exports one, or fused."""
 
 import numpy as np
 from onnx import numpy_helper, parser
@@ -61,6 +61,36 @@ def model():
     proto.graph.initializer.extend(
         numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()
     )
+    return _with_cache_names(proto)
+
+
+def fused(dtype):
+    """Another, in onnxruntime's operators: it takes no positions, and gives only the last logits."""
+    # The head is large enough to be quantised on loading.
+    vocabulary, width, kind = 1024, 4 * SIZE, {np.float32: "float", np.float16: "float16"}[dtype]
+    cache = f"{kind}[b, {HEADS}, ?, {SIZE}]"
+    proto = parser.parse_model(f"""<ir_version: 9, opset_import: ["": 18, "com.microsoft": 1]>
+    model (int64[b, n] input_ids, int64[b, t] attention_mask, {cache} past_key, {cache} past_value)
+        => ({kind}[b, 1, {vocabulary}] logits, {cache} key, {cache} value)
+        <int64[1] one = {{1}}, int64[1] last = {{-1}}> {{
+        mask = Cast <to = 6> (attention_mask) lengths = ReduceSum <keepdims = 0> (mask, one)
+        step = Cast <to = 6> (one) ends = Sub (lengths, step) total = ReduceMax <keepdims = 0> (lengths)
+        x = Gather (table, input_ids) packed = MatMul (x, wqkv)
+        mixed, key, value = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2, do_rotary = 1>
+            (packed, "", "", past_key, past_value, ends, total, cos, sin)
+        y = Add (x, mixed) final = Gather <axis = 1> (y, last) logits = MatMul (final, head)
+    }}""")
+    random, angles = np.random.default_rng(0), np.outer(np.arange(64), 0.5 ** np.arange(SIZE // 2))
+    shapes = {"table": (vocabulary, width), "wqkv": (width, 2 * width), "head": (width, vocabulary)}
+    constants = {name: random.standard_normal(shape) * 0.4 for name, shape in shapes.items()}
+    constants |= {"cos": np.cos(angles), "sin": np.sin(angles)}
+    proto.graph.initializer.extend(
+        numpy_helper.from_array(x.astype(dtype), name) for name, x in constants.items()
+    )
+    return _with_cache_names(proto)
+
+
+def _with_cache_names(proto):
     names = {f"past_{part}": f"past_key_values.0.{part}" for part in ("key", "value")}
     names |= {part: f"present.0.{part}" for part in ("key", "value")}
     for node in proto.graph.node:
