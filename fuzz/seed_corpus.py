@@ -58,10 +58,13 @@ def packed_formats():
 
 
 def packed_weights():
-    """Products and gathers that read codes as they are. The feeds of a fuzzed model are made up."""
+    """Products and gathers that read codes as they are. Their inputs need sizes, as feeds are made up."""
     from test_microsoft_blocks import block_models
 
-    for proto, _ in block_models():
+    for proto, feeds in block_models():
+        for declared, value in zip(proto.graph.input, feeds.values(), strict=True):
+            for dim, size in zip(declared.type.tensor_type.shape.dim, value.shape, strict=True):
+                dim.dim_value = size
         add("onnx", proto.SerializeToString())
 
 

@@ -237,6 +237,12 @@ def block_models():
         yield one_node("GatherBlockQuantized", operands, ["indices"], block_size=16)
 
 
+def test_rounded_inputs_are_no_divergence_from_onnxruntime():
+    proto, feeds, _ = n_bits(uniform((3, 256)), 200, 4, 32, accuracy_level=4)
+    with hilt.Session(load(proto)) as sess:
+        assert debug.first_divergence(sess, "y", feeds, "onnxruntime") is None
+
+
 def test_the_stepper_rounds_as_a_run_does():
     proto, feeds, _ = n_bits(uniform((3, 256)), 200, 4, 32, accuracy_level=4)
     with hilt.Session(load(proto)) as sess:

@@ -16,6 +16,8 @@ import hilt
 from hilt.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 
 TABLE, WEIGHTS, ROWS = data((700, 64)), data((64, 80)), {"i": np.int64([699, 0])}
+# No half holds this, so a plan uses the table as it is in the file.
+TABLE[1, 0] = 0.1
 EXPECTED = {"rows": TABLE[[699, 0]], "y": TABLE[[699, 0]] @ WEIGHTS}
 
 

@@ -2,8 +2,9 @@
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
-from onnx_oracle import declare, load, model, node, run_onnxruntime, run_reference, uniform
+from onnx_oracle import declare, graph, load, model, node, run_onnxruntime, run_reference, uniform
 
 import hilt
 from hilt import debug
@@ -143,6 +144,49 @@ def test_dequantized_weights(kind, scales, attributes, stays_small):
         ]
 
 
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_gemm_reads_dequantized_weights_as_codes(transposed):
+    weights, decode = dequantized("int8", (80 if transposed else 70,), axis=1 - transposed)
+    proto = product(weights, decode, node("Gemm", "x w", "y", transB=transposed))
+    feeds = {"x": uniform((2, 70 if transposed else 80))}
+    with hilt.Session(load(proto)) as sess:
+        assert_near(sess.run("y", feeds), run_reference(proto, feeds)[0])
+        assert packed(sess, "y", feeds)[0].startswith("int8")
+
+
+def test_a_loop_takes_widened_halves_as_constants():
+    w, x = normal((256, 256), "float16"), normal((1, 256))
+    carried = [declare("again", "bool", []), declare("a")], [declare("still", "bool", []), declare("b")]
+    steps = [node("MatMul", "a w", "b"), node("Identity", "again", "still")]
+    body = graph(steps, [declare("i", "int64", []), *carried[0]], carried[1])
+    nodes = node("Cast", "half", "w", to=1), node("Loop", "once yes x", "y", body=body)
+    source = product(
+        {"half": w.astype("e"), "once": np.int64(1), "yes": np.True_}, *nodes
+    ).SerializeToString()
+    exact, rounded = (
+        hilt.Session(hilt.load(source, weights=each)).run("y", {"x": x}) for each in (None, "int4")
+    )
+    assert_near(exact, x @ w.astype("d"))
+    assert 0.05 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
+
+
+def test_plans_share_a_narrowed_table():
+    table, names = normal((16384, 512), "bfloat16"), [f"y{index}" for index in range(6)]
+    nodes = [
+        node("Gather", "table ids", "a"),
+        node("Neg", "ids", "others"),
+        node("Gather", "table others", "b"),
+    ]
+    nodes += [node("Add", "a b", name) for name in names]
+    proto = model(nodes, [declare("ids", "int64", [2, 3])], list(map(declare, names)), {"table": table})
+    with hilt.Session(load(proto)) as sess:
+        assert "bfloat16[16384, 512]" in str(debug.explain(sess, "y0", IDS))
+        before = psutil.Process().memory_info().rss
+        for name in names:
+            np.testing.assert_array_equal(sess.run(name, IDS), table[IDS["ids"]] + table[-IDS["ids"]])
+        assert psutil.Process().memory_info().rss - before < table.nbytes
+
+
 def test_other_readers_of_dequantized_weights_get_a_constant():
     weights, decode = dequantized("int8", (70,))
     proto = product(
@@ -199,8 +243,8 @@ class TestQuantisingOnLoading:
     @pytest.mark.parametrize("dtype", ["float32", "float16"])
     def test_the_error_is_that_of_the_format(self, weights, least, most, dtype):
         w = normal((300, 250)).astype(dtype)
-        graph = hilt.load(product({"w": w}, dtype=dtype).SerializeToString(), weights=weights)
-        with hilt.Session(graph) as sess:
+        loaded = hilt.load(product({"w": w}, dtype=dtype).SerializeToString(), weights=weights)
+        with hilt.Session(loaded) as sess:
             for rows in ROWS:
                 x = normal((rows, 300), seed=1).astype(dtype)
                 assert least < self.relative(sess.run("y", {"x": x}), x.astype("d") @ w) < most

@@ -89,8 +89,14 @@ class OnnxRuntime:
         if not all(tensor in values for tensor in tensors.values()):
             return {}
         feeds = {name: values[tensor] for name, tensor in tensors.items()}
+        # onnxruntime's own operators round their inputs only where their weights are constants.
+        constants = {
+            name: feeds.pop(name)
+            for name, x in tensors.items()
+            if node.domain == "com.microsoft" and is_constant(x.op)
+        }
         try:
-            results = iter(self._run(node, feeds))
+            results = iter(self._run(node, feeds, constants))
         except Exception as error:  # onnxruntime's errors have no base of their own.
             self._refused.setdefault(op.type, str(error))
             return {}
@@ -129,15 +135,16 @@ class OnnxRuntime:
             message.ClearField("external_data")
         return message
 
-    def _run(self, node: Any, feeds: dict[str, Array]) -> Any:
+    def _run(self, node: Any, feeds: dict[str, Array], constants: dict[str, Array]) -> Any:
         helper, model = self._onnx.helper, self._model
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
             for name, value in feeds.items()
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        weights = [self._onnx.numpy_helper.from_array(value, name) for name, value in constants.items()]
         single = helper.make_model(
-            helper.make_graph([node], "node", inputs, outputs),
+            helper.make_graph([node], "node", inputs, outputs, weights),
             opset_imports=model.opset_import,
             functions=model.functions,
             ir_version=model.ir_version,

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::pool::Block;
-use crate::{Result, lock};
+use crate::{Result, lock, process};
 
 /// Only the pages that are written take memory.
 const SLAB: usize = 64 << 20;
@@ -14,6 +14,9 @@ const SLAB: usize = 64 << 20;
 const PAGE: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 /// Anything smaller stays in cache, and anything larger has nearly all its bytes in huge pages of its own.
 const SIZES: Range<usize> = 128 << 10..8 << 20;
+
+/// Pieces replace originals, whose memory they cannot reuse. So that is given back after each so many bytes.
+const RELEASED: usize = 16 << 20;
 
 /// A part of a slab, which lasts as long as any of its pieces.
 pub(crate) struct Piece {
@@ -33,6 +36,9 @@ impl Piece {
             Some(slab) if latest.1 + len <= SLAB => (slab, latest.1),
             _ => (Arc::new(Block::new(SLAB)?), 0),
         };
+        if start % RELEASED + len >= RELEASED {
+            process::release_freed_memory();
+        }
         *latest = (Arc::downgrade(&slab), start + len);
         Ok(Some(Piece { slab, range: start..start + len }))
     }

@@ -1,7 +1,7 @@
 //! Giving constant weights the form that their target's kernels read. Each original dies as soon as nothing reads
 //! it, so a model's weights are never all held twice.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hilt_core::prim::Elementwise;
 use hilt_core::schedule::{Operand, Place};
@@ -44,10 +44,11 @@ pub(super) fn pack(ir: &mut Ir, cancel: &Cancel) -> Result<()> {
         operands[1] = weights;
         ir.set_operands(id, &operands);
     }
-    gathers
-        .into_values()
-        .flatten()
-        .try_for_each(|gather| cancel.check().and_then(|()| narrow_table(ir, gather)))?;
+    let mut tables = BTreeMap::new();
+    for gather in gathers.into_values().flatten() {
+        tables.entry((ir[gather].operands[0], ir[gather].device)).or_insert(gather);
+    }
+    tables.into_values().try_for_each(|gather| cancel.check().and_then(|()| narrow_table(ir, gather)))?;
     // What could not be packed is worked out once, rather than in each run.
     for id in ir.order() {
         let (Some(prim), Some(values)) = (ir.prim(id).cloned(), ir.values(&ir[id].operands)) else {
@@ -132,24 +133,29 @@ fn gather_packed(ir: &mut Ir, gather: ValueId, packed: ValueId) -> Result<()> {
     Ok(())
 }
 
-/// Keeps a table that no product shares as small as it can be.
+/// Keeps the table of `gather`, which no product shares, as small as it can be, for all that gather from it.
 fn narrow_table(ir: &mut Ir, gather: ValueId) -> Result<()> {
     let (source, target) = (ir[gather].operands[0], ir[gather].target);
-    let (Some(table), Some(prim)) = (table(ir, gather), ir.prim(gather).cloned()) else { return Ok(()) };
-    if let Some(coded) = table.transposed().columns()
+    let Some(stored) = table(ir, gather).filter(|_| ir[gather].fact.dtype == DType::F32) else {
+        return Ok(());
+    };
+    let is_alike = |&other: &ValueId| table(ir, other).is_some() && ir[other].device == ir[gather].device;
+    let gathers: BTreeSet<ValueId> = ir.readers(source).filter(is_alike).collect();
+    if let Some(coded) = stored.transposed().columns()
         && let Some(packed) = target.pack_codes(&[coded])?
     {
         let packed = entry(ir, gather, Operand::packed(packed));
-        return gather_packed(ir, gather, packed);
+        return gathers.into_iter().try_for_each(|gather| gather_packed(ir, gather, packed));
     }
-    let narrow = match table {
-        Stored::Plain(halves) if halves.dtype() != ir[source].fact.dtype => Some(halves),
-        Stored::Plain(floats) if ir.reads(source) == 1 => target.narrowed(&floats)?,
+    let narrow = match stored {
+        Stored::Plain(halves) if halves.dtype().is_half() => Some(halves),
+        Stored::Plain(floats) if ir.reads(source) == gathers.len() => target.narrowed(&floats)?,
         _ => None,
     };
-    if let Some(narrow) = narrow {
-        let operands = [ir.constant(gather, narrow), ir[gather].operands[1]];
-        let rows = ir.add(gather, prim, &operands)?;
+    let Some(narrow) = narrow.map(|narrow| ir.constant(gather, narrow)) else { return Ok(()) };
+    for gather in gathers {
+        let Some(prim) = ir.prim(gather).cloned() else { continue };
+        let rows = ir.add(gather, prim, &[narrow, ir[gather].operands[1]])?;
         ir.set(gather, Prim::elementwise(Elementwise::Cast(DType::F32)), &[rows]);
     }
     Ok(())

@@ -38,12 +38,27 @@ fn last(x: Val, axis: usize) -> Val {
 
 #[test]
 fn a_size_is_taken_from_the_feeds() {
-    let program =
-        Program::new(&["n 4", "m 4"], |x| vec![(x[0].trace.concat(x, 0).tanh().dim(0) * 2.0 + 1.0).iota()]);
+    let program = Program::new(&["n 4", "m 4"], |x| {
+        let joined = x[0].trace.concat(x, 0);
+        vec![(joined.dim(0) * 2.0 + 1.0).iota(), joined]
+    });
     check(
         &program.after(&["sizes"]),
-        "%0 = [2 * s0 + 2 * s1 + 1] of (x0, x1): []
-         %1 = iota(%0): [2 * s0 + 2 * s1 + 1]",
+        "%0 = concat[0](x0, x1): [s0 + s1, 4]
+         %1 = [2 * s0 + 2 * s1 + 1] of (x0, x1): []
+         %2 = iota(%1): [2 * s0 + 2 * s1 + 1]",
+    );
+}
+
+#[test]
+fn a_size_is_read_from_a_tensor_that_nothing_else_would_check() {
+    let program = Program::new(&["n 4", "m 4"], |x| vec![x[0].trace.concat(x, 0).dim(0).iota()]);
+    check(
+        &program.after(&["sizes"]),
+        "%0 = concat[0](x0, x1): [s0 + s1, 4]
+         %1 = shape(%0): [2]
+         %2 = take[0](%1, 0): []
+         %3 = iota(%2): [s0 + s1]",
     );
 }
 
@@ -51,7 +66,7 @@ fn a_size_is_taken_from_the_feeds() {
 fn another_size_is_taken_from_the_first_value_that_has_it() {
     let program = Program::new(&["n 4", "m 4"], |x| {
         let sum = x[0] + x[1];
-        vec![sum.dim(0).iota() + sum.tanh().dim(0).iota()]
+        vec![sum.dim(0).iota() + sum.tanh().dim(0).iota(), sum.tanh()]
     });
     check(
         &program.after(&["sizes"]),
@@ -59,7 +74,8 @@ fn another_size_is_taken_from_the_first_value_that_has_it() {
          %1 = shape(%0): [2]
          %2 = take[0](%1, 0): []
          %3 = iota(%2): [s2]
-         %4 = {add}(%3, %3): [s2]",
+         %4 = {tanh}(%0): [s2, 4]
+         %5 = {add}(%3, %3): [s2]",
     );
 }
 

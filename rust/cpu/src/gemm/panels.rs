@@ -136,7 +136,13 @@ pub(crate) fn narrowed(table: &Tensor) -> Result<Option<Tensor>> {
         return Ok(None);
     }
     let float = Float::narrowest([floats(table)].into_iter());
-    (float != Float::F32).then(|| cast(table.clone(), float.dtype())).transpose()
+    if float == Float::F32 {
+        return Ok(None);
+    }
+    let narrow = cast(table.clone(), float.dtype())?;
+    let kept = resident::keep(narrow.buffer().clone())?;
+    // SAFETY: it has the same bytes as the tensor's own buffer, and is as well aligned.
+    Ok(Some(unsafe { Tensor::from_buffer(narrow.dtype(), narrow.layout().clone(), kept) }))
 }
 
 /// The memory that a readable `float32` tensor spans.

@@ -26,6 +26,7 @@ impl Trace {
         let reads_as_it_is = |index: usize| match prim {
             Prim::Shape | Prim::Transpose(_) => true,
             Prim::MatMul => index == 1 && !self.is_constant(operands[0]) && !self.is_deferred(operands[0]),
+            Prim::Check(_) => self.is_constant(operands[1]),
             Prim::Gather { .. } => !self.is_constant(operands[1]),
             _ => false,
         };
@@ -57,6 +58,11 @@ impl Trace {
             _ => matches!(prim, Prim::Composite(Composite::Decode(_))),
         };
         widens && self.value(operands[0]).is_stored() && operands.iter().all(|&id| self.is_constant(id))
+    }
+
+    /// The value of `id` for another plan, if it is a constant, even one whose folding was put off.
+    pub fn constant_value(&self, id: ValueId) -> Option<Tensor> {
+        self.value(self.folded(id).ok()?).constant()
     }
 
     /// The constant that the deferred entry `id` stands for.

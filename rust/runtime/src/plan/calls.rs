@@ -33,9 +33,11 @@ impl Lowerer<'_> {
         let mut operands = Vec::new();
         for id in imports {
             let value = self.out.trace.unrounded(self.values[&id]).unwrap_or(self.values[&id]);
-            match self.out.trace.with(value, |entry| (entry.fact.without_symbols(), entry.device)) {
-                (Fact { value: Some(value), .. }, _) => part.known.push((id, value)),
-                (fact, device) => {
+            match self.out.trace.constant_value(value) {
+                Some(value) => part.known.push((id, value)),
+                None => {
+                    let (fact, device) =
+                        self.out.trace.with(value, |entry| (entry.fact.without_symbols(), entry.device));
                     part.feeds.push(Input { id, fact, device, overrides: false });
                     operands.push(value);
                 }
@@ -79,7 +81,7 @@ impl Lowerer<'_> {
             |(index, &id)| self.out.trace.unrounded(id).filter(|_| fixed.contains(&index)).unwrap_or(id);
         let operands: Vec<ValueId> = operands.iter().enumerate().map(unrounded).collect();
         let constant = |index: usize| {
-            fixed.contains(&index).then(|| self.out.trace.value(operands[index]).constant()).flatten()
+            fixed.contains(&index).then(|| self.out.trace.constant_value(operands[index])).flatten()
         };
         let plans = |function: &Function, folds: bool| {
             let (reshaped, folds_saved) = (self.request.reshaped, folds && self.request.folds_saved);
