@@ -20,7 +20,12 @@ __all__ = [
 
 
 class OpError(Exception):
-    """The base of Hilt's errors. It takes TensorFlow's arguments; Hilt names the node in `message`."""
+    """The base of Hilt's errors. It takes TensorFlow's arguments; Hilt names the node in `message`.
+
+    In an error from `Session.step_many`, `stream` is the stream that caused it, if one did.
+    """
+
+    stream: Any = None
 
     def __init__(self, node_def: Any, op: Any, message: str) -> None:
         super().__init__(node_def, op, message)
@@ -28,6 +33,10 @@ class OpError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A stream cannot leave its process.
+        return type(self), self.args, {name: value for name, value in vars(self).items() if name != "stream"}
 
 
 class InvalidArgumentError(OpError, ValueError):

@@ -7,8 +7,9 @@ import contextlib
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from hilt import _native
 from hilt._graph import dtypes
@@ -45,6 +46,7 @@ class Stats:
     plans_built: int
     kernels_prepared: int
     binding_nanoseconds: int
+    batched_steps: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +99,12 @@ class Session(_native.SessionBase):
     def graph(self) -> Graph:
         """The graph that it runs."""
         return self._graph
+
+    async def run_async(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
+        """`run`, which leaves the event loop free. If its task is cancelled, the work stops."""
+        from hilt._runtime import awaiting  # asyncio is slow to import
+
+        return await awaiting.run(self, fetches, feed_dict)
 
     def stats(self) -> Stats:
         """Returns the counters as they are now."""

@@ -13,12 +13,18 @@ use crate::process;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
+thread_local! {
+    static THREAD: ThreadId = thread::current().id();
+}
+
 #[derive(Default)]
 struct State {
     /// With the [`generation`] of its process.
     holder: Option<(ThreadId, u64)>,
     /// Waking a thread is a system call, even if there is none.
     is_awaited: bool,
+    /// What tells the coroutines that wait for it.
+    wakers: Vec<Py<PyAny>>,
 }
 
 #[derive(Default)]
@@ -31,20 +37,31 @@ pub(crate) struct CallLock {
 pub(crate) struct CallGuard<'a>(&'a CallLock);
 
 impl CallLock {
+    /// Takes the lock for this thread, or gives its holder, whose release then calls `waker`.
+    #[inline]
+    fn take(&self, waker: Option<Py<PyAny>>) -> Result<(), ThreadId> {
+        let (mut state, generation) = (lock(&self.state), generation());
+        if let Some((holder, _)) = state.holder.filter(|holder| holder.1 == generation) {
+            state.wakers.extend(waker);
+            return Err(holder);
+        }
+        state.holder = Some((THREAD.with(|id| *id), generation));
+        Ok(())
+    }
+
+    #[inline]
+    pub fn try_acquire(&self, waker: Option<Py<PyAny>>) -> Option<CallGuard<'_>> {
+        self.take(waker).ok().map(|()| CallGuard(self))
+    }
+
     #[inline]
     pub fn acquire(&self, py: Python<'_>) -> Outcome<CallGuard<'_>> {
-        let caller = (thread::current().id(), generation());
         loop {
-            let mut state = lock(&self.state);
-            let Some(holder) = state.holder.filter(|holder| holder.1 == caller.1) else {
-                state.holder = Some(caller);
-                return Ok(CallGuard(self));
-            };
-            drop(state);
+            let Err(holder) = self.take(None) else { return Ok(CallGuard(self)) };
             ensure!(
-                holder != caller,
+                holder != THREAD.with(|id| *id),
                 FailedPrecondition,
-                "a stream cannot be changed from within one of its own calls"
+                "a stream cannot be changed from within one of its own calls, or while this thread awaits its step"
             );
             process::detach(py, || {
                 let mut state = lock(&self.state);
@@ -56,12 +73,35 @@ impl CallLock {
             py.check_signals()?;
         }
     }
+
+    /// Ends the call of a guard that was [kept](CallGuard::keep).
+    #[inline]
+    pub fn release(&self) {
+        let State { is_awaited, wakers, .. } = std::mem::take(&mut *lock(&self.state));
+        if is_awaited {
+            self.ended.notify_all();
+        }
+        if !wakers.is_empty() && process::check_exit().is_ok() {
+            Python::attach(|py| {
+                wakers
+                    .iter()
+                    .filter_map(|waker| waker.call0(py).err())
+                    .for_each(|error| error.write_unraisable(py, None))
+            });
+        }
+    }
+}
+
+impl CallGuard<'_> {
+    /// Leaves the lock held, for a call that outlives this one.
+    pub fn keep(self) {
+        std::mem::forget(self);
+    }
 }
 
 impl Drop for CallGuard<'_> {
+    #[inline]
     fn drop(&mut self) {
-        if std::mem::take(&mut *lock(&self.0.state)).is_awaited {
-            self.0.ended.notify_all();
-        }
+        self.0.release();
     }
 }

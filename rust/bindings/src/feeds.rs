@@ -30,23 +30,36 @@ impl<'py> FeedDict<'py> {
     pub fn new(graph: &GraphBase, mapping: Option<&Bound<'py, PyAny>>) -> Outcome<Self> {
         let mut all = FeedDict::default();
         let Some(mapping) = mapping else { return Ok(all) };
-        let copied;
-        let dict = match mapping.cast::<PyDict>() {
-            Ok(dict) => dict,
-            Err(_) => {
-                copied = PyDict::new(mapping.py());
-                let not_one =
-                    |_| PyTypeError::new_err("expected a mapping whose keys are tensors or their names");
-                copied.update(mapping.cast().map_err(not_one)?)?;
-                &copied
-            }
-        };
-        for (key, value) in dict {
+        for (key, value) in &as_dict(mapping, "tensors or their names")? {
             all.ids.push(graph.tensor_id(&key)?);
             all.values.push(value);
         }
         Ok(all)
     }
+
+    /// The same in the graph's order, so that the order of a dict does not keep two steps from sharing a plan.
+    #[inline]
+    pub fn sorted(self) -> Self {
+        if self.ids.is_sorted() {
+            return self;
+        }
+        let mut pairs: SmallVec<[_; 8]> = self.ids.into_iter().zip(self.values).collect();
+        pairs.sort_by_key(|(id, _)| *id);
+        let (ids, values) = pairs.into_iter().unzip();
+        FeedDict { ids, values }
+    }
+}
+
+/// `mapping`, whose `keys` are described, or a copy of it if it is no dict.
+#[inline]
+pub(crate) fn as_dict<'py>(mapping: &Bound<'py, PyAny>, keys: &str) -> PyResult<Bound<'py, PyDict>> {
+    if let Ok(dict) = mapping.cast::<PyDict>() {
+        return Ok(dict.clone());
+    }
+    let (copy, not_one) = (PyDict::new(mapping.py()), |_| {
+        PyTypeError::new_err(format!("expected a mapping whose keys are {keys}"))
+    });
+    copy.update(mapping.cast().map_err(not_one)?).and(Ok(copy))
 }
 
 /// A Python number, or a flat list of them, of which `read` takes every one.

@@ -22,8 +22,10 @@ mod partial;
 mod process;
 mod running;
 mod session;
+mod step_many;
 mod stream;
 mod tensors;
+mod ticket;
 
 use pyo3::prelude::*;
 
@@ -66,4 +68,6 @@ mod _native {
     use super::stream::{PySnapshot, PyStream};
     #[pymodule_export]
     use super::tensors::{EagerBase, PyHandle};
+    #[pymodule_export]
+    use super::ticket::{Ticket, run_if_quick, run_tickets};
 }

@@ -7,7 +7,7 @@ use hilt_core::process::{Working, set_working};
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 
-/// Does `work` without the GIL. A fork waits until it ends or calls [`check_signals`].
+/// Does `work` without the GIL. A fork waits until it ends or calls [`attach`].
 #[inline]
 pub(crate) fn detach<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
     // Starting under the GIL, which a forking thread holds, lets that thread see the count fall to zero.
@@ -18,13 +18,13 @@ pub(crate) fn detach<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -
     })
 }
 
-/// Runs Python's signal handlers, with or without the GIL.
-pub(crate) fn check_signals() -> PyResult<()> {
+/// Does `work` with the GIL, from within work that may be [detached](detach).
+pub(crate) fn attach<T>(work: impl FnOnce(Python<'_>) -> T) -> T {
     let was_working = set_working(false);
     Python::attach(|py| {
-        let raised = py.check_signals();
+        let result = work(py);
         set_working(was_working);
-        raised
+        result
     })
 }
 

@@ -26,12 +26,13 @@ pub(crate) fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
 fn interruptible<T>(work: impl FnOnce(&(dyn Fn() -> Result<()> + Sync)) -> Result<T>) -> Outcome<T> {
     let raised = OnceLock::new();
     let poll = || {
-        process::check_signals().map_err(|signal| {
+        process::attach(|py| py.check_signals()).map_err(|signal| {
             _ = raised.set(signal);
             error!(Cancelled, "interrupted")
         })
     };
-    work(&poll).map_err(|error| raised.into_inner().map_or(error.into(), Into::into))
+    let result = work(&poll);
+    raised.into_inner().map_or_else(|| Ok(result?), |signal| Err(signal.into()))
 }
 
 /// Work that is `quick` keeps the GIL unless it has to wait: with another thread busy, getting it back would
@@ -52,13 +53,15 @@ pub(crate) fn run<T: Send>(
         ),
         false => process::detach(py, || work(&context.cancel(timeout, Some(poll)))),
     })?;
-    if context.has_gpu() {
-        warn_of_fallbacks(py, context)?;
-    }
+    warn_of_fallbacks(py, context)?;
     Ok(result)
 }
 
-fn warn_of_fallbacks(py: Python<'_>, context: &Context) -> PyResult<()> {
+#[inline]
+pub(crate) fn warn_of_fallbacks(py: Python<'_>, context: &Context) -> PyResult<()> {
+    if !context.has_gpu() {
+        return Ok(());
+    }
     for cause in context.warnings() {
         let message = CString::new(format!("{cause}, so that work runs on the CPU"))?;
         PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &message, 1)?;

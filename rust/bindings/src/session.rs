@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hilt_core::{Device, ensure};
-use hilt_runtime::{Callable, Options, Session};
+use hilt_runtime::{Callable, Job, Options, Session};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::context::PyContext;
 use crate::errors::{Outcome, guarded};
@@ -16,8 +16,10 @@ use crate::fetches;
 use crate::graph::GraphBase;
 use crate::nests::Nesting;
 use crate::running;
+use crate::step_many::step_many;
 use crate::stream::PyStream;
 use crate::tensors::PyHandle;
+use crate::ticket::{Owner, Ticket};
 
 #[pyclass(frozen, subclass, module = "hilt._native")]
 pub(crate) struct SessionBase {
@@ -71,6 +73,27 @@ impl SessionBase {
         })
     }
 
+    /// A run that is ready for another thread.
+    fn _begin(&self, fetches: &Bound<'_, PyAny>, feed_dict: Option<&Bound<'_, PyAny>>) -> Outcome<Ticket> {
+        guarded(|| {
+            let (nesting, flat) = fetches::read(&self.graph, fetches)?;
+            let given = FeedDict::new(&self.graph, feed_dict)?;
+            let (callable, context) = (self.session.callable(&flat, &given.ids)?, self.session.context());
+            let feeds = feeds::convert_all(&callable, &given.values)?.into_iter();
+            let job = running::upload(fetches.py(), context, || Job::new(callable, feeds))?;
+            Ok(Ticket::new(context.clone(), job, Owner::Run(nesting)))
+        })
+    }
+
+    /// Steps each stream in `steps` with the feeds that it maps to, and returns their fetches in the same order.
+    ///
+    /// Streams with the same fetches and state are computed as one batch. All the streams move, or none does: an error
+    /// that one of them causes has it as `stream`. After `timeout` seconds the call raises `DeadlineExceededError`.
+    #[pyo3(signature = (steps, timeout=None))]
+    fn step_many<'py>(&self, steps: &Bound<'py, PyAny>, timeout: Option<f64>) -> Outcome<Bound<'py, PyDict>> {
+        guarded(|| step_many(&self.session, steps, running::timeout(timeout)?))
+    }
+
     /// `run`, with TensorFlow 1's arguments. Of `options`, `timeout_in_ms` is supported.
     #[pyo3(signature = (fetches, feed_dict=None, options=None, run_metadata=None))]
     fn _run_v1<'py>(
@@ -111,6 +134,8 @@ impl SessionBase {
     }
 
     /// Uploads `value` to `device`, by default the session's own, and returns its `TensorHandle`.
+    ///
+    /// A handle of another session in this process is not copied: the two then share its tensor.
     #[pyo3(signature = (value, device=None))]
     fn put(&self, value: &Bound<'_, PyAny>, device: Option<&str>) -> Outcome<PyHandle> {
         guarded(|| {
@@ -186,7 +211,7 @@ impl SessionBase {
         })
     }
 
-    fn _stats(&self) -> [u64; 9] {
+    fn _stats(&self) -> [u64; 10] {
         let all = self.session.stats();
         [
             all.live_handles,
@@ -198,6 +223,7 @@ impl SessionBase {
             all.plans_built,
             all.kernels_prepared,
             all.binding_nanoseconds,
+            all.batched_steps,
         ]
     }
 

@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use hilt_core::lock;
 use hilt_graph::TensorId;
-use hilt_runtime::{Session, Snapshot, Stream};
+use hilt_runtime::{Job, Results, Session, Snapshot, Stream};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyType};
 
 use crate::call_lock::CallLock;
@@ -14,8 +15,9 @@ use crate::feeds::{self, FeedDict};
 use crate::fetches;
 use crate::graph::GraphBase;
 use crate::nests::Nesting;
-use crate::running;
 use crate::tensors::PyHandle;
+use crate::ticket::{Owner, Ticket};
+use crate::{process, running};
 
 struct Shared {
     session: Session,
@@ -32,7 +34,7 @@ pub(crate) struct PyStream {
     /// Held only for moments, and never while Python code runs.
     stream: Mutex<Stream>,
     /// Held for the whole of a call that changes the state.
-    call_lock: CallLock,
+    pub call_lock: CallLock,
 }
 
 impl PyStream {
@@ -57,59 +59,118 @@ impl PyStream {
         PyStream { shared, stream: Mutex::new(stream), call_lock: CallLock::default() }
     }
 
-    /// Changes a fork of the stream, and keeps it if that succeeds. Meanwhile the old state can be read, by a
-    /// signal handler too.
-    fn change<T>(&self, py: Python<'_>, change: impl FnOnce(&mut Stream) -> Outcome<T>) -> Outcome<T> {
-        let _held = self.call_lock.acquire(py)?;
-        let mut next = lock(&self.stream).fork()?;
-        let result = guarded(|| change(&mut next))?;
+    /// How it stands.
+    #[inline]
+    pub fn now(&self) -> Stream {
+        lock(&self.stream).clone()
+    }
+
+    /// For the holder of the call lock.
+    #[inline]
+    pub fn move_to(&self, mut next: Stream) {
         std::mem::swap(&mut *lock(&self.stream), &mut next);
+    }
+
+    #[inline]
+    pub fn read_feeds<'py>(&self, feed_dict: Option<&Bound<'py, PyAny>>) -> Outcome<FeedDict<'py>> {
+        Ok(FeedDict::new(&self.shared.graph, feed_dict)?.sorted())
+    }
+
+    /// The answers to its fetches, nested as those were.
+    #[inline]
+    pub fn answer<'py>(&self, py: Python<'py>, results: Results) -> Outcome<Bound<'py, PyAny>> {
+        self.shared.nesting.fill(py, results)
+    }
+
+    /// Moves to the stream that `change` gives. Meanwhile the old state can be read, by a signal handler too.
+    #[inline]
+    fn change<T>(&self, py: Python<'_>, change: impl FnOnce(&Stream) -> Outcome<(Stream, T)>) -> Outcome<T> {
+        let _held = self.call_lock.acquire(py)?;
+        self.shared.session.context().check_open()?;
+        let (next, result) = guarded(|| change(&self.now()))?;
+        self.move_to(next);
         Ok(result)
     }
 }
 
 #[pymethods]
 impl PyStream {
-    /// Runs one step, and returns the fetches.
-    #[pyo3(signature = (feed_dict=None))]
+    /// Runs one step, and returns the fetches. After `timeout` seconds it raises `DeadlineExceededError`.
+    #[pyo3(signature = (feed_dict=None, *, timeout=None))]
     fn step<'py>(
         &self,
         py: Python<'py>,
         feed_dict: Option<&Bound<'py, PyAny>>,
+        timeout: Option<f64>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        let Shared { session, graph, nesting } = &*self.shared;
-        let given = FeedDict::new(graph, feed_dict)?;
+        let (given, timeout) = (self.read_feeds(feed_dict)?, running::timeout(timeout)?);
         self.change(py, |stream| {
+            let (callable, context) = (stream.callable(&given.ids)?, stream.session().context());
+            let feeds = feeds::convert_all(&callable, &given.values)?.into_iter();
+            let run = running::upload(py, context, || callable.start(stream.feeds(feeds)?))?;
+            let results = running::run(py, context, run.is_quick(), timeout, |cancel| run.finish(cancel))?;
+            let (next, results) = stream.after(results)?;
+            Ok((next, self.answer(py, results)?))
+        })
+    }
+
+    /// Returns a coroutine that runs one step, and leaves the event loop free meanwhile.
+    ///
+    /// Steps that wait at the same time become one batch. If its task is cancelled, the work stops and the stream stays
+    /// as it was.
+    #[pyo3(signature = (feed_dict=None))]
+    fn step_async<'py>(
+        slf: &Bound<'py, Self>,
+        feed_dict: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        static STEP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        process::check_exit()?;
+        STEP.import(slf.py(), "hilt._runtime.awaiting", "step")?.call1((slf, feed_dict))
+    }
+
+    /// A step that is ready to run, unless another call is under way. The end of that then calls `waker`.
+    fn _begin(
+        slf: &Bound<'_, Self>,
+        feed_dict: Option<&Bound<'_, PyAny>>,
+        waker: Option<Py<PyAny>>,
+    ) -> Outcome<Option<Ticket>> {
+        let (this, context) = (slf.get(), slf.get().shared.session.context());
+        let given = this.read_feeds(feed_dict)?;
+        let Some(held) = this.call_lock.try_acquire(waker) else { return Ok(None) };
+        guarded(|| {
+            let stream = this.now();
             let callable = stream.callable(&given.ids)?;
-            let feeds = feeds::convert_all(&callable, &given.values)?;
-            let step = running::upload(py, session.context(), || stream.step(&callable, feeds.into_iter()))?;
-            nesting.fill(
-                py,
-                running::run(py, session.context(), step.is_quick(), None, |cancel| step.finish(cancel))?,
-            )
+            let feeds = feeds::convert_all(&callable, &given.values)?.into_iter();
+            let job = running::upload(slf.py(), context, || Job::new(callable, stream.feeds(feeds)?))?;
+            held.keep();
+            Ok(Some(Ticket::new(context.clone(), job, Owner::Stream(slf.clone().unbind(), stream))))
         })
     }
 
     /// Runs one step for each entry along the first axis of the feeds, and returns the fetches stacked.
-    fn scan<'py>(&self, py: Python<'py>, feed_dict: &Bound<'py, PyAny>) -> Outcome<Bound<'py, PyAny>> {
-        let Shared { session, graph, nesting } = &*self.shared;
-        let given = FeedDict::new(graph, Some(feed_dict))?;
+    ///
+    /// The `timeout` is for all the steps together.
+    #[pyo3(signature = (feed_dict, *, timeout=None))]
+    fn scan<'py>(
+        &self,
+        py: Python<'py>,
+        feed_dict: &Bound<'py, PyAny>,
+        timeout: Option<f64>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        let (given, timeout) = (self.read_feeds(Some(feed_dict))?, running::timeout(timeout)?);
         self.change(py, |stream| {
-            let callable = stream.callable(&given.ids)?;
-            let values = feeds::convert_all(&callable, &given.values)?.into_iter();
-            nesting.fill(
-                py,
-                running::run(py, session.context(), false, None, |cancel| {
-                    stream.scan(&callable, values, cancel)
-                })?,
-            )
+            let (callable, context) = (stream.callable(&given.ids)?, stream.session().context());
+            let feeds = feeds::convert_all(&callable, &given.values)?.into_iter();
+            let (next, results) =
+                running::run(py, context, false, timeout, |cancel| stream.scan(&callable, feeds, cancel))?;
+            Ok((next, self.answer(py, results)?))
         })
     }
 
     /// Each state's input name, with a new `TensorHandle` to its value.
     #[getter]
     fn state<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyDict>> {
-        let state = lock(&self.stream).state()?;
+        let state = self.now().state()?;
         let dict = PyDict::new(py);
         for (id, handle) in state {
             dict.set_item(&*self.shared.graph.0.name(id), PyHandle(handle))?;
@@ -119,22 +180,23 @@ impl PyStream {
 
     /// Returns to the initial state.
     fn reset(&self, py: Python<'_>) -> Outcome<()> {
-        self.change(py, |stream| Ok(stream.reset()?))
+        self.change(py, |stream| Ok((stream.reset(), ())))
     }
 
     /// Returns the present state as a `Snapshot`. Nothing is copied.
     fn snapshot(&self) -> Outcome<PySnapshot> {
-        Ok(PySnapshot(lock(&self.stream).snapshot()?))
+        Ok(PySnapshot(self.now().snapshot()?))
     }
 
     /// Takes the state from a snapshot of a stream whose states have the same names, in any session.
     fn restore(&self, py: Python<'_>, snapshot: &PySnapshot) -> Outcome<()> {
-        self.change(py, |stream| Ok(stream.restore(&snapshot.0)?))
+        self.change(py, |stream| Ok((stream.restored(&snapshot.0)?, ())))
     }
 
     /// Returns an independent stream that starts from the present state. Nothing is copied.
     fn fork(&self) -> Outcome<PyStream> {
-        Ok(PyStream::wrap(self.shared.clone(), lock(&self.stream).fork()?))
+        self.shared.session.context().check_open()?;
+        Ok(PyStream::wrap(self.shared.clone(), self.now()))
     }
 }
 

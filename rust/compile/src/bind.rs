@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
 use hilt_core::schedule::{Operand, Schedule, Scheduler};
-use hilt_core::{Backend, Cancel, Executable, LaunchError, Result, Tensor, Tensors, Traffic};
+use hilt_core::{Backend, Cancel, Executable, LaunchError, Prim, Result, Tensor, Tensors, Traffic};
 use hilt_cpu::Cpu;
 use smallvec::SmallVec;
 
-use crate::Segment;
 use crate::segment::{Edge, Slot, Source};
+use crate::{Segment, batch};
 
 /// A segment's kernels for one set of sizes.
 pub struct Binding {
@@ -40,6 +40,7 @@ pub struct Binder {
 /// The value of `slot`. An error's tag is its entry.
 fn apply(
     scheduler: &mut Scheduler,
+    segment: &Segment,
     slot: &Slot,
     values: &[Operand],
     inputs: &[Operand],
@@ -51,10 +52,17 @@ fn apply(
     };
     let operands: SmallVec<[Cow<Operand>; 6]> = slot.operands.iter().map(operand).collect();
     let operands: SmallVec<[&Operand; 6]> = operands.iter().map(Cow::as_ref).collect();
+    let is_stacked = |edge: &Edge| segment.slots[edge.slot].is_stacked;
+    let measures_stack = |prim: &Prim| prim.measures() && slot.operands.iter().any(is_stacked);
     let value = match &slot.source {
         Source::Input(input) => Ok(inputs[*input].clone()),
         Source::Constant(operand) => Ok(operand.clone()),
         Source::Output(_) => Ok(scheduler.output(operands[0], slot.value)),
+        Source::Computed { prim, node, epilogue_of, .. } if slot.is_stacked || measures_stack(prim) => {
+            scheduler.enter(node.0 as usize);
+            let stacked: SmallVec<[bool; 6]> = slot.operands.iter().map(is_stacked).collect();
+            batch::apply(scheduler, prim, &operands, &stacked, *epilogue_of, slot.value)
+        }
         Source::Computed { prim, is_small: true, .. }
             if !prim.measures() && operands.iter().all(|operand| operand.is_readable()) =>
         {
@@ -98,7 +106,7 @@ impl Binder {
         let inputs = declare(segment, inputs, |_, input| scheduler.input(input.dtype(), input.shape()));
         let (mut values, mut starts) = (Vec::with_capacity(segment.slots.len()), vec![0]);
         for slot in &segment.slots {
-            values.push(apply(&mut scheduler, slot, &values, &inputs, cancel)?);
+            values.push(apply(&mut scheduler, segment, slot, &values, &inputs, cancel)?);
             starts.push(scheduler.position());
         }
         let outputs =
@@ -150,7 +158,7 @@ impl Binder {
             }
             let slot = &segment.slots[index];
             scheduler.seek(starts[index]);
-            let value = apply(scheduler, slot, values, &inputs, cancel)?;
+            let value = apply(scheduler, segment, slot, values, &inputs, cancel)?;
             if scheduler.position() != starts[index + 1] {
                 return Ok(None);
             }

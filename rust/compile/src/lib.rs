@@ -3,10 +3,11 @@
 //!
 //! [`Ir`] is the trace with lists of uses, and [`PASSES`] improve it. A fusion is a [`pattern`], which `rewrite`
 //! finds and replaces. [`stages`] then says what runs together, a [`Segment`] binds each run of kernels to sizes, and
-//! a [`Listing`] keeps what users are told of it all.
+//! a [`Listing`] keeps what users are told of it all. [`batch`] makes a segment serve many runs at once.
 
 #![forbid(unsafe_code)]
 
+pub mod batch;
 mod bind;
 mod ir;
 mod listing;

@@ -6,7 +6,7 @@ use std::hash::Hash;
 
 use fixedbitset::FixedBitSet;
 use hilt_core::schedule::Operand;
-use hilt_core::{Backend, Cancel, Counter, Device, Prim, Result, Tensor};
+use hilt_core::{Backend, Cancel, Counter, Device, Fact, Prim, Result, Tensor};
 use hilt_graph::NodeId;
 use hilt_graph::trace::{Def, ValueId, is_small};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 
 use crate::Ir;
 
+#[derive(Clone)]
 pub(crate) enum Source {
     Input(usize),
     Constant(Operand),
@@ -29,7 +30,7 @@ pub(crate) enum Source {
 }
 
 /// An operand of a slot. A transposition is no slot of its own, as a stream has several for each state.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Edge {
     pub slot: usize,
     pub order: Option<Arc<[usize]>>,
@@ -40,6 +41,8 @@ pub(crate) struct Slot {
     pub value: ValueId,
     pub operands: SmallVec<[Edge; 2]>,
     pub readers: SmallVec<[usize; 2]>,
+    /// It has the values of several runs, along a new first axis.
+    pub is_stacked: bool,
 }
 
 /// The first of all that are equal to `value`. Binding reads cold memory, and layers that share this read less.
@@ -59,6 +62,8 @@ pub struct Segment {
     /// The inputs that sizes are computed from, in increasing order. Their values are part of a binding.
     pub by_value: Vec<usize>,
     pub(crate) slots: Vec<Slot>,
+    /// What is known of each slot in one run. Binding does not read them, so they are kept out of its way.
+    pub(crate) facts: Vec<Fact>,
     pub(crate) input_slots: Vec<usize>,
     reads: OnceLock<Vec<FixedBitSet>>,
 }
@@ -74,8 +79,7 @@ impl Segment {
         moved: &Counter,
         cancel: &Cancel,
     ) -> Result<Segment> {
-        let (inputs, by_value, slots, input_slots, reads) = Default::default();
-        let mut segment = Segment { device: ir[ids[0]].device, inputs, by_value, slots, input_slots, reads };
+        let mut segment = Segment::empty(ir[ids[0]].device);
         let (mut edges, mut prims, mut orders) =
             (FxHashMap::<ValueId, Edge>::default(), FxHashSet::default(), FxHashSet::default());
         for (id, prim) in ids.iter().filter_map(|&id| Some((id, ir.prim(id)?.clone()))) {
@@ -102,6 +106,7 @@ impl Segment {
                             epilogue_of,
                         },
                         id,
+                        &entry.fact,
                         operands,
                     )
                 }
@@ -109,30 +114,48 @@ impl Segment {
             edges.insert(id, edge);
         }
         for (index, &id) in outputs.iter().enumerate() {
-            segment.push(Source::Output(index), id, [edges[&id].clone()][..].into());
+            segment.push(Source::Output(index), id, &ir[id].fact, [edges[&id].clone()][..].into());
         }
-        let deciding = segment.deciding();
+        let deciding = segment.finish();
         for (slot, decides) in segment.slots.iter_mut().zip(deciding) {
-            match &mut slot.source {
-                Source::Input(input) if decides => segment.by_value.push(*input),
-                Source::Constant(operand) if !decides => {
-                    if let Some(value) =
-                        operand.value().filter(|value| value.layout().span().len() > Tensor::SMALL)
-                    {
-                        cancel.check()?;
-                        *operand = Operand::constant(backend.constant(&value, moved)?);
-                    }
-                }
-                _ => {}
+            if let (Source::Constant(operand), false) = (&mut slot.source, decides)
+                && let Some(value) =
+                    operand.value().filter(|value| value.layout().span().len() > Tensor::SMALL)
+            {
+                cancel.check()?;
+                *operand = Operand::constant(backend.constant(&value, moved)?);
             }
         }
         Ok(segment)
     }
 
-    fn push(&mut self, source: Source, value: ValueId, operands: SmallVec<[Edge; 2]>) -> Edge {
+    pub(crate) fn empty(device: Device) -> Segment {
+        let (inputs, by_value, slots, facts, input_slots, reads) = Default::default();
+        Segment { device, inputs, by_value, slots, facts, input_slots, reads }
+    }
+
+    /// Works out which inputs count by value, once all slots are there. Returns which slots decide a size.
+    pub(crate) fn finish(&mut self) -> Vec<bool> {
+        let deciding = self.deciding();
+        self.by_value = (0..self.inputs.len()).filter(|&input| deciding[self.input_slots[input]]).collect();
+        deciding
+    }
+
+    pub(crate) fn push(
+        &mut self,
+        source: Source,
+        value: ValueId,
+        fact: &Fact,
+        operands: SmallVec<[Edge; 2]>,
+    ) -> Edge {
         let index = self.slots.len();
+        if let Source::Input(_) = source {
+            self.input_slots.push(index);
+            self.inputs.push(value);
+        }
         operands.iter().for_each(|operand| self.slots[operand.slot].readers.push(index));
-        self.slots.push(Slot { source, value, operands, readers: SmallVec::new() });
+        self.slots.push(Slot { source, value, operands, readers: SmallVec::new(), is_stacked: false });
+        self.facts.push(Fact { elements: fact.elements.clone(), ..fact.without_value() });
         Edge { slot: index, order: None }
     }
 
@@ -141,13 +164,29 @@ impl Segment {
         let source = match (&ir[id].def, &ir[id].fact.value) {
             (Def::Packed(weights), _) => Source::Constant(Operand::packed(weights.clone())),
             (_, Some(value)) => Source::Constant(Operand::constant(value.clone())),
-            _ => {
-                self.input_slots.push(self.slots.len());
-                self.inputs.push(id);
-                Source::Input(self.inputs.len() - 1)
-            }
+            _ => Source::Input(self.inputs.len()),
         };
-        self.push(source, id, SmallVec::new())
+        self.push(source, id, &ir[id].fact, SmallVec::new())
+    }
+
+    /// Whether it computes the same from its inputs as `other`, so that one binding serves both.
+    pub(crate) fn is_like(&self, other: &Segment) -> bool {
+        let is_alike = |index: usize| {
+            let (a, b) = (&self.slots[index], &other.slots[index]);
+            let has_one_source = match (&a.source, &b.source) {
+                (Source::Input(_), Source::Input(_)) | (Source::Output(_), Source::Output(_)) => true,
+                (Source::Constant(a), Source::Constant(b)) => a.is(b),
+                (
+                    Source::Computed { prim, is_small, epilogue_of, .. },
+                    Source::Computed { prim: same, is_small: as_small, epilogue_of: of_same, .. },
+                ) => (prim, is_small, epilogue_of) == (same, as_small, of_same),
+                _ => false,
+            };
+            has_one_source
+                && (&a.operands, a.is_stacked) == (&b.operands, b.is_stacked)
+                && self.facts[index].dtype == other.facts[index].dtype
+        };
+        self.slots.len() == other.slots.len() && (0..self.slots.len()).all(is_alike)
     }
 
     /// Whether a size depends on the elements of each slot.

@@ -50,6 +50,8 @@ fn place(ir: &Ir, order: &[ValueId], forced: &[ValueId]) -> Vec<Placement> {
                     + if entry.operands[prim.host_operands()].iter().any(is_late) { 2 } else { 0 };
                 let known = |&id: &ValueId| match placements[id] == at(level) {
                     true => bindable[id],
+                    // Only a kernel can read packed weights.
+                    false if matches!(ir[id].def, Def::Packed(_)) => false,
                     false => ir[id].fact.value.is_some() || is_small(&ir[id].fact),
                 };
                 bindable[id] = prim.measures() || (is_small(&entry.fact) && entry.operands.iter().all(known));

@@ -44,9 +44,22 @@ pub trait Backend: Send + Sync {
         traffic: &Arc<Traffic>,
     ) -> Result<()>;
 
+    /// How many executables it can run at once.
+    fn threads(&self) -> usize {
+        1
+    }
+
+    /// Does `count` tasks, which run executables and are independent of each other.
+    fn side_by_side(&self, count: usize, cancel: &Cancel, task: &SideTask) -> Result<()> {
+        (0..count).try_for_each(|index| cancel.check().and_then(|()| task(index, cancel)))
+    }
+
     /// Gives cached memory back to the system.
     fn trim(&self);
 }
+
+/// One of several tasks, given its number and what stops it on its thread.
+pub type SideTask<'a> = dyn Fn(usize, &Cancel) -> Result<()> + Sync + 'a;
 
 /// A block of a GPU's memory.
 pub trait DeviceMemory: Any + Send + Sync {

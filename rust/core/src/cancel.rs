@@ -14,6 +14,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub struct Cancel<'a> {
     closed: Option<&'a AtomicBool>,
+    abandoned: Option<&'a AtomicBool>,
     deadline: Option<Instant>,
     poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
     next_poll: Cell<Option<Instant>>,
@@ -33,6 +34,17 @@ impl<'a> Cancel<'a> {
     ) -> Self {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         Cancel { closed: Some(closed), deadline, poll, ..Cancel::default() }
+    }
+
+    /// Stops too once `abandoned` is set.
+    pub fn until(self, abandoned: &'a AtomicBool) -> Self {
+        Cancel { abandoned: Some(abandoned), ..self }
+    }
+
+    /// What gives another thread all these reasons but the caller's own check.
+    pub fn for_other_threads(&self) -> impl Fn() -> Cancel<'a> + Sync + use<'a> {
+        let Cancel { closed, abandoned, deadline, .. } = *self;
+        move || Cancel { closed, abandoned, deadline, ..Cancel::default() }
     }
 
     /// Makes [`Cancel::wait`] park the thread through `park`, for a caller that must give up a lock meanwhile.
@@ -59,10 +71,18 @@ impl<'a> Cancel<'a> {
         Ok(())
     }
 
+    /// The part of [`Cancel::check`] that reads no clock.
+    #[inline]
+    pub fn check_flags(&self) -> Result<()> {
+        let is_set = |flag: Option<&AtomicBool>| flag.is_some_and(|flag| flag.load(Ordering::Relaxed));
+        ensure!(!is_set(self.closed), Cancelled, "the session was closed during the run");
+        ensure!(!is_set(self.abandoned), Cancelled, "the run was abandoned");
+        Ok(())
+    }
+
     /// An error if the run must stop.
     pub fn check(&self) -> Result<()> {
-        let closed = self.closed.is_some_and(|closed| closed.load(Ordering::Relaxed));
-        ensure!(!closed, Cancelled, "the session was closed during the run");
+        self.check_flags()?;
         if self.deadline.is_none() && self.poll.is_none() {
             return Ok(());
         }

@@ -60,6 +60,11 @@ impl Error {
         self.kind
     }
 
+    /// Whether it only says that the work was stopped from outside.
+    pub fn is_stop(&self) -> bool {
+        matches!(self.kind, ErrorKind::Cancelled | ErrorKind::DeadlineExceeded | ErrorKind::Closed)
+    }
+
     /// Puts `subject: ` before the message.
     pub fn about(self, subject: impl Display) -> Self {
         Self::new(self.kind, format!("{subject}: {}", self.message))

@@ -23,7 +23,7 @@ mod target;
 mod tensor;
 mod traffic;
 
-pub use backend::{Backend, DeviceMemory, Executable, LaunchError};
+pub use backend::{Backend, DeviceMemory, Executable, LaunchError, SideTask};
 pub use buffer::{Buffer, Element, Object};
 pub use cancel::Cancel;
 pub use device::{Device, DeviceKind};

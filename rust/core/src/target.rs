@@ -40,6 +40,11 @@ pub trait Target: Sync {
         16 << 20
     }
 
+    /// The most runs, and the most elements in a product's operand, that it gains by stacking.
+    fn max_stack(&self) -> [usize; 2] {
+        [64, 256 << 10]
+    }
+
     /// How the kernel of `prim`, whose result has `shape`, wants operand `index`.
     fn operand_layout(&self, prim: &Prim, _operands: &[&Operand], index: usize, _shape: &[usize]) -> Wanted {
         Wanted::usually(prim, index)

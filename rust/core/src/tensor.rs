@@ -164,6 +164,17 @@ impl Tensor {
         TensorKey(Arc::downgrade(&self.0))
     }
 
+    /// Whether it is a view of the very same elements as `other`.
+    #[inline]
+    pub fn is(&self, other: &Tensor) -> bool {
+        let (a, b) = (&*self.0, &*other.0);
+        let is_in_host_memory = |view: &View| !view.dtype.is_object() && view.buffer.memory().is_none();
+        // An array that is fed twice is borrowed twice.
+        let shares_memory = Arc::ptr_eq(&a.buffer, &b.buffer)
+            || (a.buffer.as_ptr() == b.buffer.as_ptr() && is_in_host_memory(a) && is_in_host_memory(b));
+        shares_memory && a.dtype == b.dtype && a.layout == b.layout
+    }
+
     /// The `index`th entry along the first axis.
     pub fn row(&self, index: usize) -> Tensor {
         self.view(self.0.layout.slice(0, index, 1, 1).select(1..self.0.layout.rank()))

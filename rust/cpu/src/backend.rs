@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use hilt_core::prim::{Elementwise, Program};
 use hilt_core::schedule::{Operand, Schedule, Scheduler};
-use hilt_core::{Backend, Cancel, Counter, Executable, Prim, Result, Target, Tensor, Traffic};
+use hilt_core::{Backend, Cancel, Counter, Executable, Prim, Result, SideTask, Target, Tensor, Traffic};
 
 use crate::executable::Prepared;
-use crate::{Cpu, host, update};
+use crate::{Cpu, host, threads, update};
 
 impl Cpu {
     /// Applies one primitive at once, to tensors of any dtype. A view stays a view.
@@ -80,6 +80,18 @@ impl Backend for Cpu {
         _: &Arc<Traffic>,
     ) -> Result<()> {
         update::scatter(self, op, target, rows, updates)
+    }
+
+    fn threads(&self) -> usize {
+        threads::available(self.threads)
+    }
+
+    fn side_by_side(&self, count: usize, cancel: &Cancel, task: &SideTask) -> Result<()> {
+        if self.threads().min(count) < 2 {
+            return (0..count).try_for_each(|index| cancel.check().and_then(|()| task(index, cancel)));
+        }
+        let own = cancel.for_other_threads();
+        threads::run(self.threads, count, cancel, &|index| threads::alone(|| task(index, &own())))
     }
 
     fn trim(&self) {

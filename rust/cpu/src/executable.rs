@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::Cpu;
 use crate::call::{Call, Kernel};
-use crate::{gemm, kernels};
+use crate::{gemm, kernels, threads};
 
 /// Scratch of up to this size is on the stack.
 #[repr(align(64))]
@@ -233,14 +233,14 @@ impl Executable for Prepared {
             Address::Constant(buffer, offset) => buffer.as_ptr().wrapping_add(*offset),
         };
         let mut operands = SmallVec::<[*const u8; 16]>::new();
-        let mut unchecked = 0usize;
+        let (mut unchecked, threads) = (0usize, threads::available(self.cpu.threads));
         for launch in self.launches() {
             operands.clear();
             operands.extend(launch.inputs.iter().map(|input| resolve(input).cast_const()));
             let call = Call {
                 inputs: &operands,
                 output: resolve(&launch.output),
-                threads: self.cpu.threads,
+                threads,
                 pool: self.cpu.pool.as_ref(),
                 cancel,
             };

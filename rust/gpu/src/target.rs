@@ -13,4 +13,8 @@ impl Target for Shaders {
     fn spare_bytes(&self) -> usize {
         256 << 20
     }
+
+    fn max_stack(&self) -> [usize; 2] {
+        [1024, 4 << 20]
+    }
 }

@@ -220,6 +220,15 @@ impl Effect {
         }
     }
 
+    /// Whether it changes what other runs see.
+    pub fn changes(&self) -> bool {
+        match self.action {
+            Action::Queue(op) => !matches!(op, QueueOp::Size | QueueOp::IsClosed),
+            Action::RandomKey(Some(_)) | Action::DeleteHandle => true,
+            _ => self.writes(),
+        }
+    }
+
     /// Whether doing it again could give another result, or change something.
     pub fn is_stateful(&self) -> bool {
         match &self.action {

@@ -28,6 +28,8 @@ pub struct Function {
     pub blocks: bool,
     /// Whether any of its nodes [writes](Op::writes).
     pub writes: bool,
+    /// Whether any of its nodes [changes](Op::changes) anything.
+    pub changes: bool,
     nodes: BTreeSet<NodeId>,
 }
 
@@ -46,8 +48,9 @@ impl Function {
         let nodes =
             graph.ancestors(wanted, |target| matches!(target, Target::Tensor(id) if given.contains(&id)));
         let any = |has: fn(&Op) -> bool| !replays && nodes.iter().any(|&id| has(&graph.node(id).op));
-        let [is_stateful, blocks, writes] = [Op::is_stateful, Op::blocks, Op::writes].map(any);
-        Function { graph, params, results, targets, replays, is_stateful, blocks, writes, nodes }
+        let [is_stateful, blocks, writes, changes] =
+            [Op::is_stateful, Op::blocks, Op::writes, Op::changes].map(any);
+        Function { graph, params, results, targets, replays, is_stateful, blocks, writes, changes, nodes }
     }
 
     /// Copies the nodes into `graph`, with `args` for the parameters. Their names start with the site's.

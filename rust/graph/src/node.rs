@@ -114,6 +114,15 @@ impl Op {
         }
     }
 
+    /// Whether it may change what other runs see.
+    pub fn changes(&self) -> bool {
+        match self {
+            Op::Effect(effect) => effect.changes(),
+            Op::Loop(repeated) => repeated.functions().any(|function| function.changes),
+            _ => false,
+        }
+    }
+
     /// Whether it is this op on a variable.
     pub fn is(&self, wanted: VariableOp) -> bool {
         matches!(self, Op::Effect(Effect { action: Action::Variable(op), .. }) if *op == wanted)

@@ -1,6 +1,6 @@
 //! One set of feeds and fetches: checking what goes in, and handing over what comes out.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hilt_core::{Cancel, Device, Error, Fact, List, Result, Tensor, Tensors, ensure, error};
 use hilt_graph::effect::VariableOp;
@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::execute::{Executor, Journaling, Warm};
 use crate::feed::{Given, blame_feed};
 use crate::plan::{Input, PlanCache, Request};
-use crate::{Context, Feed, Session, TensorHandle};
+use crate::{Conduct, Context, Feed, Session, TensorHandle};
 
 /// What a run is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,6 +77,7 @@ pub struct Callable {
     context: Arc<Context>,
     pub(crate) plans: PlanCache,
     destinations: Vec<Destination>,
+    conduct: OnceLock<Conduct>,
 }
 
 /// A run whose feeds have been checked.
@@ -149,12 +150,23 @@ impl Callable {
         }
         let carried = fetches.iter().filter(|fetch| matches!(fetch, Fetch::Carry(_))).count();
         request.unrounded = request.fetches.len() - carried..request.fetches.len();
-        Ok(Callable { context: context.clone(), plans: PlanCache::new(request), destinations })
+        Ok(Callable {
+            context: context.clone(),
+            plans: PlanCache::new(request),
+            destinations,
+            conduct: OnceLock::new(),
+        })
     }
 
     /// What each feed must be.
     pub fn feeds(&self) -> impl ExactSizeIterator<Item = (TensorId, &Fact)> {
         self.plans.request.feeds.iter().map(|input| (input.id, &input.fact))
+    }
+
+    /// What its runs may do.
+    #[inline]
+    pub fn conduct(&self) -> Conduct {
+        *self.conduct.get_or_init(|| Conduct::of(&self.plans.request))
     }
 
     /// Whether it takes node `id` as having run.
@@ -171,17 +183,24 @@ impl Callable {
 
     /// Checks one value for each feed, in order.
     #[inline]
-    pub fn start(&self, feeds: impl ExactSizeIterator<Item = Feed>) -> Result<Run<'_>> {
+    pub fn start(&self, feeds: impl Iterator<Item = Feed>) -> Result<Run<'_>> {
+        let feeds = self.check_feeds(feeds)?;
+        Ok(Run { callable: self, warm: Warm::find(&self.plans, &feeds), feeds })
+    }
+
+    #[inline]
+    pub(crate) fn check_feeds(&self, mut feeds: impl Iterator<Item = Feed>) -> Result<Tensors> {
         let Request { feeds: inputs, graph, .. } = &self.plans.request;
         self.context.state.check_open()?;
-        ensure!(feeds.len() == inputs.len(), "expected {} feeds, but got {}", inputs.len(), feeds.len());
-        let mut tensors = Tensors::new();
-        for (index, (feed, input)) in feeds.zip(inputs).enumerate() {
+        let mut tensors = Tensors::with_capacity(inputs.len());
+        for (index, (input, feed)) in inputs.iter().zip(feeds.by_ref()).enumerate() {
             tensors.push(
                 self.context.receive(feed, graph, input).map_err(|error| self.blame_feed(index, error))?,
             );
         }
-        Ok(Run { callable: self, warm: Warm::find(&self.plans, &tensors), feeds: tensors })
+        let given = tensors.len() + feeds.count();
+        ensure!(given == inputs.len(), "expected {} feeds, but got {given}", inputs.len());
+        Ok(tensors)
     }
 
     /// Answers each fetch from `tensors`, which has no entry for those that are nodes.

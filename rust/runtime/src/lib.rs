@@ -26,6 +26,7 @@
 
 #![forbid(unsafe_code)]
 
+mod batch;
 mod callable;
 mod context;
 mod debug;
@@ -42,6 +43,7 @@ mod state;
 mod stream;
 pub mod tensor_file;
 
+pub use batch::{Conduct, Finished, Job, Member, Receipt, run_together};
 pub use callable::{Callable, Fetch, Fetched, Results, Run};
 pub use context::{Context, Options};
 pub use debug::{Explanation, FeedKind, Item, Kernel, Profile, Stepper};
@@ -55,4 +57,4 @@ pub use resource::identity;
 pub use session::Session;
 pub use snapshot::Snapshot;
 pub use state::{Description, Stats, TensorHandle};
-pub use stream::{Step, Stream};
+pub use stream::Stream;

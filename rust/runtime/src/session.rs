@@ -86,12 +86,19 @@ impl Session {
         callable.start(feeds.iter().map(|(_, feed)| feed.clone()))?.finish(&self.context.cancel(None, None))
     }
 
-    /// Keeps a value on `device`, by default the session's own.
+    /// Keeps a value on `device`, by default the session's own. A handle may be another session's, and then the two
+    /// share its tensor.
     pub fn put(&self, value: Feed, device: Option<Device>) -> Result<TensorHandle> {
         let context = &self.context;
         context.state.check_open()?;
         let device = context.device_or_own(device)?;
-        context.state.store(context.resolve(value, device, false)?, "put".into(), device)
+        let tensor = match value {
+            Feed::Handle(handle) if !handle.is_of(&context.state) => {
+                context.devices().transfer(handle.tensor()?, handle.about().device, device)?
+            }
+            value => context.resolve(value, device, false)?,
+        };
+        context.state.store(tensor, "put".into(), device)
     }
 
     /// Keeps `tensor`, to be fed for `input` later.

@@ -101,10 +101,10 @@ fn a_state_that_grows_by_a_row_each_step_builds_one_plan() {
     let mut stream = Stream::new(&session, &[Fetch::Value(total)], &[(past, grown)], initial).unwrap();
     let callable = stream.callable(&[row]).unwrap();
     for steps in 1..=300 {
-        let step = stream.step(&callable, [Feed::Host(filled(1, 1.0))].into_iter()).unwrap();
-        let [Fetched::Value(total)] = &step.finish(&session.context().cancel(None, None)).unwrap()[..] else {
-            panic!("expected one value")
-        };
+        let run = callable.start(stream.feeds([Feed::Host(filled(1, 1.0))].into_iter()).unwrap()).unwrap();
+        let results;
+        (stream, results) = stream.after(run.finish(&session.context().cancel(None, None)).unwrap()).unwrap();
+        let [Fetched::Value(total)] = &results[..] else { panic!("expected one value") };
         assert_eq!(total.to_vec::<f32>().unwrap(), [(steps * WIDTH) as f32]);
     }
     assert_eq!(session.stats().plans_built, 1);

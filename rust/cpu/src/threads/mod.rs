@@ -3,6 +3,7 @@
 
 mod job_slot;
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -103,6 +104,29 @@ impl Workers {
             (0..process::cores() - 1).map_while(spawn).map(|join| join.thread().clone()).collect()
         })
     }
+}
+
+thread_local! {
+    static IS_ALONE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Does `work` as a task of a job that has the other threads, so that its kernels are not cut up for them.
+pub(crate) fn alone<T>(work: impl FnOnce() -> T) -> T {
+    struct Reset;
+    impl Drop for Reset {
+        fn drop(&mut self) {
+            IS_ALONE.set(false);
+        }
+    }
+    IS_ALONE.set(true);
+    let _reset = Reset;
+    work()
+}
+
+/// How many of `threads` this thread can count on.
+#[inline]
+pub(crate) fn available(threads: usize) -> usize {
+    if IS_ALONE.get() { 1 } else { threads }
 }
 
 /// Runs `task(0..count)` on up to `threads` threads, checking `cancel` between tasks.

@@ -63,6 +63,10 @@ impl<'a> Executor<'a> {
         cause: &Option<Arc<Origin>>,
     ) -> Result<Tensors> {
         let mut frame = Frame::new(self, plans, feeds, None, journal, cause.clone())?;
+        if let Some(seat) = self.seat.filter(|_| self.is_too_early(&frame)) {
+            poll_fn(|_| seat.wait_for_turn()).await;
+            frame = Frame::new(self, plans, feeds, None, journal, cause.clone())?;
+        }
         poll_fn(|context| frame.poll(context)).await
     }
 

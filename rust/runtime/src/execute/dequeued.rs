@@ -169,6 +169,13 @@ impl Dequeued {
         self.origin(result).inspect(|origin| origin.put_back());
     }
 
+    /// Moves what is unused, if anything may be, out of the run.
+    pub fn take(&self) -> Option<Box<Dequeued>> {
+        let (takes, released) = (self.takes.take(), self.released.clone());
+        (!takes.is_empty())
+            .then(|| Box::new(Dequeued { takes: takes.into(), released, ..Dequeued::default() }))
+    }
+
     /// Puts back all that is unused.
     pub fn put_back(&self) {
         self.last.take().into_iter().for_each(Taken::put_back);

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::task::{self, Poll};
 
 use hilt_compile::Binding;
-use hilt_core::{Cancel, Error, ErrorKind, LaunchError, Prim, Result, Tensor, Tensors};
+use hilt_core::{Cancel, Error, LaunchError, Prim, Result, Tensor, Tensors};
 use hilt_graph::effect::{Action, QueueOp, VariableOp};
 use hilt_graph::trace::ValueId;
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::dequeued::Origin;
-use super::{Executor, Journaling};
+use super::{Executor, Journaling, Seat};
 use crate::plan::{Plan, PlanCache, Source, Stage, WaitSet, Work};
 
 /// The cost of a run of a few microseconds.
@@ -61,6 +61,11 @@ impl Warm {
         Some(Warm { plan, binding })
     }
 
+    /// The cost of the run, if it is one run of kernels.
+    pub fn cost(&self) -> Option<usize> {
+        Some(self.binding.as_ref().filter(|_| self.plan.stages.len() == 1)?.cost)
+    }
+
     /// Whether the run is known to take only microseconds, apart from waiting for a queue.
     #[inline]
     pub fn is_quick(&self, feeds: &[Tensor]) -> bool {
@@ -87,7 +92,7 @@ fn is_light(stage: &Stage) -> bool {
     }
 }
 
-pub(super) struct Frame<'a> {
+pub(crate) struct Frame<'a> {
     executor: &'a Executor<'a>,
     journal: Journaling<'a>,
     pub plan: Arc<Plan>,
@@ -109,8 +114,21 @@ impl<'a> Frame<'a> {
         super::blocked::blame(&plan.graph, plan.outline.entry(plan.stages[self.next].value).node)
     }
 
+    /// The address of its plan, and the first stage that is not done.
+    pub fn position(&self) -> (usize, usize) {
+        (Arc::as_ptr(&self.plan).addr(), self.next)
+    }
+
+    /// Whether all that is left of it only computes.
+    pub fn is_past_effects(&self) -> bool {
+        self.plan.stages[self.next..].iter().all(|stage| match &stage.work {
+            Work::Effect(effect) => !effect.is_stateful() && !effect.is_ordered(),
+            work => !matches!(work, Work::Call { .. }),
+        })
+    }
+
     #[inline]
-    pub fn new(
+    pub(super) fn new(
         executor: &'a Executor<'a>,
         plans: &PlanCache,
         feeds: &'a [Tensor],
@@ -155,7 +173,13 @@ impl<'a> Frame<'a> {
                     executor.check_if_due()?;
                     let inputs: Operands =
                         stage.inputs.iter().map(|input| read(input, feeds, registers)).collect();
-                    executor.start(plan, stage, &inputs, binding.take(), *journal, cause).map(Some)
+                    match executor.seat.map_or(Poll::Ready(None), |seat| seat.reach(plan, index, &inputs)) {
+                        Poll::Pending => return Poll::Pending,
+                        Poll::Ready(Some(outputs)) => Ok(Some(Started::Done(outputs))),
+                        Poll::Ready(None) => {
+                            executor.start(plan, stage, &inputs, binding.take(), *journal, cause).map(Some)
+                        }
+                    }
                 }
             };
             let outputs = match started {
@@ -163,6 +187,9 @@ impl<'a> Frame<'a> {
                     Poll::Ready(outcome) => outcome.map(Some),
                     Poll::Pending => {
                         ahead.insert(index, Some(waiting));
+                        if executor.seat.is_some_and(Seat::has_stopped) {
+                            return Poll::Pending;
+                        }
                         blocked.push(&stage.wait_set);
                         continue;
                     }
@@ -233,8 +260,7 @@ impl<'a> Executor<'a> {
         let result = match &stage.work {
             Work::Kernels(kernels) => {
                 let segment = &kernels.segment;
-                // A call's results are wherever its body has left them.
-                let is_elsewhere = |input: &Tensor| input.gpu().is_some_and(|gpu| gpu != segment.device);
+                let is_elsewhere = |input: &Tensor| kernels.is_elsewhere(input);
                 if inputs.iter().copied().any(is_elsewhere) {
                     let bring = |&input: &&Tensor| match is_elsewhere(input) {
                         true => devices.to_device(input.clone(), segment.device),
@@ -250,9 +276,7 @@ impl<'a> Executor<'a> {
                         cause,
                     );
                 }
-                let binding = binding
-                    .or_else(|| kernels.cached(inputs))
-                    .map_or_else(|| kernels.bind(self.context, inputs, cancel), Ok)?;
+                let binding = binding.map_or_else(|| kernels.binding(self.context, inputs, cancel), Ok)?;
                 self.spend(binding.cost);
                 return binding.executable.run(inputs, cancel).map(Started::Done);
             }
@@ -295,11 +319,8 @@ impl<'a> Executor<'a> {
 /// Names the node that failed, which fusion may have hidden, and the shapes that it was given.
 #[cold]
 fn explain(plan: &Plan, failure: LaunchError, feeds: &[Tensor], registers: &[Option<Tensor>]) -> Error {
-    let stopped = matches!(
-        failure.error.kind(),
-        ErrorKind::Cancelled | ErrorKind::DeadlineExceeded | ErrorKind::Closed
-    );
-    let Some(tag) = failure.tag.filter(|_| !stopped).map(|tag| plan.listing.origin(tag)) else {
+    let Some(tag) = failure.tag.filter(|_| !failure.error.is_stop()).map(|tag| plan.listing.origin(tag))
+    else {
         return failure.error;
     };
     let computed = |id: ValueId| registers[plan.registers.iter().position(|&held| held == id)?].as_ref();

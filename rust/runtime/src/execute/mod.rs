@@ -12,6 +12,7 @@ mod frame;
 mod laps;
 mod observer;
 mod sandbox;
+mod seat;
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -21,14 +22,14 @@ use std::task::{self, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
 pub(crate) use dequeued::Dequeued;
-use frame::Frame;
-pub(crate) use frame::Warm;
+pub(crate) use frame::{Frame, Warm};
 use hilt_core::{Cancel, Result, Tensor, Tensors, ensure};
 use hilt_graph::NodeId;
 pub(crate) use laps::{Lap, Laps};
 pub(crate) use observer::{Access, Observed, Observer, Patience, Place, Shared, Spent};
 use rustc_hash::FxHashMap;
 pub(crate) use sandbox::Sandbox;
+pub(crate) use seat::{Meeting, Seat};
 
 use crate::Context;
 use crate::plan::PlanCache;
@@ -59,10 +60,28 @@ impl Wake for Unpark {
     }
 }
 
+/// What wakes this thread when a queue lets one of its runs go on.
+pub(crate) struct Sleeper {
+    unpark: Arc<Unpark>,
+    pub waker: Waker,
+}
+
+impl Sleeper {
+    pub fn new() -> Sleeper {
+        let unpark = Arc::new(Unpark { thread: thread::current(), woken: true.into() });
+        Sleeper { waker: Waker::from(unpark.clone()), unpark }
+    }
+
+    /// Whether it has been woken since it was last asked.
+    pub fn take_wake(&self) -> bool {
+        self.unpark.woken.swap(false, Relaxed)
+    }
+}
+
 /// One run, with any plans that it calls.
 pub(crate) struct Executor<'a> {
-    context: &'a Context,
-    cancel: &'a Cancel<'a>,
+    pub context: &'a Context,
+    pub cancel: &'a Cancel<'a>,
     store: RunStore<'a>,
     /// The values that were fed for variables.
     overrides: RefCell<Vec<(Ref<Variable>, Tensor)>>,
@@ -74,6 +93,7 @@ pub(crate) struct Executor<'a> {
     /// The cost since the last check, or the last move through a queue, after which it is better to finish.
     unchecked: Cell<usize>,
     observer: Option<&'a Observer<'a>>,
+    seat: Option<&'a Seat>,
 }
 
 impl<'a> Executor<'a> {
@@ -90,6 +110,7 @@ impl<'a> Executor<'a> {
             loops: Cell::new(0),
             unchecked: Cell::new(0),
             observer: None,
+            seat: None,
         }
     }
 
@@ -107,6 +128,27 @@ impl<'a> Executor<'a> {
     /// What it dequeues is the observer's to put back.
     pub fn observed(context: &'a Context, cancel: &'a Cancel<'a>, observer: &'a Observer<'a>) -> Self {
         Executor { observer: Some(observer), ..Executor::new(context, cancel, &observer.shared.dequeued) }
+    }
+
+    /// A run in a batch, which has a `seat` unless it is the only one.
+    pub fn seated(
+        context: &'a Context,
+        cancel: &'a Cancel<'a>,
+        dequeued: &'a Dequeued,
+        seat: Option<&'a Seat>,
+    ) -> Self {
+        Executor { seat, ..Executor::new(context, cancel, dequeued) }
+    }
+
+    /// The frame of such a run, unless it must first wait for its turn.
+    pub fn open(&'a self, plans: &PlanCache, feeds: &'a [Tensor]) -> Result<Option<Frame<'a>>> {
+        let frame = Frame::new(self, plans, feeds, None, Journaling::Off, None)?;
+        Ok((!self.is_too_early(&frame)).then_some(frame))
+    }
+
+    /// Whether an earlier run of its batch may yet change a variable that `frame` has as a constant.
+    fn is_too_early(&self, frame: &Frame) -> bool {
+        frame.plan.has_folded() && self.seat.is_some_and(|seat| seat.wait_for_turn().is_pending())
     }
 
     fn sandbox(&self) -> Option<&Sandbox> {
@@ -143,13 +185,12 @@ impl<'a> Executor<'a> {
     }
 
     fn wait_for(&self, frame: &mut Frame) -> Result<Tensors> {
-        let unpark = Arc::new(Unpark { thread: thread::current(), woken: true.into() });
-        let waker = Waker::from(unpark.clone());
+        let sleeper = Sleeper::new();
         loop {
-            if !unpark.woken.swap(false, Relaxed) && self.context.runs_alone.load(Relaxed) {
+            if !sleeper.take_wake() && self.context.runs_alone.load(Relaxed) {
                 return Err(frame.deadlock());
             }
-            if let Poll::Ready(results) = frame.poll(&mut task::Context::from_waker(&waker)) {
+            if let Poll::Ready(results) = frame.poll(&mut task::Context::from_waker(&sleeper.waker)) {
                 return results;
             }
             ensure!(!self.observer.is_some_and(Observer::gives_up), Cancelled, "the run would have to wait");

@@ -1,25 +1,49 @@
 //! A run of kernels, and its bindings to the sizes that it has met.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use hilt_compile::{Binder, Binding, Segment};
 use hilt_core::{Cancel, LaunchError, Result, Tensor, error};
 
 use super::Memo;
+use super::batching::Batching;
 use crate::{Context, lock};
 
-pub(crate) struct Kernels {
+pub(crate) struct Kernels<const BINDINGS: usize = 16> {
     pub segment: Segment,
-    bindings: Memo<Arc<Binding>>,
+    bindings: Memo<Arc<Binding>, BINDINGS>,
     /// The last binding's workings, once sizes are seen to vary.
     latest: Mutex<Option<Box<Binder>>>,
+    batching: OnceLock<Box<Batching>>,
 }
 
-impl Kernels {
-    pub fn new(segment: Segment) -> Kernels {
-        Kernels { bindings: Memo::new(segment.by_value.clone()), segment, latest: Mutex::default() }
+impl<const BINDINGS: usize> Kernels<BINDINGS> {
+    pub fn new(segment: Segment) -> Self {
+        let bindings = Memo::new(segment.by_value.clone());
+        Kernels { bindings, segment, latest: Mutex::default(), batching: OnceLock::new() }
+    }
+
+    pub fn batching(&self) -> &Batching {
+        self.batching.get_or_init(|| Box::new(Batching::new(&self.segment)))
+    }
+
+    /// Whether `input` is on another GPU. A call's results are wherever its body has left them.
+    #[inline]
+    pub fn is_elsewhere(&self, input: &Tensor) -> bool {
+        input.gpu().is_some_and(|gpu| gpu != self.segment.device)
+    }
+
+    /// The binding for `inputs`, which is made if it is not known.
+    #[inline]
+    pub fn binding(
+        &self,
+        context: &Context,
+        inputs: &[&Tensor],
+        cancel: &Cancel,
+    ) -> Result<Arc<Binding>, LaunchError> {
+        self.cached(inputs).map_or_else(|| self.bind(context, inputs, cancel), Ok)
     }
 
     #[inline]

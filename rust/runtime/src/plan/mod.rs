@@ -3,9 +3,10 @@
 //! `reachable` finds the nodes that may be needed, `lower` traces them into primitives, `calls` leaves branches and
 //! loops to plans of their own, `wait_sets` keeps apart what a queue could hold up, and `saved` makes constants of
 //! unchanged weights. `assemble` has the trace compiled, and lays the result out. A plan depends on dtypes, ranks
-//! and its guards; `kernels` binds it to sizes.
+//! and its guards; `kernels` binds it to sizes, and `batching` has it serve many runs at once.
 
 mod assemble;
+mod batching;
 mod cache;
 mod calls;
 mod kernels;
@@ -17,6 +18,7 @@ mod wait_sets;
 
 use std::sync::Arc;
 
+pub(crate) use batching::Batched;
 pub(crate) use cache::PlanCache;
 use hilt_compile::Listing;
 use hilt_core::{Device, Error, Fact, Prim, Shape, Tensor};
@@ -226,6 +228,11 @@ impl Plan {
     /// See [`Listing::nodes`].
     pub fn nodes(&self, root: ValueId, is_kernel: impl Fn(ValueId) -> bool) -> Vec<Arc<Node>> {
         self.listing.nodes(root, is_kernel).into_iter().map(|id| self.graph.node(id)).collect()
+    }
+
+    /// Whether it has the values of variables as constants.
+    pub fn has_folded(&self) -> bool {
+        !self.folded.is_empty()
     }
 
     #[inline]

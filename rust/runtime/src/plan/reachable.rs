@@ -185,7 +185,7 @@ impl<'a> Reachable<'a> {
 }
 
 impl Request {
-    pub(super) fn wanted(&self) -> impl DoubleEndedIterator<Item = Target> {
+    pub fn wanted(&self) -> impl DoubleEndedIterator<Item = Target> {
         self.fetches.iter().copied().map(Target::Tensor).chain(self.targets.iter().copied().map(Target::Node))
     }
 }

@@ -138,6 +138,10 @@ impl TensorHandle {
         Tensor::from_objects(dtype, &[], vec![element])
     }
 
+    pub(crate) fn is_of(&self, state: &Arc<State>) -> bool {
+        Arc::ptr_eq(&self.0.state, state)
+    }
+
     pub(super) fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }

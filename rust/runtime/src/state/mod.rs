@@ -39,6 +39,8 @@ pub struct Stats {
     pub kernels_prepared: u64,
     /// The time that has gone on binding plans to sizes.
     pub binding_nanoseconds: u64,
+    /// The steps and runs of which some kernels were computed in a batch with others.
+    pub batched_steps: u64,
 }
 
 pub(crate) struct State {
@@ -47,6 +49,7 @@ pub(crate) struct State {
     pub plans_built: AtomicU64,
     pub kernels_prepared: AtomicU64,
     pub binding_nanoseconds: AtomicU64,
+    pub batched_steps: AtomicU64,
     table: Mutex<Table>,
     pub draws: Draws,
 }
@@ -59,6 +62,7 @@ impl State {
             plans_built: 0.into(),
             kernels_prepared: 0.into(),
             binding_nanoseconds: 0.into(),
+            batched_steps: 0.into(),
             table: Mutex::default(),
             draws: Draws::default(),
         }
@@ -89,6 +93,7 @@ impl State {
             plans_built: self.plans_built.load(Relaxed),
             kernels_prepared: self.kernels_prepared.load(Relaxed),
             binding_nanoseconds: self.binding_nanoseconds.load(Relaxed),
+            batched_steps: self.batched_steps.load(Relaxed),
         }
     }
 }

@@ -66,7 +66,8 @@ impl Table {
     #[cold]
     pub fn absent(&self, name: &HandleName) -> Error {
         let ours = self.prefixes.contains(&((name.id >> 64) as u64));
-        let reason = if ours { "was deleted" } else { "is from another session" };
+        let foreign = "is from another session; within one process, Session.put(handle) shares its tensor";
+        let reason = if ours { "was deleted" } else { foreign };
         error!(InvalidArgument, "handle {:?} {reason}", name.to_string())
     }
 }

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use crate::execute::Executor;
 use crate::feed::blame_feed;
 use crate::plan::Input;
-use crate::{Callable, Feed, Fetch, Fetched, Results, Run, Session, Snapshot, TensorHandle};
+use crate::{Callable, Feed, Fetch, Fetched, Results, Session, Snapshot, TensorHandle};
 
 /// What a stream and its forks share.
 struct Loop {
@@ -25,18 +25,17 @@ struct Loop {
     states: usize,
     /// The axis of each state that is held first.
     axes: Vec<usize>,
+    /// The states in the order in which they were given. They are held in the graph's, so that streams that were made
+    /// apart have one plan.
+    listed: Vec<usize>,
 }
 
-/// Steps a graph, feeding some of its outputs back to inputs. A call that fails leaves the state as it was.
+/// Steps a graph, feeding some of its outputs back to inputs. It never changes: a step gives the stream that follows.
+/// So a clone is a fork, and a call that fails moves nothing.
+#[derive(Clone)]
 pub struct Stream {
     shared: Arc<Loop>,
-    state: Vec<TensorHandle>,
-}
-
-/// A step whose feeds have been checked.
-pub struct Step<'a> {
-    stream: &'a mut Stream,
-    run: Run<'a>,
+    state: Arc<[TensorHandle]>,
 }
 
 impl Stream {
@@ -50,6 +49,9 @@ impl Stream {
     ) -> Result<Stream> {
         let (context, graph) = (&session.context, session.graph());
         context.state.check_open()?;
+        let (given, mut state) = (state, state.to_vec());
+        state.sort_unstable();
+        let listed = given.iter().map(|pair| state.partition_point(|other| other < pair)).collect();
         for (index, &(input, output)) in state.iter().enumerate() {
             let (name, from, to) = (graph.name(input), graph.fact(output), graph.fact(input));
             ensure!(
@@ -66,6 +68,7 @@ impl Stream {
                         .ok_or_else(|| error!(InvalidArgument, "state {name:?} needs one initial value"))?,
             );
         }
+        initial[state.len()..].sort_by_key(|(id, _)| *id);
         let given: Vec<TensorId> = initial.iter().map(|(id, _)| *id).collect();
         let inputs = session.feeder(&given)?.plans.request.feeds.clone();
         let hold = |((_, feed), input): ((TensorId, Feed), &Input)| session.hold_feed(input, feed);
@@ -86,8 +89,9 @@ impl Stream {
                 initial[index] = session.hold(&inputs[index], held)?;
             }
         }
-        let shared = Loop { session: session.clone(), fetches, inputs, initial, states: state.len(), axes };
-        Ok(Stream { state: shared.initial[..shared.states].to_vec(), shared: Arc::new(shared) })
+        let shared =
+            Loop { session: session.clone(), fetches, inputs, initial, states: state.len(), axes, listed };
+        Ok(Stream { state: shared.initial[..shared.states].into(), shared: Arc::new(shared) })
     }
 
     /// The session that it runs in.
@@ -110,34 +114,39 @@ impl Stream {
         session.callable(fetches, &all)
     }
 
+    /// Whether `other` has the same [callable](Stream::callable) for the same feeds.
+    #[inline]
+    pub fn is_like(&self, other: &Stream) -> bool {
+        let (ours, theirs) = (&*self.shared, &*other.shared);
+        let has_same_inputs =
+            || ours.inputs.iter().map(|input| input.id).eq(theirs.inputs.iter().map(|input| input.id));
+        Arc::ptr_eq(&ours.session.context, &theirs.session.context)
+            && ours.fetches == theirs.fetches
+            && has_same_inputs()
+    }
+
     fn held(&self) -> impl Iterator<Item = &TensorHandle> {
         self.state.iter().chain(&self.shared.initial[self.shared.states..])
     }
 
-    /// Starts one step of a [`Stream::callable`].
-    pub fn step<'a>(
-        &'a mut self,
-        callable: &'a Callable,
-        feeds: impl Iterator<Item = Feed>,
-    ) -> Result<Step<'a>> {
-        let mut all: SmallVec<[Feed; 6]> = feeds.collect();
-        for handle in self.held() {
-            all.push(Feed::held_by(handle)?);
-        }
-        Ok(Step { run: callable.start(all.into_iter())?, stream: self })
+    /// All the feeds of one step of a [`Stream::callable`], given the first. Its results are for [`Stream::after`].
+    #[inline]
+    pub fn feeds<I: Iterator<Item = Feed>>(&self, given: I) -> Result<impl Iterator<Item = Feed> + use<I>> {
+        let held: SmallVec<[Feed; 4]> = self.held().map(Feed::held_by).collect::<Result<_>>()?;
+        Ok(given.chain(held))
     }
 
-    /// One step for each entry along the first axis of `feeds`. The results are stacked.
+    /// One step for each entry along the first axis of `feeds`, as [`Stream::after`] gives one. The results are stacked.
     pub fn scan(
-        &mut self,
+        &self,
         callable: &Callable,
         feeds: impl Iterator<Item = Feed>,
         cancel: &Cancel,
-    ) -> Result<Results> {
+    ) -> Result<(Stream, Results)> {
         let context = &self.session().context;
-        let results =
-            Executor::with(context, cancel, |executor| self.run_steps(executor, callable, feeds, cancel))?;
-        self.advance(results)
+        self.after(Executor::with(context, cancel, |executor| {
+            self.run_steps(executor, callable, feeds, cancel)
+        })?)
     }
 
     fn run_steps(
@@ -219,8 +228,9 @@ impl Stream {
         callable.deliver(tensors, cancel)
     }
 
-    /// Takes the next state off the end of `results`.
-    fn advance(&mut self, mut results: Results) -> Result<Results> {
+    /// The stream after a step that has given `results`, and the answers to its fetches.
+    #[inline]
+    pub fn after(&self, mut results: Results) -> Result<(Stream, Results)> {
         let shared = &*self.shared;
         let first = results.len() - shared.states;
         for (index, (next, input)) in results[first..].iter().zip(&shared.inputs).enumerate() {
@@ -230,61 +240,49 @@ impl Stream {
                 shared.check_state(index, &moved(next.tensor()?, 0, shared.axes[index]))?;
             }
         }
-        for (state, next) in self.state.iter_mut().zip(results.drain(first..)) {
-            if let Fetched::Handle(next) = next {
-                *state = next;
-            }
-        }
-        Ok(results)
+        let next = |(next, old): (Fetched, &TensorHandle)| match next {
+            Fetched::Handle(next) => next,
+            _ => old.clone(),
+        };
+        let mut states = results.drain(first..).zip(self.state.iter()).map(next);
+        // A range has a trusted length, so this allocates once.
+        let state = (0..shared.states).map(|_| states.next().expect("each state is fetched")).collect();
+        drop(states);
+        Ok((Stream { shared: self.shared.clone(), state }, results))
     }
 
     /// Each state's input, with a new handle to its value.
     pub fn state(&self) -> Result<Vec<(TensorId, TensorHandle)>> {
-        let Loop { session, inputs, axes, .. } = &*self.shared;
+        let Loop { session, inputs, axes, listed, .. } = &*self.shared;
         let handle = |index: usize, held: &TensorHandle| match axes[index] {
             0 => held.to(held.about().device),
             axis => session
                 .hold(&inputs[index], session.context.devices().cpu.dense(moved(held.tensor()?, 0, axis))?),
         };
-        self.state
-            .iter()
-            .enumerate()
-            .map(|(index, held)| Ok((inputs[index].id, handle(index, held)?)))
-            .collect()
+        listed.iter().map(|&index| Ok((inputs[index].id, handle(index, &self.state[index])?))).collect()
     }
 
-    /// Returns to the initial state.
-    pub fn reset(&mut self) -> Result<()> {
-        self.session().context.state.check_open()?;
-        self.state.clone_from_slice(&self.shared.initial[..self.shared.states]);
-        Ok(())
-    }
-
-    /// A stream that goes its own way from here. The two share tensors, which never change.
-    pub fn fork(&self) -> Result<Stream> {
-        self.session().context.state.check_open()?;
-        Ok(Stream { shared: self.shared.clone(), state: self.state.clone() })
+    /// The stream in its initial state.
+    pub fn reset(&self) -> Stream {
+        Stream { shared: self.shared.clone(), state: self.shared.initial[..self.shared.states].into() }
     }
 
     /// The state as it is now.
     pub fn snapshot(&self) -> Result<Snapshot> {
         let context = &self.session().context;
-        let entry = |((input, held), &axis): ((&Input, &TensorHandle), &usize)| {
-            Ok((self.session().graph().name(input.id), moved(held.tensor()?, 0, axis)))
+        let Loop { inputs, axes, listed, .. } = &*self.shared;
+        let entry = |&index: &usize| {
+            Ok((
+                self.session().graph().name(inputs[index].id),
+                moved(self.state[index].tensor()?, 0, axes[index]),
+            ))
         };
-        let values = self
-            .shared
-            .inputs
-            .iter()
-            .zip(&self.state)
-            .zip(&self.shared.axes)
-            .map(entry)
-            .collect::<Result<_>>()?;
+        let values = listed.iter().map(entry).collect::<Result<_>>()?;
         Ok(Snapshot { values, origin: Arc::downgrade(&context.state) })
     }
 
-    /// Takes the state from a snapshot of a stream whose states have the same names.
-    pub fn restore(&mut self, snapshot: &Snapshot) -> Result<()> {
+    /// The stream with the state in a snapshot of one whose states have the same names.
+    pub fn restored(&self, snapshot: &Snapshot) -> Result<Stream> {
         let Loop { session, inputs, states, .. } = &*self.shared;
         let context = &session.context;
         let ours: Vec<_> = inputs[..*states].iter().map(|input| session.graph().name(input.id)).collect();
@@ -310,8 +308,10 @@ impl Stream {
             };
             session.hold(input, devices.cpu.dense(moved(tensor, axis, 0))?)
         };
-        self.state = ours.iter().enumerate().map(restore).collect::<Result<_>>()?;
-        Ok(())
+        Ok(Stream {
+            shared: self.shared.clone(),
+            state: ours.iter().enumerate().map(restore).collect::<Result<_>>()?,
+        })
     }
 }
 
@@ -320,17 +320,5 @@ impl Loop {
         let Input { id, fact, .. } = &self.inputs[index];
         fact.check(value)
             .map_err(|error| error.about(format_args!("state {:?}", self.session.graph().name(*id))))
-    }
-}
-
-impl Step<'_> {
-    /// See [`Run::is_quick`].
-    pub fn is_quick(&self) -> bool {
-        self.run.is_quick()
-    }
-
-    /// Does the work, and returns the answers to the stream's fetches.
-    pub fn finish(self, cancel: &Cancel) -> Result<Results> {
-        self.stream.advance(self.run.finish(cancel)?)
     }
 }

@@ -1,0 +1,146 @@
+"""Steps and runs for asyncio.
+
+Those of one kind form a line. What is in it when the event loop comes round becomes one batch, which another
+thread runs, and what arrives meanwhile becomes the next. Only the caller's own task moves its stream, so a
+task that is cancelled moves nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hilt import _native
+from hilt._runtime import spare_threads
+
+_Loop = asyncio.AbstractEventLoop
+_Batch = dict["_native.Ticket", "asyncio.Future[None]"]
+
+_lines: dict[tuple[_Loop, int], _Line] = {}
+# The steps that wait for another call of their stream to end, in order.
+_queued: dict[tuple[_Loop, _native.Stream], deque[asyncio.Event]] = {}
+
+
+async def step(stream: _native.Stream, feed_dict: Any) -> Any:
+    """See `Stream.step_async`."""
+    loop = asyncio.get_running_loop()
+    ticket = None if _queued and (loop, stream) in _queued else stream._begin(feed_dict, None)
+    return await _complete(loop, ticket or await _begin_in_turn(loop, stream, feed_dict))
+
+
+async def run(session: _native.SessionBase, fetches: Any, feed_dict: Any) -> Any:
+    """See `Session.run_async`."""
+    return await _complete(asyncio.get_running_loop(), session._begin(fetches, feed_dict))
+
+
+async def _begin_in_turn(loop: _Loop, stream: _native.Stream, feed_dict: Any) -> _native.Ticket:
+    queue, may_try = _queued.setdefault((loop, stream), deque()), asyncio.Event()
+    queue.append(may_try)
+    try:
+        while True:
+            if queue[0] is may_try and (
+                ticket := stream._begin(feed_dict, partial(_tell, loop, may_try.set))
+            ):
+                return ticket
+            await may_try.wait()
+            may_try.clear()
+    finally:
+        queue.remove(may_try)
+        if queue:
+            queue[0].set()
+        else:
+            del _queued[loop, stream]
+
+
+async def _complete(loop: _Loop, ticket: _native.Ticket) -> Any:
+    try:
+        key = loop, ticket.kind
+        batch = (_lines.get(key) or _Line(key, ticket)).waiting
+        batch[ticket] = ended = loop.create_future()
+        try:
+            await ended
+        except asyncio.CancelledError:
+            ticket.abandon()
+            # Its effects must not come after those of whatever the caller does next.
+            if ticket.conduct[0] and not ticket.has_ended():
+                batch[ticket] = ended = loop.create_future()
+                await ended
+            raise
+        return ticket.result()
+    finally:
+        ticket.release()
+
+
+def _tell(loop: _Loop, callback: Callable[[], object]) -> None:
+    """Has `loop` make a call, from any thread, unless it is closed."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)
+
+
+class _Line:
+    """The steps or runs of one kind that wait in one event loop. It lasts for as long as there are some."""
+
+    def __init__(self, key: tuple[_Loop, int], first: _native.Ticket) -> None:
+        self._key, self._loop = key, key[0]
+        _, self._blocks, self._loops = first.conduct
+        self.waiting: _Batch = {}
+        # The batch whose end the next one waits for.
+        self._running: _Batch | None = None
+        _lines[key] = self
+        self._loop.call_soon(self._start)
+
+    def _start(self) -> None:
+        batch, self.waiting = self.waiting, {}
+        if not batch or self._blocks:
+            del _lines[self._key]
+            # One may wait for what another is yet to put in a queue.
+            for ticket in batch:
+                self._hand_over([ticket], batch)
+            return
+        self._running, tickets = batch, list(batch)
+        if _native.run_if_quick(tickets):
+            self._end(tickets, batch)
+        else:
+            self._hand_over(tickets, batch)
+
+    def _hand_over(self, tickets: list[_native.Ticket], batch: _Batch) -> None:
+        try:
+            spare_threads.start(partial(self._work, tickets, batch))
+        except RuntimeError as error:
+            for ticket in tickets:
+                if not batch[ticket].done():
+                    batch[ticket].set_exception(error)
+            self._end(tickets, batch)
+
+    def _work(self, tickets: list[_native.Ticket], batch: _Batch) -> None:
+        report = partial(self._loop.call_soon_threadsafe, self._report, batch)
+        try:
+            _native.run_tickets(tickets, None if self._blocks else report)
+        finally:
+            _tell(self._loop, partial(self._end, tickets, batch))
+            if self._loop.is_closed():
+                _lines.pop(self._key, None)
+
+    def _report(self, batch: _Batch) -> None:
+        """A long batch hands over what it has finished. If it may never end, the next does not wait."""
+        for ticket, ended in batch.items():
+            if ticket.has_ended() and not ended.done():
+                ended.set_result(None)
+        if self._loops:
+            self._make_way(batch)
+
+    def _end(self, tickets: list[_native.Ticket], batch: _Batch) -> None:
+        for ticket in tickets:
+            if not (ended := batch[ticket]).done():
+                ended.set_result(None)
+        self._make_way(batch)
+
+    def _make_way(self, batch: _Batch) -> None:
+        if self._running is batch:
+            self._running = None
+            # After the tasks that were just woken, so that their next steps join those that wait.
+            self._loop.call_soon(self._start)
