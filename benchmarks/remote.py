@@ -1,7 +1,7 @@
 """What Ray adds to a step of Silero VAD, and what a pool of workers gives back."""
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ STREAMS, POOL_STEPS = 1_000, 10
 ROUNDS_FACTOR = 5
 
 EMPTY, BARE, LOCAL = "Ray actor call, empty", "Ray actor call, a frame", "one local process"
+ONE_BY_ONE = "one local process, one by one"
 
 
 def remote_step(rounds: int) -> Iterator[Row]:
@@ -34,7 +35,7 @@ def remote_step(rounds: int) -> Iterator[Row]:
 
 
 def pool(rounds: int) -> Iterator[Row]:
-    """1,000 streams of Silero VAD in a pool of Ray actors, beside one process."""
+    """1,000 streams of Silero VAD in a pool of Ray actors, beside a batch and a loop in one process."""
     times = in_fresh_process("Ray", partial(_pool_times, rounds))
     for name, seconds in times.items():
         ratio = "" if name == LOCAL else f"{times[LOCAL] / seconds:.2f} x local"
@@ -92,19 +93,22 @@ def _pool_times(rounds: int) -> dict[str, float]:
 
         call = sample_call()
         session = hilt.Session(hilt.load(call.model))
-        streams = [call.stream(session) for _ in range(STREAMS)]
-        loops = {LOCAL: _many_loop(call, lambda feeds: {key: streams[key].step(feeds[key]) for key in feeds})}
+        batched, alone = ([call.stream(session) for _ in range(STREAMS)] for _ in range(2))
+        loops = {
+            LOCAL: _many_loop(call, batched, session.step_many),
+            ONE_BY_ONE: _many_loop(call, alone, lambda feeds: {it: it.step(feeds[it]) for it in feeds}),
+        }
         initial = {"state": call.zeros, "sr": call.rate}
         for name, workers in {"pool, one worker": 1, "pool, two workers": 2}.items():
             streams_pool = hilt.ray.StreamPool(
                 call.model, "output", {"state": "stateN"}, initial, workers=workers
             )
-            loops[name] = _many_loop(call, stack.enter_context(streams_pool).step_many)
+            loops[name] = _many_loop(call, range(STREAMS), stack.enter_context(streams_pool).step_many)
         check_agreement({name: loop(3) for name, loop in loops.items()})
         return _medians(loops, lambda _: POOL_STEPS, rounds)
 
 
-def _many_loop(call: Call, step_many: Callable[[dict[int, Any]], dict[int, Array]]) -> Loop:
+def _many_loop(call: Call, keys: Sequence[Any], step_many: Callable[[dict[Any, Any]], dict[Any, Array]]) -> Loop:
     """Steps every stream, each at its own place in the recording. The streams go on from round to round."""
     frames = list(call.frames)
 
@@ -112,7 +116,7 @@ def _many_loop(call: Call, step_many: Callable[[dict[int, Any]], dict[int, Array
         probabilities = []
         for step in range(steps):
             # Views, as pickle would send an array that two streams share only once.
-            feeds = {key: {"input": frames[(key + step) % len(frames)].view()} for key in range(STREAMS)}
+            feeds = {key: {"input": frames[(at + step) % len(frames)].view()} for at, key in enumerate(keys)}
             probabilities.append([probability.item() for probability in step_many(feeds).values()])
         return np.array(probabilities, np.float32)
 

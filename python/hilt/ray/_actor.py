@@ -6,6 +6,7 @@ which to keep, so a call whose reply never arrives has changed no state.
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import signal
 import traceback
@@ -19,7 +20,8 @@ from ray.exceptions import RayError
 import hilt
 from hilt._runtime.session import Stats
 from hilt.errors import CancelledError, OpError, UnavailableError
-from hilt.ray._wire import Exact, Failure, Held, Kept, Sent, dumps
+from hilt.ray._packing import Packed, pack, unpack
+from hilt.ray._wire import Exact, Failure, Held, Kept, Sent, dumps, reword
 
 Feeds = dict[str, Any]
 # Each fetch's name, and whether it is kept.
@@ -149,13 +151,34 @@ class _Host:
     def _stream(self, names: Names, state: dict[str, str], initial: Feeds) -> int:
         return self._hold(self._session.stream(_fetches(names), state, self._feeds(initial)))
 
-    def _advance(self, how: str, steps: list[tuple[int, Feeds]]) -> list[tuple[int, list[Any]]]:
-        replies = []
-        for self._position, (held, feeds) in enumerate(steps):
-            stream = self._table[held].fork()
-            results = getattr(stream, how)(self._feeds(feeds))
-            replies.append((self._hold(stream), self._results(results)))
-        return replies
+    def _advance(self, how: str, held: int, feeds: Feeds, timeout: float | None) -> tuple[int, list[Any]]:
+        stream = self._table[held].fork()
+        results = getattr(stream, how)(self._feeds(feeds), timeout=timeout)
+        return self._hold(stream), self._results(results)
+
+    def _step_many(
+        self, held: list[int], names: list[tuple[str, ...]], packed: Packed, timeout: float | None
+    ) -> tuple[range, Packed]:
+        streams = [self._table[number].fork() for number in held]
+        steps = dict(zip(streams, self._feeds_of_each(names, packed), strict=True))
+        try:
+            results = self._session.step_many(steps, timeout=timeout)
+        except Exception as error:
+            self._position = _take_position(error, streams)
+            raise
+        numbers = range(self._first, self._first + len(streams))
+        self._made.update(zip(numbers, streams, strict=True))
+        return numbers, pack(self._results(itertools.chain.from_iterable(results.values())))
+
+    def _feeds_of_each(self, names: list[tuple[str, ...]], packed: Packed) -> list[Feeds]:
+        values = unpack(packed, copy=False)
+        rest = iter(values)
+        feed_dicts = [{name: next(rest) for name in fed} for fed in names]
+        if not {Held, Sent, Exact}.isdisjoint(map(type, values)):
+            for self._position, feeds in enumerate(feed_dicts):
+                feeds.update(self._feeds(feeds))
+            self._position = None
+        return feed_dicts
 
     def _state(self, stream: int) -> dict[str, Any]:
         state = self._table[stream].state
@@ -172,6 +195,16 @@ class _Host:
 
 def _fetches(names: Names) -> list[Any]:
     return [hilt.keep(name) if kept else name for name, kept in names]
+
+
+def _take_position(error: Exception, streams: list[hilt.Stream]) -> int | None:
+    """Returns which stream an error names, and takes that out of it: the caller has its own names for them."""
+    if (stream := vars(error).pop("stream", None)) is None:
+        return None
+    position = streams.index(stream)
+    if isinstance(error, OpError):
+        reword(error, error.message.removeprefix(f"stream {position + 1} of {len(streams)}: "))
+    return position
 
 
 def _receive(references: list[Any]) -> list[Any]:

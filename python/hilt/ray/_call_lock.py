@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Hashable, Set
 from typing import TypeVar
 
-from hilt.errors import FailedPreconditionError
+from hilt.errors import DeadlineExceededError, FailedPreconditionError
+from hilt.ray._deadline import NEVER, Deadline
 
 T = TypeVar("T")
+
+POLL_SECONDS = 0.001
 
 
 class _Request:
@@ -20,6 +24,16 @@ class _Request:
     def overlaps(self, other: _Request) -> bool:
         return self.keys is None or other.keys is None or not self.keys.isdisjoint(other.keys)
 
+    def wait(self, deadline: Deadline) -> None:
+        """Returns once the request's work has ended."""
+        # Polled, since a Ctrl-C just after a timed `acquire` would leave the lock held.
+        while self.lock.locked() and (seconds := deadline.seconds_left()) is not None:
+            if not seconds:
+                raise DeadlineExceededError(None, None, "the step timed out waiting for its stream's turn")
+            time.sleep(POLL_SECONDS)
+        with self.lock:
+            pass
+
 
 class CallLock:
     """A queue in which work waits only for earlier work on the same keys."""
@@ -27,7 +41,7 @@ class CallLock:
     def __init__(self) -> None:
         self._queue: list[_Request] = []
 
-    def run(self, keys: Set[Hashable] | None, work: Callable[[], T]) -> T:
+    def run(self, keys: Set[Hashable] | None, work: Callable[[], T], deadline: Deadline = NEVER) -> T:
         """Returns `work()`, run once all earlier work on `keys` has ended. `None` stands for every key."""
         request = _Request(keys)
         # Others wait on this lock alone, and `with` releases it wherever a Ctrl-C lands.
@@ -41,8 +55,7 @@ class CallLock:
                         None, None, "a stream cannot be used from within one of its own calls"
                     )
                 for other in earlier:
-                    with other.lock:
-                        pass
+                    other.wait(deadline)
                 return work()
             finally:
                 if request in self._queue:

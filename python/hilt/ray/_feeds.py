@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from hilt._native import EagerBase, TensorHandle, read_dlpack
 from hilt.errors import _invalid
+from hilt.ray._deadline import NEVER, Deadline
 from hilt.ray._fetches import name_of
 from hilt.ray._handle import RemoteHandle
 from hilt.ray._link import Call, Lease, Link
@@ -21,17 +21,12 @@ FeedDict: TypeAlias = "Mapping[str, Any] | None"
 class Parcel:
     """Packs the feeds of one call to `link`, and keeps what they name alive until it is dropped."""
 
-    def __init__(self, link: Link, seconds: float | None = None) -> None:
+    def __init__(self, link: Link, deadline: Deadline = NEVER) -> None:
         link.check_open()
-        self._link = link
-        self._deadline = None if seconds is None else time.monotonic() + seconds
+        self._link, self._deadline = link, deadline
         self._leases: list[Lease] = []
         self._positions: dict[Lease, int] = {}
         self.sent: list[Any] = []
-
-    def seconds_left(self) -> float | None:
-        """What remains of the call's time, which also covers the wait for other actors' handles."""
-        return None if self._deadline is None else max(0, self._deadline - time.monotonic())
 
     def feeds(self, feed_dict: FeedDict) -> dict[str, Any]:
         return {name_of(name): self.value(value) for name, value in items(feed_dict)}
@@ -50,7 +45,7 @@ class Parcel:
         if lease not in self._positions:
             with Call(lease.link, value) as call:
                 call.send("export", [lease.id])
-                self.sent.append(call.wait(self.seconds_left()))
+                self.sent.append(call.wait(self._deadline.seconds_left()))
             self._positions[lease] = len(self.sent) - 1
         return Sent(self._positions[lease])
 

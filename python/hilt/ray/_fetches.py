@@ -14,11 +14,15 @@ class Fetches:
     """The names in a nest of fetches, and how to put results in their places."""
 
     def __init__(self, fetches: Any) -> None:
-        self._nested = NestedFetches(fetches)
-        self.names = [(name_of(fetch), kept) for fetch, kept in self._nested.leaves]
+        self.nested = NestedFetches(fetches)
+        self.names = [(name_of(fetch), kept) for fetch, kept in self.nested.leaves]
 
     def fill(self, link: Link, results: list[Any]) -> Any:
-        return self._nested.fill([RemoteHandle(link, it) if type(it) is Kept else it for it in results])
+        return self.nested.fill(with_handles(link, results))
+
+
+def with_handles(link: Link, results: list[Any]) -> list[Any]:
+    return [RemoteHandle(link, result) if type(result) is Kept else result for result in results]
 
 
 def name_of(tensor: Any) -> str:

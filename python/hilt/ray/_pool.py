@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import operator
 import threading
@@ -70,7 +71,8 @@ class StreamPool(Unpicklable):
     def step_many(self, feeds: Mapping[Key, FeedDict]) -> dict[Key, Any]:
         """Runs one step of each stream, in one call to each worker, and returns each key's fetches.
 
-        If any step fails, the error names its key and no stream has moved, so the others can be sent again.
+        Each worker steps its streams as one batch. If any step fails, the error names its key, and has it as
+        `stream`. No stream has then moved, so the others can be sent again.
         """
         if not isinstance(feeds, Mapping):
             raise TypeError(f"expected a mapping from keys to feeds, not {type(feeds).__name__}")
@@ -155,25 +157,29 @@ class StreamPool(Unpicklable):
 
     def _step(self, feeds: dict[Any, FeedDict]) -> dict[Any, Any]:
         self._check_open()
-        new = [key for key in feeds if key not in self._streams]
-        blank = self._place(new) if new else {}
-        batches: dict[Link, Batch] = {}
-        for key, feed_dict in feeds.items():
-            stream = blank.get(key) or self._streams[key]
-            if stream.link not in batches:
-                batches[stream.link] = Batch(stream.link)
-            batches[stream.link].add(key, stream, feed_dict)
+        before: dict[Hashable, Any] = {key: self._streams.get(key) for key in feeds}
+        if new := [key for key, stream in before.items() if stream is None]:
+            before |= self._place(new)
+        shares: dict[Link, dict[Hashable, Lease]] = collections.defaultdict(dict)
+        for key, stream in before.items():
+            shares[stream.link][key] = stream
+        batches = [Batch(link, list(share), repr) for link, share in shares.items()]
+        for batch in batches:
+            batch.feed([feeds[key] for key in batch.keys])
 
-        results, after = dict.fromkeys(feeds), {}
+        results, fill = dict.fromkeys(feeds), self._fetches.nested.fill
+        after: dict[Hashable, Lease] = {}
         with ExitStack() as stack:
-            for batch in batches.values():
+            for batch, share in zip(batches, shares.values(), strict=True):
                 stack.enter_context(batch.call)
-                batch.send()
-            for link, batch in batches.items():
-                for key, (number, values) in batch.wait().items():
-                    after[key], results[key] = Lease(link, number), self._fetches.fill(link, values)
+                batch.send(share.values())
+            for batch in batches:
+                if reply := batch.wait():
+                    streams, values = reply
+                    for key, stream in zip(batch.keys, streams, strict=True):
+                        after[key], results[key] = stream, fill(values)
             if len(after) < len(feeds):
-                raise self._lost([batch for batch in batches.values() if batch.keys[0] not in after])
+                raise self._lost([batch for batch in batches if batch.keys[0] not in after])
         self._streams.update(after)
         return results
 

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping
 from typing import Any, Self
 
 from hilt._runtime.session import Stats
 from hilt.errors import _invalid
+from hilt.ray._call_lock import CallLock
+from hilt.ray._deadline import Deadline
 from hilt.ray._feeds import FeedDict, Parcel
 from hilt.ray._fetches import Fetches
 from hilt.ray._handle import RemoteHandle
 from hilt.ray._link import Call, Unpicklable
 from hilt.ray._recipe import Model, Recipe
-from hilt.ray._stream import Stream, opened, state_names
-
-# The actor times a run itself, and so stops it cleanly. The caller's limit is for a run that is still queued.
-GRACE_SECONDS = 1.0
+from hilt.ray._stream import Stream, opened, state_names, step_together
 
 
 class Session(Unpicklable):
@@ -33,7 +31,7 @@ class Session(Unpicklable):
         self, model: Model, *, device: str = "cpu", threads: int | None = None, **actor_options: Any
     ) -> None:
         recipe = Recipe(model, device, threads, actor_options)
-        self._link = recipe.link()
+        self._link, self._call_lock = recipe.link(), CallLock()
         try:
             recipe.open([self._link])
         except BaseException:
@@ -46,14 +44,12 @@ class Session(Unpicklable):
         A fetch is a name or `hilt.keep(name)`. A feed is a value, or a handle from any remote session. After
         `timeout` seconds the run raises `DeadlineExceededError`.
         """
-        if timeout is not None and not timeout >= 0:
-            raise _invalid("a timeout must be a number of seconds, and not negative")
-        patience = None if timeout is None or timeout > threading.TIMEOUT_MAX else timeout + GRACE_SECONDS
-        wanted, parcel = Fetches(fetches), Parcel(self._link, patience)
+        deadline = Deadline(timeout)
+        wanted, parcel = Fetches(fetches), Parcel(self._link, deadline)
         feeds = parcel.feeds(feed_dict)
         with Call(self._link, "the session and its handles") as call:
             call.send("run", wanted.names, feeds, timeout, sent=parcel.sent)
-            return wanted.fill(self._link, call.wait(parcel.seconds_left()))
+            return wanted.fill(self._link, call.wait(deadline.seconds_left()))
 
     def put(self, value: Any, device: str | None = None) -> RemoteHandle:
         """Uploads a value, or another session's handle, to `device`, by default the session's own."""
@@ -71,7 +67,22 @@ class Session(Unpicklable):
         """
         wanted = Fetches(fetches)
         first = opened(self._link, wanted, state_names(state), initial)
-        return Stream(wanted, first, first)
+        return Stream(wanted, first, first, self._call_lock)
+
+    def step_many(self, feeds: Mapping[Stream, FeedDict], *, timeout: float | None = None) -> dict[Stream, Any]:
+        """Runs one step of each of this session's streams, as one batch, and returns each one's fetches.
+
+        All the streams move or none does. An error that one of them causes has it as `stream`.
+        """
+        if not isinstance(feeds, Mapping):
+            raise TypeError(f"expected a mapping from streams to feeds, not {type(feeds).__name__}")
+        deadline, given = Deadline(timeout), dict(feeds)
+        for stream in given:
+            if not isinstance(stream, Stream):
+                raise TypeError(f"expected a stream of this remote session, not {stream!r}")
+            if stream._link is not self._link:
+                raise _invalid(f"{stream!r} is from another session")
+        return self._call_lock.run(given.keys(), lambda: step_together(self._link, given, deadline), deadline)
 
     def stats(self) -> Stats:
         """Returns the counters of the actor's session, with all that was dropped before now freed."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from hilt._graph.dtypes import DType
 from hilt._graph.values import Array
+from hilt.errors import OpError
 
 # Each call numbers what it makes from a block of its own, so that all of it can be freed without the reply.
 BLOCK = 2**32
@@ -34,6 +35,10 @@ def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
+
+
+def reword(error: OpError, message: str) -> None:
+    error.message, error.args = message, (error.node_def, error.op, message)
 
 
 class Held(NamedTuple):
