@@ -108,7 +108,9 @@ def _pool_times(rounds: int) -> dict[str, float]:
         return _medians(loops, lambda _: POOL_STEPS, rounds)
 
 
-def _many_loop(call: Call, keys: Sequence[Any], step_many: Callable[[dict[Any, Any]], dict[Any, Array]]) -> Loop:
+def _many_loop(
+    call: Call, keys: Sequence[Any], step_many: Callable[[dict[Any, Any]], dict[Any, Array]]
+) -> Loop:
     """Steps every stream, each at its own place in the recording. The streams go on from round to round."""
     frames = list(call.frames)
 

@@ -3,6 +3,7 @@
 import collections
 import gc
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx
 import pytest
 import ray
 import ray_models as models
+import samples
 from ray_models import DIGITS, FOREVER, SILERO, eventually
 
 import hilt
@@ -79,18 +81,91 @@ def test_step_many_calls_each_worker_once_before_it_waits(pool, monkeypatch):
     keys = [*range(20), None, ("a", 1)]
     results = pool.step_many({key: {"x:0": index} for index, key in enumerate(keys)})
     assert list(results.items()) == [(key, index) for index, key in enumerate(keys)]
-    assert [event for event in events if event != "ping"] == ["advance", "advance", "wait", "wait"]
+    assert [event for event in events if event != "ping"] == ["step_many", "step_many", "wait", "wait"]
     assert shares(pool) == [12, 12]
     assert pool.step_many({}) == {}
 
 
 @pytest.mark.parametrize("bad", [1.5, threading.Lock(), hilt.Session(hilt.Graph()).put(1)])
 def test_when_one_key_fails_no_stream_moves(pool, bad):
-    with pytest.raises(errors.InvalidArgumentError, match=r"^stream 'bad': "):
+    with pytest.raises(errors.InvalidArgumentError, match=r"^stream 'bad': (?!stream)") as caught:
         step(pool, a=3, b=3, new=3, bad=bad, late=3)
+    assert caught.value.stream == "bad"
     with pytest.raises(errors.NotFoundError, match="'new'"):
         pool.snapshot("new")
     assert step(pool, a=4, b=5, new=6, bad=7) == {"a": 14, "b": 25, "new": 6, "bad": 7}
+
+
+def test_a_bad_feed_among_stacked_ones_is_blamed_on_its_own_key(pool):
+    with hilt.ray.Session(models.digits) as other:
+        for bad in [np.array([1, 2]), np.array("one"), other.put(np.float32(1)), hilt.constant(1.0)]:
+            feeds = {key: {"x:0": bad if key == 5 else np.array(key)} for key in range(8)}
+            with pytest.raises(errors.InvalidArgumentError, match=r"^stream 5: .*x:0"):
+                pool.step_many(feeds)
+    for bad in [[1], {1: 1}]:
+        with pytest.raises(TypeError, match="name") as caught:
+            pool.step_many({key: bad if key == 5 else {"x:0": 1} for key in range(8)})
+        assert caught.value.__notes__ == ["in stream 5"]
+    assert pool.step_many({key: {"x:0": np.array(key)} for key in range(8)}) == {key: key for key in range(8)}
+
+
+def test_keys_may_feed_other_names_in_any_order(pool):
+    feeds = {
+        "a": {"x:0": np.int64(3)},
+        "b": {"base:0": np.int64(100), "x:0": np.int64(4)},
+        "c": {"x:0": np.array(5), "base:0": 7},
+        "d": types.MappingProxyType({"x:0": hilt.constant(6, hilt.int64)}),
+        "e": {"x:0": np.array(7), "base:0": np.array(2)},
+    }
+    assert pool.step_many(feeds) == {"a": 13, "b": 204, "c": 5, "d": 6, "e": 7}
+    assert pool.step_many(feeds) == {"a": 133, "b": 20404, "c": 40, "d": 66, "e": 21}
+
+
+def test_values_of_any_shapes_come_back_whole_and_independent():
+    dtypes, random = ["bool", "int64", "bfloat16", "float32", "string"], np.random.default_rng(0)
+    shapes = [(), (0, 2), (1,), (2, 3), (3, 2), (300, 200)]
+    fetches = {dtype: (f"{dtype}_out:0", f"{dtype}_out:0", hilt.keep(f"{dtype}_out:0")) for dtype in dtypes}
+
+    def value(dtype):
+        array = samples.data(shapes[random.integers(len(shapes))], dtype)
+        array = random.permutation(array.ravel()).reshape(array.shape).T
+        array.flags.writeable = False
+        return array
+
+    feeds = {key: {f"{dtype}_in:0": value(dtype) for dtype in dtypes} for key in range(30)}
+    with hilt.ray.StreamPool(models.digits, fetches, {}, {}, workers=1) as pool:
+        for key, results in pool.step_many(feeds).items():
+            for dtype, (first, second, kept) in results.items():
+                expected = feeds[key][f"{dtype}_in:0"]
+                samples.assert_same(np.asarray(kept), expected)
+                for result in first, second:
+                    if expected.shape:
+                        samples.assert_same(result, expected)
+                        result[...] = b"" if dtype == "string" else 0
+                    else:
+                        assert (type(result), result) == (type(expected[()]), expected[()])
+
+
+def test_a_workers_frames_travel_as_one_array_and_are_stepped_as_a_batch(monkeypatch):
+    audio, travelled, load = models.frames()[180:220], [], hilt.ray._batch.unpack
+    with hilt.ray.StreamPool(fetch("silero_vad"), *SILERO, workers=1) as pool:
+        send = hilt.ray._link.Link.send
+        monkeypatch.setattr(
+            hilt.ray._link.Link, "send", lambda *args: travelled.extend(args[3][2:3]) or send(*args)
+        )
+        monkeypatch.setattr(
+            hilt.ray._batch,
+            "unpack",
+            lambda packed, copy: travelled.append(packed) or load(packed, copy=copy),
+        )
+        results = pool.step_many({key: {"input": frame} for key, frame in enumerate(audio)})
+        stats = models.inside(link(pool, 0), lambda actor: actor.host._session.stats())
+    shapes = [[stack.rows.shape for stack in packed.stacks] for packed in travelled]
+    assert shapes == [[(40, 1, 576)], [(40, 1, 1)]]
+    assert all(result.flags.owndata for result in results.values())
+    expected = [models.local_silero([frame])[0] for frame in audio]
+    np.testing.assert_allclose(list(results.values()), expected, atol=1e-5)
+    assert stats.batched_steps == 40
 
 
 def test_failures_in_a_row_leave_no_backlog(pool):

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -251,6 +252,87 @@ def test_threads_lose_no_step_of_a_shared_stream(sess):
     assert results == [int("1" * count) for count in range(1, 17)]
 
 
+def test_streams_with_any_fetches_step_together(sess, other, new_handles):
+    first = sess.stream(*DIGITS)
+    first.step({"x:0": 1})
+    fork, nested = first.fork(), sess.stream({"kept": hilt.keep("next:0"), "x": ["x:0"]}, *DIGITS[1:])
+    feeds = {fork: {"x:0": 2}, nested: {"x:0": other.put(np.int64(3))}, first: {"x:0": sess.put(np.int64(4))}}
+    for totals in [(12, 3, 14), (122, 33, 144)]:
+        results = sess.step_many(feeds)
+        assert list(results) == [fork, nested, first]
+        assert (results[fork], results[nested]["kept"].numpy(), results[first]) == totals
+        assert results[nested]["x"] == [3]
+    assert sess.step_many({}) == {}
+    del first, fork, nested, feeds, results
+    assert new_handles() == 0
+
+
+@pytest.mark.parametrize("bad", [1.5, threading.Lock(), hilt.Session(hilt.Graph()).put(1)])
+def test_when_one_stream_of_many_fails_none_moves(sess, bad):
+    streams = [sess.stream(*DIGITS) for _ in range(3)]
+    with pytest.raises(errors.InvalidArgumentError, match=r"^stream 2 of 3: (?!stream)") as caught:
+        sess.step_many({stream: {"x:0": x} for stream, x in zip(streams, [1, bad, 3], strict=True)})
+    assert caught.value.stream is streams[1]
+    assert [stream.step({"x:0": 4}) for stream in streams] == [4, 4, 4]
+
+
+def test_only_a_sessions_own_streams_step_together(sess, other):
+    with pytest.raises(errors.InvalidArgumentError, match="another session"):
+        sess.step_many({other.stream(*DIGITS): {"x:0": 1}})
+    for feeds in [[sess.stream(*DIGITS)], {hilt.Session(models.digits()).stream(*DIGITS): {"x:0": 1}}]:
+        with pytest.raises(TypeError, match="stream"):
+            sess.step_many(feeds)
+
+
+def test_threads_lose_no_step_of_streams_that_they_step_together_and_alone(sess):
+    a, b = sess.stream(*DIGITS), sess.stream(*DIGITS)
+    one = {"x:0": 1, "base:0": 1}
+    calls = [lambda: sess.step_many({a: one, b: one}), lambda: sess.step_many({b: one, a: one})]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda call: call(), [*calls, lambda: a.step(one)] * 10))
+    assert (a.step(one), b.step(one)) == (31, 21)
+
+
+def test_steps_that_time_out_move_nothing(sess):
+    stream, fork = sess.stream(*DIGITS), sess.stream(*DIGITS)
+    assert stream.step({"x:0": 1}, timeout=60) == 1
+    endless = {"x:0": 9, "spin:0": FOREVER}
+    for call in [
+        functools.partial(stream.step, endless),
+        functools.partial(stream.scan, {"x:0": [9, 9], "spin:0": [0, FOREVER]}),
+        functools.partial(sess.step_many, {fork: {"x:0": 9}, stream: endless}),
+    ]:
+        with pytest.raises(errors.DeadlineExceededError) as caught:
+            call(timeout=0.05)
+        assert "waiting for" not in str(caught.value)
+        with pytest.raises(errors.InvalidArgumentError, match="timeout"):
+            call(timeout=-1)
+    assert list(stream.scan({"x:0": [2, 3]}, timeout=float("inf"))) == [12, 123]
+    assert fork.step({"x:0": 4}) == 4
+
+
+def test_a_step_times_out_while_it_waits_for_its_turn(sess):
+    stream, entered, release = sess.stream(*DIGITS), threading.Event(), threading.Event()
+
+    class Slow(dict):
+        def items(self):
+            entered.set()
+            release.wait()
+            return super().items()
+
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            first = threads.submit(stream.step, Slow({"x:0": 1}))
+            entered.wait()
+            patient = threads.submit(stream.step, {"x:0": 2}, timeout=60)
+            with pytest.raises(errors.DeadlineExceededError, match="turn"):
+                stream.step({"x:0": 9}, timeout=0)
+            assert stream.fork().step({"x:0": 7}) == 7
+        finally:
+            release.set()
+    assert (first.result(), patient.result(), stream.step({"x:0": 3})) == (1, 12, 123)
+
+
 def test_ctrl_c_stops_the_run_and_leaves_the_state(sess):
     stream = sess.stream(*DIGITS)
     stream.step({"x:0": 1})
@@ -333,6 +415,7 @@ def test_a_killed_actor_names_what_was_lost(other):
             (handle.numpy, r"handle int32\[2\]"),
             (lambda: other.put(handle), r"handle int32\[2\]"),
             (lambda: session.run("x:0", {"x:0": 1}), "session"),
+            (lambda: session.step_many({stream: {"x:0": 1}}), "session and its streams"),
         ]:
             with pytest.raises(errors.UnavailableError, match=f"lost .*{subject}.*actor doomed is gone"):
                 use()

@@ -173,7 +173,10 @@ class _Host:
     def _feeds_of_each(self, names: list[tuple[str, ...]], packed: Packed) -> list[Feeds]:
         values = unpack(packed, copy=False)
         rest = iter(values)
-        feed_dicts = [{name: next(rest) for name in fed} for fed in names]
+        feed_dicts: list[Feeds] = [{} for _ in names]
+        for feeds, fed in zip(feed_dicts, names, strict=True):
+            for name in fed:
+                feeds[name] = next(rest)
         if not {Held, Sent, Exact}.isdisjoint(map(type, values)):
             for self._position, feeds in enumerate(feed_dicts):
                 feeds.update(self._feeds(feeds))
@@ -198,7 +201,7 @@ def _fetches(names: Names) -> list[Any]:
 
 
 def _take_position(error: Exception, streams: list[hilt.Stream]) -> int | None:
-    """Returns which stream an error names, and takes that out of it: the caller has its own names for them."""
+    """Returns which stream an error names, and takes that out of it, as the caller has other names."""
     if (stream := vars(error).pop("stream", None)) is None:
         return None
     position = streams.index(stream)

@@ -18,7 +18,7 @@ from hilt.ray._wire import dumps, reword
 
 
 class Batch:
-    """One step each of the streams under `keys`. An error that one causes has its key, and says its `label`."""
+    """One step each of the streams under `keys`. An error names the one that caused it, by `label`."""
 
     def __init__(
         self, link: Link, keys: list[Any], label: Callable[[Any], str], deadline: Deadline = NEVER

@@ -1,4 +1,4 @@
-"""Many small values as a few stacked arrays, since a pickle costs far more for each array than for its bytes."""
+"""Many small values as a few stacked arrays, since pickling an array costs far more than its bytes."""
 
 from __future__ import annotations
 

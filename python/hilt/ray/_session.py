@@ -69,7 +69,9 @@ class Session(Unpicklable):
         first = opened(self._link, wanted, state_names(state), initial)
         return Stream(wanted, first, first, self._call_lock)
 
-    def step_many(self, feeds: Mapping[Stream, FeedDict], *, timeout: float | None = None) -> dict[Stream, Any]:
+    def step_many(
+        self, feeds: Mapping[Stream, FeedDict], *, timeout: float | None = None
+    ) -> dict[Stream, Any]:
         """Runs one step of each of this session's streams, as one batch, and returns each one's fetches.
 
         All the streams move or none does. An error that one of them causes has it as `stream`.

@@ -26,7 +26,7 @@ class Stream(Unpicklable):
         self._link, self._call_lock = now.link, call_lock
 
     def step(self, feed_dict: FeedDict = None, *, timeout: float | None = None) -> Any:
-        """Runs one step, and returns the fetches. After `timeout` seconds it raises `DeadlineExceededError`."""
+        """Runs one step and returns the fetches, or after `timeout` raises `DeadlineExceededError`."""
         deadline = Deadline(timeout)
         return self._in_turn(lambda: self._advance("step", feed_dict, deadline), deadline)
 
