@@ -9,6 +9,7 @@ Sources and licences:
 - all-MiniLM-L6-v2, by Sentence Transformers and exported by Xenova, Apache-2.0:
   https://huggingface.co/Xenova/all-MiniLM-L6-v2
 - SmolLM2's tokenizer, by Hugging Face, Apache-2.0: https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct
+- Whisper tiny, by OpenAI and exported by Xenova, Apache-2.0: https://huggingface.co/Xenova/whisper-tiny
 - PP-OCR, by PaddlePaddle and exported by RapidOCR, Apache-2.0: https://github.com/RapidAI/RapidOCR
 - musicnn, by Jordi Pons, ISC: https://github.com/jordipons/musicnn
 - Basic Pitch, by Spotify, Apache-2.0: https://github.com/spotify/basic-pitch
@@ -44,6 +45,7 @@ _PYANNOTE = "pyannote.audio==3.3.2"
 _SILERO = "silero-vad==6.3"
 _SILERO_6_2 = "silero-vad==6.2.3"
 _MINILM, _OCR = "Xenova/all-MiniLM-L6-v2", "rapidocr==3.10.0"
+_WHISPER = "Xenova/whisper-tiny"
 
 ASSETS = {
     "minilm": Asset(
@@ -61,6 +63,22 @@ ASSETS = {
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "tokenizer.json",
         "9ca9acddb6525a194ec8ac7a87f24fbba7232a9a15ffa1af0c1224fcd888e47c",
+    ),
+    "whisper_encoder": Asset(
+        _WHISPER,
+        "onnx/encoder_model.onnx",
+        "39e81b6c86a5b2b4beda1bb3145486a769d594801f780a66cad1ae72c7ad2c5e",
+    ),
+    "whisper_decoder": Asset(
+        _WHISPER,
+        "onnx/decoder_model_merged.onnx",
+        "b81258b0e8acdbedce92eb901d18f1c189b2d6f3d8668261d65117d423f9a5b9",
+    ),
+    "whisper_tokenizer": Asset(
+        _WHISPER, "tokenizer.json", "27fc476bfe7f17299480be2273fc0608e4d5a99aba2ab5dec5374b4482d1a566"
+    ),
+    "whisper_generation": Asset(
+        _WHISPER, "generation_config.json", "68ac791fcb4999461a313472125042934656240ba1cba7d1c2627fcbb19ac24c"
     ),
     "ocr_detector": Asset(
         _OCR,
