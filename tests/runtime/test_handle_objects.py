@@ -235,3 +235,19 @@ def test_a_handle_can_be_a_streams_state(sess):
         value, state={holder: hilt.get_session_handle(value + 1)}, initial={holder: sess.put(5)}
     )
     assert [stream.step() for _ in range(3)] == [5, 6, 7]
+
+
+def test_put_shares_the_tensor_of_another_sessions_handle(sess, traffic):
+    with hilt.Session(hilt.Graph()) as other:
+        theirs = put(other)
+        address = np.from_dlpack(theirs).ctypes.data
+        with traffic():
+            ours = sess.put(theirs)
+        assert np.from_dlpack(ours).ctypes.data == address
+        x = hilt.placeholder(hilt.float32)
+        with pytest.raises(InvalidArgumentError, match=r"another session.*Session\.put\(handle\)"):
+            sess.run(x, {x: theirs})
+        theirs.delete()
+        with pytest.raises(InvalidArgumentError, match="was deleted"):
+            sess.put(theirs)
+    assert sess.run(x + 1, {x: ours}).tolist() == [[1, 2, 3], [4, 5, 6]]

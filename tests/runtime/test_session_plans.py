@@ -169,3 +169,10 @@ def test_a_shared_input_is_computed_once(sess):
     for _ in range(100):  # 2**100 paths lead from the result to `x`.
         y = y + y
     assert sess.run(y, {x: [1, -1]}).tolist() == [2.0**100, -(2.0**100)]
+
+
+@pytest.mark.parametrize("columns", [2, 8, 32])
+def test_a_size_may_come_from_a_small_product(sess, columns):
+    x = hilt.placeholder(hilt.float32, [2, 4])
+    rows = hilt.cast(hilt.reduce_max(x @ np.full((4, columns), 0.3, np.float32)), hilt.int32)
+    assert sess.run(x[:rows], {x: np.ones((2, 4))}).tolist() == [[1, 1, 1, 1]]

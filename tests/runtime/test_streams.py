@@ -326,3 +326,22 @@ def test_branches_of_a_growing_state_do_not_overwrite_each_other(growing):
     growing.restore(later)
     assert append(growing, 8) == [1, 2, 3, 4, 6, 8]
     assert append(fork, 9) == [1, 2, 3, 5, 9]
+
+
+@pytest.mark.parametrize("call", ["step", "scan", "step_many"])
+def test_a_call_that_times_out_moves_nothing(sess, call):
+    total, n = hilt.placeholder(hilt.int64, []), hilt.placeholder(hilt.int64, [])
+    (after,) = hilt.while_loop(lambda i: i < total + n, lambda i: [i + 1], [total])
+    stream = sess.stream(after, {total: after}, {total: 0})
+    other = stream.fork()
+    calls = {
+        "step": lambda count, timeout: stream.step({n: count}, timeout=timeout),
+        "scan": lambda count, timeout: stream.scan({n: [0, count]}, timeout=timeout)[-1],
+        "step_many": lambda count, timeout: sess.step_many({other: {n: 1}, stream: {n: count}}, timeout)[stream],
+    }
+    with pytest.raises(hilt.errors.DeadlineExceededError) as raised:
+        calls[call](2**62, 0.05)
+    assert raised.value.stream is None
+    assert (calls[call](3, 60), other.step({n: 0})) == (3, int(call == "step_many"))
+    with pytest.raises(InvalidArgumentError, match="timeout"):
+        calls[call](1, -1)
