@@ -26,9 +26,9 @@ class Decoder(NamedTuple):
     key_heads: int
     head_size: int = 64
 
-    def cache(self, length: int) -> dict[str, Array]:
+    def cache(self, length: int, chats: int = 1) -> dict[str, Array]:
         """Return random keys and values for `length` positions."""
-        random, shape = np.random.default_rng(0), (1, self.key_heads, length, self.head_size)
+        random, shape = np.random.default_rng(0), (chats, self.key_heads, length, self.head_size)
         return {name: random.standard_normal(shape, np.float32) for name in self.state()}
 
     def state(self) -> dict[str, str]:
@@ -73,10 +73,14 @@ def page() -> Array:
 
 
 def feeds(tokens: Array, seen: int, *, positions: bool) -> dict[str, Array]:
-    """Return the inputs for `tokens` that follow `seen` others. Only a plain export takes their positions."""
-    total = seen + len(tokens)
-    inputs = {"input_ids": tokens[None], "attention_mask": np.ones((1, total), np.int64)}
-    return inputs | {"position_ids": np.arange(seen, total)[None]} if positions else inputs
+    """Return the inputs for `tokens` that follow `seen` others, for one chat or with a row for each.
+
+    Only a plain export takes their positions.
+    """
+    rows = np.ascontiguousarray(np.atleast_2d(tokens))
+    chats, total = len(rows), seen + rows.shape[1]
+    inputs = {"input_ids": rows, "attention_mask": np.ones((chats, total), np.int64)}
+    return inputs | {"position_ids": np.arange(seen, total)[None].repeat(chats, 0)} if positions else inputs
 
 
 def _export(repository: str, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Count what a decoder's token must read, and what its prompt must compute."""
+"""Count what a decoder's token must read, and what it or a prompt must compute."""
 
 from pathlib import Path
 
@@ -23,9 +23,18 @@ def token_bytes(decoder: Decoder, model: Path, seen: int) -> int:
 
 def prompt_operations(length: int) -> int:
     """Return the arithmetic of SmolLM2's products and causal attention, up to the last position's logits."""
+    return _operations(length, pairs=length * (length + 1) // 2)
+
+
+def token_operations(seen: int) -> int:
+    """Return the same for one token that follows `seen` others."""
+    return _operations(1, pairs=seen + 1)
+
+
+def _operations(length: int, pairs: int) -> int:
     export = Export(exported(SMOLLM2))
     sizes = {module: export.matrix(module).size for module in export.matrices}
-    head, pairs = sizes.pop("/lm_head"), length * (length + 1) // 2
+    head = sizes.pop("/lm_head")
     attention = 2 * pairs * LLAMA.layers * LLAMA.heads * LLAMA.head_size
     return 2 * (length * sum(sizes.values()) + head + attention)
 

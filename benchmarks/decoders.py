@@ -23,14 +23,16 @@ TOLERANCES = {32: TOLERANCE, 8: 0.1, 4: 0.1}
 class Bound:
     """SmolLM2 in onnxruntime. Each cache is one buffer, bound as both the past and the present."""
 
-    def __init__(self, model: Path, room: int) -> None:
-        self.session, self.cache = engines.onnxruntime(model), SMOLLM2.cache(room)
-        self.logits = np.empty((1, 1, self.session.get_outputs()[0].shape[-1]), np.float32)
+    def __init__(self, model: Path, room: int, chats: int = 1) -> None:
+        self.session, self.cache = engines.onnxruntime(model), SMOLLM2.cache(room, chats)
+        self.logits = np.empty((chats, 1, self.session.get_outputs()[0].shape[-1]), np.float32)
         presents = {present: self.cache[past] for past, present in SMOLLM2.state().items()}
         self.binding = engines.bind(self.session, self.cache, {"logits": self.logits} | presents)
 
     def step(self, tokens: Array, seen: int) -> Array:
-        inputs = feeds(tokens, seen, positions=False)
+        return self.run(feeds(tokens, seen, positions=False))
+
+    def run(self, inputs: dict[str, Array]) -> Array:
         for name, value in inputs.items():
             self.binding.bind_cpu_input(name, value)
         self.session.run_with_iobinding(self.binding)
@@ -64,9 +66,9 @@ class Streamed:
 Opener = Callable[[], Bound | Streamed]
 
 
-def _scaled(logits: Array) -> Array:
-    """A logit's error follows the largest of them, not its own size."""
-    return np.asarray(logits / np.abs(logits).max())
+def scaled(logits: Array) -> Array:
+    """A logit's error follows the largest of its row, not its own size."""
+    return np.asarray(logits / np.abs(logits).max(-1, keepdims=True))
 
 
 def _tokens(opener: Opener, text: Array) -> Loop:
@@ -82,7 +84,7 @@ def _tokens(opener: Opener, text: Array) -> Loop:
     def loop(steps: int) -> Array:
         for seen in range(SEEN, SEEN + steps):
             logits = model.step(text[seen : seen + 1], seen)
-        return _scaled(logits)
+        return scaled(logits)
 
     return Rewound(rewind, loop)
 
@@ -95,7 +97,7 @@ def _prompts(opener: Opener, text: Array) -> Loop:
         for _ in range(steps):
             go_back()
             logits = model.step(text[:SEEN], 0)
-        return _scaled(logits)
+        return scaled(logits)
 
     return loop
 
@@ -152,7 +154,7 @@ def _plain_tokens(engine: str, model: Path, seen: int) -> Loop:
                 results = request.infer(token | past, share_inputs=True)
                 logits, *present = (results[name] for name in names)
             past = dict(zip(state, present, strict=True))
-        return _scaled(logits)
+        return scaled(logits)
 
     return loop
 

@@ -1,6 +1,5 @@
 """What a running session costs: feeding handles, long runs, idle streams and slow streams."""
 
-import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +9,7 @@ import numpy as np
 
 import handle_step
 from processes import BenchmarkError, in_fresh_process, wait_until_quiet
-from race import Array, Contender, Loop, alternate, seconds_per_step, steps_per_round
+from race import Array, Contender, Loop, median_times
 from report import KIB, MIB, Row, duration
 from resident import resident
 from silero import Call, sample_call
@@ -77,14 +76,11 @@ def _feed_times(rounds: int) -> tuple[list[float], int]:
     arrays = (np.ones(size // np.float32().nbytes, np.float32) for size in FEED_SIZES.values())
     loops = [partial(loop, session.put(array)) for array in arrays]
     before = bytes_moved()
-    steps = {each: steps_per_round(each) for each in loops}
-    times: dict[Loop, list[float]] = {each: [] for each in loops}
-    for each in alternate(loops, rounds):
-        times[each].append(seconds_per_step(each, steps[each]))
+    times = median_times(loops, rounds)
     moved = bytes_moved() - before
     if (result := last[0].numpy().tolist()) != [2]:
         raise BenchmarkError(f"1 + 1 gave {result}")
-    return [statistics.median(samples) for samples in times.values()], moved
+    return times, moved
 
 
 def _stream_loop() -> Loop:

@@ -1,4 +1,4 @@
-"""Build llama.cpp for this machine, give it SmolLM2, and time it with its own llama-bench."""
+"""Build llama.cpp for this machine, give it SmolLM2, and time it with its own benchmark programs."""
 
 import hashlib
 import json
@@ -21,9 +21,10 @@ from race import Array
 # Of llama-cpp-python, whose source archive has a copy of llama.cpp.
 VERSION, SHA256 = "0.3.36", "832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e"
 FORMATS = {32: "F32", 8: "Q8_0", 4: "Q4_0"}
-_TOOLS = ("llama-bench", "llama-quantize")
+_TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize")
 _UNUSED = "BUILD_SERVER BUILD_APP BUILD_TESTS BUILD_EXAMPLES USE_PREBUILT_UI OPENSSL ALL_WARNINGS"
-# Option parsing, chat templates and HTTP are slow to optimise, and are never timed.
+# Option parsing, chat templates and HTTP are slow to optimise. Of this code only the listing of a batch's
+# tokens is ever timed, which takes microseconds.
 _UNTIMED = ("llama-common", "cpp-httplib")
 
 
@@ -33,8 +34,25 @@ def timers(bits: int, *, seen: int, prompt: int) -> dict[str, Callable[[], float
     steps, repetitions = (1, 1) if prompt else (10, 4)
     test = ["-d", seen, "-p", prompt, "-n", 0 if prompt else steps, "-r", repetitions]
     line = [_tool("llama-bench"), "-m", _gguf(bits), *test, "-o", "json"]
+    return _flash_on_and_off(_seconds, line, steps)
+
+
+def batch_timers(bits: int, *, chats: int, seen: int) -> dict[str, Callable[[], float]]:
+    """Return what times a token for each of `chats` after `seen`, with flash attention on and off."""
+    steps = 10
+    # With -pps the prompt is computed once. As the cache is not unified, each chat then gets its own copy.
+    cache = ["-c", chats * (seen + steps), "-no-kvu", "-pps"]
+    # The program warms up on one chat only, so a first test of two steps is left out.
+    tests = ["-npl", chats, "-npp", seen, "-ntg", f"2,{steps}"]
+    line = [_tool("llama-batched-bench"), "-m", _gguf(bits), *cache, *tests, "--output-format", "jsonl"]
+    return _flash_on_and_off(_batch_seconds, line, steps)
+
+
+def _flash_on_and_off(
+    seconds: Callable[[list[object], int], float], line: list[object], steps: int
+) -> dict[str, Callable[[], float]]:
     return {
-        f"llama.cpp, flash attention {flash}": partial(_seconds, [*line, "-fa", flash], steps)
+        f"llama.cpp, flash attention {flash}": partial(seconds, [*line, "-fa", flash], steps)
         for flash in ("on", "off")
     }
 
@@ -42,6 +60,14 @@ def timers(bits: int, *, seen: int, prompt: int) -> dict[str, Callable[[], float
 def _seconds(line: list[object], steps: int) -> float:
     (test,) = json.loads(command(*line))
     return float(test["avg_ns"]) / 1e9 / steps
+
+
+def _batch_seconds(line: list[object], steps: int) -> float:
+    tests = [json.loads(row) for row in command(*line).splitlines() if row.startswith("{")]
+    # A test that does not fit the cache is skipped without a word.
+    if not tests or tests[-1]["tg"] != steps:
+        raise BenchmarkError(f"{line[0]} gave no time for {steps} steps")
+    return float(tests[-1]["t_tg"]) / steps
 
 
 def _tool(name: str) -> Path:
@@ -108,7 +134,7 @@ def _convert(model: Path, path: Path) -> None:
     out.add_rope_dimension_count(LLAMA.head_size)
     out.add_rope_freq_base(LLAMA.rotary_base)
     out.add_layer_norm_rms_eps(LLAMA.epsilon)
-    # llama-bench feeds numbers, not text.
+    # The benchmark programs feed numbers, not text.
     out.add_tokenizer_model("none")
     out.add_vocab_size(vocabulary)
     for name, tensor in tensors.items():

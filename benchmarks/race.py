@@ -122,6 +122,16 @@ def check_agreement(results: Mapping[str, Array], tolerance: float = TOLERANCE) 
             raise BenchmarkError(f"{name} and {reference} differ by {np.abs(actual - expected).max():.3g}")
 
 
+def median_times(loops: Sequence[Loop], rounds: int, steps: int | None = None) -> list[float]:
+    """Time a step of each loop here, by turns. By default, `steps` is as many as fill a round."""
+    sized: list[tuple[Loop, int, list[float]]] = [
+        (loop, steps or steps_per_round(loop), []) for loop in loops
+    ]
+    for loop, count, times in alternate(sized, rounds):
+        times.append(seconds_per_step(loop, count))
+    return [statistics.median(times) for _, _, times in sized]
+
+
 def steps_per_round(loop: Loop) -> int:
     """Warm a loop up, and return how many of its steps fill a round."""
     steps = 1

@@ -14,6 +14,8 @@ import decoders
 import footprint
 import handle_step
 import loading
+import many
+import many_costs
 import models
 import package
 import remote
@@ -23,6 +25,7 @@ import stateful
 import stateless
 import stepping
 import tf_models
+import users
 from assets import AssetError
 from processes import BenchmarkError, prepare_environment
 from race import Workload, race
@@ -40,6 +43,7 @@ RACES: dict[str, Callable[[], Workload]] = {
     "matmul": stateless.matmul,
     "silero": silero.silero,
     "silero-6.2": silero.silero_6_2,
+    "many": many.many,
     "eager": stateful.eager,
     "queue": stateful.queue,
     "sgd": stateful.sgd,
@@ -54,6 +58,9 @@ RACES: dict[str, Callable[[], Workload]] = {
     "prompt": decoders.prompt,
     "prompt-q8": decoders.prompt_q8,
     "prompt-q4": decoders.prompt_q4,
+    "users": users.users,
+    "users-q8": users.users_q8,
+    "users-q4": users.users_q4,
     "ocr": models.ocr,
 }
 # Each takes the number of rounds, which those that are not timings ignore.
@@ -62,6 +69,10 @@ COSTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "long-run": footprint.long_run,
     "idle-stream": footprint.idle_stream,
     "slow-stream": footprint.slow_stream,
+    "users-ragged": users.ragged,
+    "many-one": many_costs.lone_stream,
+    "many-async": many_costs.tasks,
+    "many-churn": many_costs.churn,
     "load-silero": loading.load_silero,
     "load-large": loading.load_large,
     "load-models": models.load_models,
