@@ -26,6 +26,7 @@ import stateless
 import stepping
 import tf_models
 import users
+import whisper
 from assets import AssetError
 from processes import BenchmarkError, prepare_environment
 from race import Workload, race
@@ -61,6 +62,7 @@ RACES: dict[str, Callable[[], Workload]] = {
     "users": users.users,
     "users-q8": users.users_q8,
     "users-q4": users.users_q4,
+    "beams": whisper.beams,
     "ocr": models.ocr,
 }
 # Each takes the number of rounds, which those that are not timings ignore.

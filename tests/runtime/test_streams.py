@@ -1,6 +1,8 @@
 """Streams: state fed back by handle."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -345,3 +347,18 @@ def test_a_call_that_times_out_moves_nothing(sess, call):
     assert (calls[call](3, 60), other.step({n: 0})) == (3, int(call == "step_many"))
     with pytest.raises(InvalidArgumentError, match="timeout"):
         calls[call](1, -1)
+
+
+def test_a_timeout_covers_waiting_for_another_call(sess):
+    queue = hilt.FIFOQueue(1, hilt.int32, shapes=[[]])
+    signal = hilt.FIFOQueue(1, hilt.int32, shapes=[[]])
+    with hilt.control_dependencies([signal.enqueue(0)]):
+        stream = sess.stream(queue.dequeue())
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(stream.step, timeout=60)
+        sess.run(signal.dequeue())
+        for call in (stream.step, partial(sess.step_many, {stream: {}})):
+            with pytest.raises(hilt.errors.DeadlineExceededError, match="behind another"):
+                call(timeout=0.01)
+        sess.run(queue.enqueue(5))
+        assert first.result() == 5

@@ -2,7 +2,7 @@
 
 use std::sync::{Condvar, Mutex};
 use std::thread::{self, ThreadId};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hilt_core::process::generation;
 use hilt_core::{ensure, lock};
@@ -54,8 +54,9 @@ impl CallLock {
         self.take(waker).ok().map(|()| CallGuard(self))
     }
 
+    /// Takes the time that it waits off `timeout`.
     #[inline]
-    pub fn acquire(&self, py: Python<'_>) -> Outcome<CallGuard<'_>> {
+    pub fn acquire(&self, py: Python<'_>, timeout: &mut Option<Duration>) -> Outcome<CallGuard<'_>> {
         loop {
             let Err(holder) = self.take(None) else { return Ok(CallGuard(self)) };
             ensure!(
@@ -63,13 +64,21 @@ impl CallLock {
                 FailedPrecondition,
                 "a stream cannot be changed from within one of its own calls, or while this thread awaits its step"
             );
+            ensure!(
+                *timeout != Some(Duration::ZERO),
+                DeadlineExceeded,
+                "the call timed out behind another on its stream"
+            );
+            let (start, longest) =
+                (Instant::now(), timeout.map_or(SIGNAL_INTERVAL, |left| left.min(SIGNAL_INTERVAL)));
             process::detach(py, || {
                 let mut state = lock(&self.state);
                 if state.holder.is_some() {
                     state.is_awaited = true;
-                    drop(self.ended.wait_timeout(state, SIGNAL_INTERVAL));
+                    drop(self.ended.wait_timeout(state, longest));
                 }
             });
+            *timeout = timeout.map(|left| left.saturating_sub(start.elapsed()));
             py.check_signals()?;
         }
     }

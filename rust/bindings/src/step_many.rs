@@ -30,7 +30,11 @@ fn blame(streams: &Streams, index: usize, failure: impl Into<Failure>) -> Failur
 }
 
 /// The locks of all `streams`. None is held while another is waited for, as two calls may want them in any order.
-fn lock_all<'a>(py: Python<'_>, streams: &'a Streams) -> Outcome<Vec<CallGuard<'a>>> {
+fn lock_all<'a>(
+    py: Python<'_>,
+    streams: &'a Streams,
+    timeout: &mut Option<Duration>,
+) -> Outcome<Vec<CallGuard<'a>>> {
     let mut guards = Vec::with_capacity(streams.len());
     while let Some(stream) = streams.get(guards.len()) {
         let lock = &stream.get().call_lock;
@@ -39,7 +43,7 @@ fn lock_all<'a>(py: Python<'_>, streams: &'a Streams) -> Outcome<Vec<CallGuard<'
             continue;
         }
         let index = std::mem::take(&mut guards).len();
-        lock.acquire(py).map_err(|failure| match failure {
+        lock.acquire(py, timeout).map_err(|failure| match failure {
             Failure::Hilt(error) => blame(streams, index, error),
             interrupt => interrupt,
         })?;
@@ -83,7 +87,7 @@ impl<'py> Starter<'py> {
 pub(crate) fn step_many<'py>(
     session: &Session,
     steps: &Bound<'py, PyAny>,
-    timeout: Option<Duration>,
+    mut timeout: Option<Duration>,
 ) -> Outcome<Bound<'py, PyDict>> {
     let (py, steps) = (steps.py(), feeds::as_dict(steps, "streams")?);
     let (mut streams, mut feed_dicts) = (Vec::with_capacity(steps.len()), Vec::with_capacity(steps.len()));
@@ -94,7 +98,7 @@ pub(crate) fn step_many<'py>(
         feed_dicts.push(feed_dict);
     }
     session.context().check_open()?;
-    let (_locks, mut starter) = (lock_all(py, &streams)?, Starter::default());
+    let (_locks, mut starter) = (lock_all(py, &streams, &mut timeout)?, Starter::default());
     starter.steps.reserve(streams.len());
     for (index, (stream, feed_dict)) in streams.iter().zip(&feed_dicts).enumerate() {
         starter.add(session, stream, feed_dict).map_err(|failure| blame(&streams, index, failure))?;

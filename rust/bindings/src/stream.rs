@@ -1,6 +1,7 @@
 //! `hilt.Stream` and `hilt.Snapshot`.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use hilt_core::lock;
 use hilt_graph::TensorId;
@@ -84,10 +85,16 @@ impl PyStream {
 
     /// Moves to the stream that `change` gives. Meanwhile the old state can be read, by a signal handler too.
     #[inline]
-    fn change<T>(&self, py: Python<'_>, change: impl FnOnce(&Stream) -> Outcome<(Stream, T)>) -> Outcome<T> {
-        let _held = self.call_lock.acquire(py)?;
+    fn change<T>(
+        &self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+        change: impl FnOnce(&Stream, Option<Duration>) -> Outcome<(Stream, T)>,
+    ) -> Outcome<T> {
+        let mut timeout = running::timeout(timeout)?;
+        let _held = self.call_lock.acquire(py, &mut timeout)?;
         self.shared.session.context().check_open()?;
-        let (next, result) = guarded(|| change(&self.now()))?;
+        let (next, result) = guarded(|| change(&self.now(), timeout))?;
         self.move_to(next);
         Ok(result)
     }
@@ -103,8 +110,8 @@ impl PyStream {
         feed_dict: Option<&Bound<'py, PyAny>>,
         timeout: Option<f64>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        let (given, timeout) = (self.read_feeds(feed_dict)?, running::timeout(timeout)?);
-        self.change(py, |stream| {
+        let given = self.read_feeds(feed_dict)?;
+        self.change(py, timeout, |stream, timeout| {
             let (callable, context) = (stream.callable(&given.ids)?, stream.session().context());
             let feeds = feeds::convert_all(&callable, &given.values)?.into_iter();
             let run = running::upload(py, context, || callable.start(stream.feeds(feeds)?))?;
@@ -157,8 +164,8 @@ impl PyStream {
         feed_dict: &Bound<'py, PyAny>,
         timeout: Option<f64>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        let (given, timeout) = (self.read_feeds(Some(feed_dict))?, running::timeout(timeout)?);
-        self.change(py, |stream| {
+        let given = self.read_feeds(Some(feed_dict))?;
+        self.change(py, timeout, |stream, timeout| {
             let (callable, context) = (stream.callable(&given.ids)?, stream.session().context());
             let feeds = feeds::convert_all(&callable, &given.values)?.into_iter();
             let (next, results) =
@@ -180,7 +187,7 @@ impl PyStream {
 
     /// Returns to the initial state.
     fn reset(&self, py: Python<'_>) -> Outcome<()> {
-        self.change(py, |stream| Ok((stream.reset(), ())))
+        self.change(py, None, |stream, _| Ok((stream.reset(), ())))
     }
 
     /// Returns the present state as a `Snapshot`. Nothing is copied.
@@ -190,7 +197,7 @@ impl PyStream {
 
     /// Takes the state from a snapshot of a stream whose states have the same names, in any session.
     fn restore(&self, py: Python<'_>, snapshot: &PySnapshot) -> Outcome<()> {
-        self.change(py, |stream| Ok((stream.restored(&snapshot.0)?, ())))
+        self.change(py, None, |stream, _| Ok((stream.restored(&snapshot.0)?, ())))
     }
 
     /// Returns an independent stream that starts from the present state. Nothing is copied.

@@ -23,6 +23,20 @@ pub struct Binding {
     pub cost: usize,
     /// How many launches were prepared for it, rather than taken over.
     pub prepared: usize,
+    /// The bytes of its temporaries.
+    pub scratch: usize,
+}
+
+impl Binding {
+    fn new(executable: Box<dyn Executable>, schedule: &Schedule, prepared: usize) -> Arc<Binding> {
+        let scratch = schedule.cells.iter().filter(|cell| !cell.escapes).map(|cell| cell.bytes);
+        Arc::new(Binding {
+            executable,
+            cost: schedule.cost,
+            prepared,
+            scratch: scratch.fold(0, usize::saturating_add),
+        })
+    }
 }
 
 /// A binding, with all that was worked out on the way to it.
@@ -113,7 +127,7 @@ impl Binder {
             segment.slots.iter().zip(&values).filter(|(slot, _)| matches!(slot.source, Source::Output(_)));
         let schedule = scheduler.finish(outputs.map(|(slot, value)| (value, slot.value)));
         let (executable, prepared) = (backend.prepare(&schedule, traffic)?, schedule.launches.len());
-        let binding = Arc::new(Binding { executable, cost: schedule.cost, prepared });
+        let binding = Binding::new(executable, &schedule, prepared);
         Ok(Binder { scheduler, values, starts, schedule, binding })
     }
 
@@ -134,7 +148,7 @@ impl Binder {
             Some(revised) => (revised?, changed.len()),
             None => (backend.prepare(&self.schedule, traffic)?, self.schedule.launches.len()),
         };
-        self.binding = Arc::new(Binding { executable, cost: self.schedule.cost, prepared });
+        self.binding = Binding::new(executable, &self.schedule, prepared);
         Ok(self)
     }
 

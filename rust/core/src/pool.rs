@@ -141,11 +141,16 @@ pub struct Pool(Recycler<Block>);
 
 impl Default for Pool {
     fn default() -> Self {
-        Pool(Recycler::new(CACHE_LIMIT))
+        Pool::with_limit(CACHE_LIMIT)
     }
 }
 
 impl Pool {
+    /// One that keeps at most `limit` bytes.
+    pub fn with_limit(limit: usize) -> Pool {
+        Pool(Recycler::new(limit))
+    }
+
     pub(crate) fn take(&self, bytes: usize) -> Result<Block> {
         self.0.take(bytes, Block::new)
     }

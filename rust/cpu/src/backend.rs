@@ -95,6 +95,6 @@ impl Backend for Cpu {
     }
 
     fn trim(&self) {
-        self.pool.iter().for_each(|pool| pool.trim());
+        self.pools.all().for_each(|pool| pool.trim());
     }
 }

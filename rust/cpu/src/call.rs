@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::ptr::null;
 use std::sync::Arc;
 
-use hilt_core::{Buffer, Cancel, Layout, Pool, Result};
+use hilt_core::{Buffer, Cancel, Layout, Result};
 
+use crate::pools::Pools;
 use crate::threads;
 
 /// The cost of one task: tens of microseconds, several times that of waking a thread.
@@ -16,7 +17,7 @@ pub(crate) struct Call<'a> {
     pub inputs: &'a [*const u8],
     pub output: *mut u8,
     pub threads: usize,
-    pub pool: Option<&'a Arc<Pool>>,
+    pub pools: &'a Pools,
     pub cancel: &'a Cancel<'a>,
 }
 
@@ -47,7 +48,7 @@ impl Call<'_> {
     }
 
     pub fn scratch(&self, bytes: usize) -> Result<Buffer> {
-        Buffer::allocate(bytes, self.pool)
+        Buffer::allocate(bytes, self.pools.own())
     }
 
     pub fn tasks(&self, count: usize, task: &threads::Task) -> Result<()> {

@@ -206,7 +206,7 @@ impl Executable for Prepared {
         let mut buffers = SmallVec::<[Arc<Buffer>; 4]>::new();
         for &Cell { bytes, extends, .. } in &self.buffers {
             // The system allocator is faster than the pool's lock for the very smallest.
-            let pool = self.cpu.pool.as_ref().filter(|_| bytes >= 64);
+            let pool = (bytes >= 64).then(|| self.cpu.pools.own()).flatten();
             let buffer = match extends
                 .and_then(|(input, len)| Some(inputs[input]).filter(|old| old.nbytes() == len))
             {
@@ -221,7 +221,7 @@ impl Executable for Prepared {
         }
         let mut stack = StackArena(MaybeUninit::uninit());
         let large = self.arena > size_of::<StackArena>();
-        let heap = large.then(|| Buffer::allocate(self.arena, self.cpu.pool.as_ref())).transpose()?;
+        let heap = large.then(|| Buffer::allocate(self.arena, self.cpu.pools.own())).transpose()?;
         bases.push(heap.as_ref().map_or(stack.0.as_mut_ptr().cast(), Buffer::as_ptr));
 
         let resolve = |address: &Address| match address {
@@ -241,7 +241,7 @@ impl Executable for Prepared {
                 inputs: &operands,
                 output: resolve(&launch.output),
                 threads,
-                pool: self.cpu.pool.as_ref(),
+                pools: &self.cpu.pools,
                 cancel,
             };
             (launch.kernel)(&call).map_err(|error| LaunchError { tag: Some(launch.tag), error })?;

@@ -29,17 +29,12 @@ pub(crate) fn update(cpu: &Cpu, program: &Program, target: &mut Tensor, operands
     ensure!(suits, Internal, "an update is not dense, on the host and of one dtype");
     let copy = match target.is_sole_owner() {
         true => None,
-        false => Some(Buffer::allocate(len * size, cpu.pool.as_ref())?),
+        false => Some(Buffer::allocate(len * size, cpu.pools.own())?),
     };
     let inputs: SmallVec<[_; 3]> = [&*target].into_iter().chain(operands).map(Tensor::as_ptr).collect();
     let output = copy.as_ref().map_or(target.as_ptr().cast_mut(), Buffer::as_ptr);
-    let call = Call {
-        inputs: &inputs,
-        output,
-        threads: cpu.threads,
-        pool: cpu.pool.as_ref(),
-        cancel: &Cancel::default(),
-    };
+    let call =
+        Call { inputs: &inputs, output, threads: cpu.threads, pools: &cpu.pools, cancel: &Cancel::default() };
     let is_repeated = |input: usize| input > 0 && operands[input - 1].layout().len() < len;
     call.split(len, 1 + program.steps.len(), |range| {
         let mut registers = Registers::new();

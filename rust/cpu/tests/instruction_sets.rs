@@ -117,6 +117,30 @@ proptest! {
     }
 
     #[test]
+    fn convolution_of_many_short_sequences(
+        (batch, len, channels, filters) in (10..50usize, 1..9usize, size(300), size(40)),
+        (taps, stride, dilation, before, after) in (1..5usize, 1..4usize, 1..3usize, 0..5usize, 0..5usize),
+    ) {
+        let span = (taps - 1) * dilation + 1;
+        let after = after.max(span.saturating_sub(len + before));
+        let padding = Padding::Explicit(vec![(before, after)]);
+        let conv = Conv { strides: [stride][..].into(), dilations: [dilation][..].into(), padding, groups: 1, channels_last: true };
+        let operands = [data(&[batch, len, channels], 1), data(&[filters, channels, taps], 2), data(&[filters], 3)];
+        let [x, w, bias] = operands.each_ref().map(|operand| operand.to_vec::<f32>().unwrap());
+        let width = (len + before + after - span) / stride + 1;
+        let entry = |at: usize| {
+            let (filter, output) = (at % filters, at / filters);
+            let term = |index: usize| {
+                let position = (output % width * stride + index % taps * dilation).checked_sub(before).filter(|&position| position < len)?;
+                Some(x[(output / width * len + position) * channels + index / taps] * w[filter * channels * taps + index])
+            };
+            ((0..channels * taps).filter_map(term).sum::<f32>() + bias[filter]).abs()
+        };
+        let result = with_epilogue(&Prim::Conv(Arc::new(conv)), &operands, abs());
+        prop_assert!(result == (0..batch * width * filters).map(entry).collect::<Vec<_>>());
+    }
+
+    #[test]
     fn convolution_with_few_filters(
         (height, width, channels, filters) in (4..7usize, 48..300usize, 1..12usize, 1..9usize),
         (high, wide, stride, dilation) in (1..4usize, 1..24usize, 1..3usize, 1..3usize),

@@ -2,11 +2,12 @@
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::ptr::null_mut;
 
 use hilt_core::{Layout, Result};
 
-use super::formats::{Ahead, Encoding, Loops, Tile, Tiles, Unpacking};
-use super::{Gemm, Matrix, Operands, Rows, SHARED_WORK, TASK_WORK, with_block};
+use super::formats::{Ahead, Encoding, KEEPING, Loops, Tile, Tiles, Unpacking};
+use super::{BLOCK, Gemm, Matrix, Operands, Rows, SHARED_WORK, TASK_WORK, with_block};
 use crate::call::Call;
 
 /// The widest panel, and the highest tile.
@@ -22,6 +23,8 @@ const ROUNDED: usize = 128 << 10;
 pub(super) struct Encoded {
     pub encoding: Encoding,
     pub loops: Loops,
+    /// The tiles for a panel that has been decoded.
+    wide: Tiles,
     /// The bytes in a panel.
     pub panel: usize,
     /// With more rows than this, decoding a weight once repays storing it.
@@ -32,7 +35,7 @@ impl Encoded {
     pub fn new(gemm: &Gemm, encoding: Encoding) -> Encoded {
         let (loops, panel) = (encoding.loops(gemm.isa), encoding.bytes(gemm.depth, gemm.tiles.width));
         let most_rows = if let Encoding::Floats(_) = encoding { 32 } else { 2 * loops.tiles.height };
-        Encoded { encoding, loops, panel, most_rows }
+        Encoded { encoding, loops, wide: Encoding::WIDE.loops(gemm.isa).tiles, panel, most_rows }
     }
 
     /// Writes these rows of `panel` to `target`, as a panel of `float32` has them.
@@ -63,8 +66,11 @@ impl Gemm {
         match operands.a.dense() {
             // SAFETY: `a` is the whole left operand.
             Some((a, a_row)) if rows.len() <= encoded.most_rows => unsafe {
-                let a = (a.cast(), a_row * size_of::<f32>() as isize);
-                self.in_registers(encoded, &encoded.loops.tiles, call, operands, a, [rows, columns])
+                let (a, tiles) = ((a.cast(), a_row * size_of::<f32>() as isize), &encoded.loops.tiles);
+                let keeps = tiles.keeps(rows.len()) && self.depth * width <= BLOCK;
+                let run =
+                    |kept| self.in_registers(encoded, (tiles, kept), call, operands, a, [rows, columns]);
+                if keeps { with_block(run) } else { run(null_mut()) }
             },
             // SAFETY: the same, and the panels of `columns` start with that of the first.
             Some(a) if self.streams(operands) => with_block(|block| unsafe {
@@ -101,16 +107,17 @@ impl Gemm {
     ///
     /// # Safety
     /// As for [`Gemm::run`]. `a` must be the whole left operand as `tiles` read it, with the bytes between its rows.
+    /// `kept` must be null, unless they [keep](Tiles::keeps) a panel and it has room for one.
     unsafe fn in_registers(
         &self,
         encoded: &Encoded,
-        tiles: &Tiles,
+        (tiles, kept): (&Tiles, *mut f32),
         call: &Call,
         operands: &Operands<impl Rows>,
         (a, a_row): (*const u8, isize),
         [rows, columns]: [Range<usize>; 2],
     ) -> Result<()> {
-        let count = rows.len() / tiles.height + (rows.len() % tiles.height).count_ones() as usize;
+        let count = tiles.count(rows.len());
         let (width, pace) = (self.tiles.width, 64usize.div_ceil(count));
         let (mut panel, mut finished) = (self.panel(encoded, operands, columns.start), columns.start);
         let (mut spare, mut padded_bias) = (MaybeUninit::<[[f32; WIDTH]; HEIGHT]>::uninit(), [0.0; WIDTH]);
@@ -118,33 +125,41 @@ impl Gemm {
             let (end, mut row) = (columns.end.min(start + width), rows.start);
             let mut next = panel.wrapping_add(if count == 1 { LEAD } else { encoded.panel });
             while row < rows.end {
-                let (height, (c, bias, c_row)) =
-                    (tiles.first_of(rows.end - row), self.at(operands, row, start));
+                let (keeps, reads_kept) =
+                    (!kept.is_null() && row == rows.start, !kept.is_null() && row > rows.start);
+                // A panel of `float32` is twice as long as one of halves.
+                let (tiles, source, own_pace) = if reads_kept {
+                    (&encoded.wide, kept.cast_const().cast(), pace / 2)
+                } else {
+                    (tiles, panel, pace)
+                };
+                let height = if keeps { KEEPING } else { tiles.first_of(rows.end - row) };
+                let (c, bias, c_row) = self.at(operands, row, start);
                 let tile = Tile {
                     a: a.wrapping_offset(row as isize * a_row),
                     a_row,
                     encoding: &encoded.encoding,
-                    panel,
+                    panel: source,
                     depth: self.depth,
                     c,
                     c_row,
                     bias,
                     scale: self.scale.unwrap_or(1.0),
-                    ahead: Ahead { next, pace },
+                    ahead: Ahead { next, pace: own_pace },
+                    kept,
                 };
                 // SAFETY: the rows are within the block. A tile is a whole panel wide, so the last goes by way of spares.
                 unsafe {
+                    let run =
+                        |tile: &Tile| if keeps { tiles.run_keeping(tile) } else { tiles.run(height, tile) };
                     if end - start == width {
-                        tiles.run(height, &tile);
+                        run(&tile);
                     } else {
                         if !bias.is_null() {
                             bias.copy_to_nonoverlapping(padded_bias.as_mut_ptr(), end - start);
                         }
                         let results = spare.as_mut_ptr().cast::<f32>();
-                        tiles.run(
-                            height,
-                            &Tile { c: results, c_row: WIDTH, bias: padded_bias.as_ptr(), ..tile },
-                        );
+                        run(&Tile { c: results, c_row: WIDTH, bias: padded_bias.as_ptr(), ..tile });
                         (0..height).for_each(|at| {
                             results.add(at * WIDTH).copy_to_nonoverlapping(c.add(at * c_row), end - start)
                         });
@@ -186,7 +201,7 @@ impl Gemm {
             (self.rows, self.depth, self.weights.columns, rounded.row_bytes(self.depth));
         let inputs = call.scratch(rows * row_bytes)?;
         call.split(rows.div_ceil(HEIGHT), 2 * HEIGHT * depth, |tiles| {
-            let Matrix(x, ..) = Operands::clone(operands).a;
+            let Operands { a: Matrix(x, ..), .. } = { *operands };
             let (first, end) = (tiles.start * HEIGHT, rows.min(tiles.end * HEIGHT));
             let source = |row: usize| x.wrapping_offset(starts.position(first + row));
             // SAFETY: the tasks partition the rows where tiles do.
@@ -208,7 +223,7 @@ impl Gemm {
             let block = [row..rows.min(row + height), column..columns.min(column + width)];
             let a = (inputs.as_ptr().cast_const(), row_bytes as isize);
             // SAFETY: each task has its own block, whose rows start where a tile does.
-            unsafe { self.in_registers(encoded, &rounded.tiles, call, operands, a, block) }
+            unsafe { self.in_registers(encoded, (&rounded.tiles, null_mut()), call, operands, a, block) }
         })
     }
 }

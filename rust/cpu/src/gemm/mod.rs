@@ -77,6 +77,12 @@ pub(crate) trait Rows {
     fn transposed(&self) -> Option<(*const f32, isize)> {
         None
     }
+
+    /// The part of the whole `depth` outside which it is zero. It may be less only for a product that
+    /// [allows that](Gemm::takes_parts), and if it is not [dense](Rows::dense).
+    fn nonzero(&self, depth: usize) -> Range<usize> {
+        0..depth
+    }
 }
 
 /// A strided matrix: its first element, and the strides of its rows and columns.
@@ -219,6 +225,11 @@ impl Gemm {
         if (24..=(STRIP / self.tiles.height).min(BLOCK / self.column_block)).contains(&len) {
             self.depth_block = len;
         }
+    }
+
+    /// Whether it can multiply by a part of the depth alone.
+    pub fn takes_parts(&self) -> bool {
+        self.packed && self.encoded.is_none()
     }
 
     /// Computes `count` products.
@@ -392,9 +403,10 @@ impl Gemm {
     ) -> Result<()> {
         let mut scratch = MaybeUninit::<[f32; STRIP]>::uninit();
         let most = operands.a.dense().map_or(self.tiles.height, |(_, stride)| self.tiles.height_for(stride));
-        for depth in blocks(self.depth, depth_block) {
+        let Range { start, end } = operands.a.nonzero(self.depth);
+        for depth in blocks(end - start, depth_block).map(|block| start + block.start..start + block.end) {
             let (b, b_row, b_panel) = panels(depth.clone());
-            let (accumulate, last) = (depth.start > 0, depth.end == self.depth);
+            let (accumulate, last) = (depth.start > start, depth.end == end);
             let transposed = operands.a.transposed().filter(|_| depth.len() <= TRANSPOSED_DEPTH);
             let (mut row, mut finished) = (rows.start, rows.start);
             while row < rows.end {

@@ -50,6 +50,7 @@ struct Shared {
 
 impl Shared {
     fn serve(&self, rank: usize) {
+        NUMBER.set(rank + 1);
         let mut seen = 0;
         loop {
             let idle = Instant::now();
@@ -107,7 +108,14 @@ impl Workers {
 }
 
 thread_local! {
+    static NUMBER: Cell<usize> = const { Cell::new(0) };
     static IS_ALONE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Which worker this thread is, from 1 on, or 0 if it is none.
+#[inline]
+pub(crate) fn number() -> usize {
+    NUMBER.get()
 }
 
 /// Does `work` as a task of a job that has the other threads, so that its kernels are not cut up for them.

@@ -6,7 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use hilt_core::DType;
 
-use super::tile::{Ahead, Decoder, loops};
+use super::tile::{Ahead, Decoder, light_loops};
 use super::vector::{Vector, Vectors};
 use super::{Encoding, Loops};
 
@@ -107,9 +107,9 @@ impl Float {
 
     pub(super) fn loops(self, vectors: Vectors) -> Loops {
         match self {
-            Float::F32 => loops::<Rows<0>>(vectors),
-            Float::BF16 => loops::<Rows<1>>(vectors),
-            Float::F16 => loops::<Rows<2>>(vectors),
+            Float::F32 => light_loops::<Rows<0>, false>(vectors),
+            Float::BF16 => light_loops::<Rows<1>, true>(vectors),
+            Float::F16 => light_loops::<Rows<2>, true>(vectors),
         }
     }
 }

@@ -17,7 +17,7 @@ use std::fmt;
 pub(crate) use codes::Codes;
 pub(crate) use floats::Float;
 pub(super) use rounded::Rounded;
-pub(super) use tile::{Ahead, Tile, Tiles, Unpacking};
+pub(super) use tile::{Ahead, KEEPING, Tile, Tiles, Unpacking};
 use vector::Vectors;
 
 use crate::simd::InstructionSet;

@@ -52,7 +52,7 @@ impl Rounded {
                 vectors.for_bytes::<Multiply<BITS, HAS_ZEROS, 8>>(),
             ];
             let (tiles, round) =
-                (Tiles { by_rows, height: vectors.height() }, vectors.for_bytes::<Round<BITS>>());
+                (Tiles::of_powers(by_rows, vectors.height()), vectors.for_bytes::<Round<BITS>>());
             Rounded { tiles, round, group: group_len(codes), centre: codes.centre.into() }
         }
         match (codes.bits, codes.zeros.is_some()) {

@@ -70,6 +70,7 @@ fn check(vectors: Vectors, width: usize, format: Format, has_zeros: bool, is_ext
                 bias: null(),
                 scale: 1.0,
                 ahead,
+                kept: std::ptr::null_mut(),
             };
             // SAFETY: there is one whole panel, and `found` has room.
             unsafe { tiles.run(rows, &tile) };

@@ -46,6 +46,8 @@ pub(crate) struct Tile<'a> {
     pub bias: *const f32,
     pub scale: f32,
     pub ahead: Ahead,
+    /// Where a tile that [keeps](Tiles::keeps) its panel writes that, as `float32`.
+    pub kept: *mut f32,
 }
 
 impl Tile<'_> {
@@ -68,26 +70,66 @@ impl Tile<'_> {
     }
 }
 
-/// The loops for 1, 2, 4 and 8 rows.
+/// The rows in a tile that keeps its panel.
+pub(crate) const KEEPING: usize = 5;
+
+type TileFn = unsafe fn(&*const Tile<'static>);
+
+/// The loops for some numbers of rows, among which are the powers of two.
 pub(crate) struct Tiles {
-    pub(super) by_rows: [unsafe fn(&*const Tile<'static>); 4],
+    by_rows: [Option<TileFn>; 8],
+    /// One that also keeps what it has decoded.
+    keeping: Option<TileFn>,
     /// The rows in the largest that fits the registers.
     pub height: usize,
 }
 
 impl Tiles {
-    /// The rows that the first tile takes, of this many.
+    pub(super) fn of_powers([one, two, four, eight]: [TileFn; 4], height: usize) -> Tiles {
+        Tiles {
+            by_rows: [Some(one), Some(two), None, Some(four), None, None, None, Some(eight)],
+            keeping: None,
+            height,
+        }
+    }
+
+    /// The rows that the first tile takes, of this many. Even tiles are best, as a low one waits for its own sums.
     #[inline]
     pub fn first_of(&self, rows: usize) -> usize {
-        1 << rows.min(self.height).ilog2()
+        let even = if rows <= self.height { rows } else { rows.div_ceil(rows.div_ceil(self.height)) };
+        if self.by_rows[even - 1].is_some() { even } else { 1 << rows.min(self.height).ilog2() }
+    }
+
+    /// Whether the first of the tiles for `rows` should keep what it decodes for the others. With few registers there are
+    /// many tiles, and decoding in each takes a seventh of its time.
+    pub fn keeps(&self, rows: usize) -> bool {
+        self.keeping.is_some()
+            && self.height < 8
+            && rows > self.height
+            && self.count(rows - KEEPING) < self.count(rows)
+    }
+
+    /// # Safety
+    /// These loops must [keep](Tiles::keeps), and `tile` be valid for [`KEEPING`] rows and have room for its panel.
+    pub unsafe fn run_keeping(&self, tile: &Tile) {
+        let run = self.keeping.expect("these loops keep");
+        // SAFETY: the caller's contract.
+        unsafe { run(&std::ptr::from_ref(tile).cast()) }
+    }
+
+    /// How many tiles take these `rows`.
+    pub fn count(&self, rows: usize) -> usize {
+        std::iter::successors(Some(rows), |&left| Some(left - self.first_of(left)).filter(|&left| left > 0))
+            .count()
     }
 
     /// # Safety
     /// `rows` must be [the first](Tiles::first_of) of some, and `tile` valid for them and of these loops' encoding.
     #[inline]
     pub unsafe fn run(&self, rows: usize, tile: &Tile) {
+        let run = self.by_rows[rows - 1].expect("there is a loop for these rows");
         // SAFETY: the caller's contract.
-        unsafe { self.by_rows[rows.ilog2() as usize](&std::ptr::from_ref(tile).cast()) }
+        unsafe { run(&std::ptr::from_ref(tile).cast()) }
     }
 }
 
@@ -114,9 +156,9 @@ pub(super) trait Decoder {
     );
 }
 
-struct Multiply<D, const ROWS: usize>(PhantomData<D>);
+struct Multiply<D, const ROWS: usize, const KEEPS: bool = false>(PhantomData<D>);
 
-impl<D: Decoder, const ROWS: usize> VectorFn for Multiply<D, ROWS> {
+impl<D: Decoder, const ROWS: usize, const KEEPS: bool> VectorFn for Multiply<D, ROWS, KEEPS> {
     type Args = *const Tile<'static>;
 
     #[inline(always)]
@@ -126,7 +168,7 @@ impl<D: Decoder, const ROWS: usize> VectorFn for Multiply<D, ROWS> {
             let tile = &**tile;
             // A low tile's sums take turns with spare ones, to hide the latency of a multiply-add.
             let [mut sums, mut spare] = [[[V::splat(0); 2]; ROWS]; 2];
-            let (mut a, a_row) = (tile.a, tile.a_row);
+            let (mut a, a_row, mut kept) = (tile.a, tile.a_row, tile.kept);
             D::decode::<V>(
                 tile.encoding,
                 tile.panel,
@@ -138,6 +180,11 @@ impl<D: Decoder, const ROWS: usize> VectorFn for Multiply<D, ROWS> {
                         let x = V::splat(a.offset(row as isize * a_row).cast::<u32>().read());
                         sums[row] =
                             [x.mul_add(weights[0], sums[row][0]), x.mul_add(weights[1], sums[row][1])];
+                    }
+                    if KEEPS {
+                        weights[0].store(kept);
+                        weights[1].store(kept.add(V::LANES));
+                        kept = kept.add(2 * V::LANES);
                     }
                     if ROWS <= 2 {
                         (sums, spare) = (spare, sums);
@@ -186,8 +233,19 @@ pub(super) fn loops<D: Decoder>(vectors: Vectors) -> Loops {
         vectors.for_floats::<Multiply<D, 8>>(),
     ];
     Loops {
-        tiles: Tiles { by_rows, height: vectors.height() },
+        tiles: Tiles::of_powers(by_rows, vectors.height()),
         unpack: vectors.for_floats::<Unpack<D>>(),
         rounded: None,
     }
+}
+
+/// The same for a decoder that needs only one register, which leaves room for six rows in the fewest.
+pub(super) fn light_loops<D: Decoder, const DECODES: bool>(vectors: Vectors) -> Loops {
+    let mut all = loops::<D>(vectors);
+    all.tiles.by_rows[2] = Some(vectors.for_floats::<Multiply<D, 3>>());
+    all.tiles.by_rows[4] = Some(vectors.for_floats::<Multiply<D, 5>>());
+    all.tiles.by_rows[5] = Some(vectors.for_floats::<Multiply<D, 6>>());
+    all.tiles.keeping = DECODES.then(|| vectors.for_floats::<Multiply<D, KEEPING, true>>());
+    all.tiles.height = all.tiles.height.max(6);
+    all
 }

@@ -268,7 +268,13 @@ mod tests {
     ) -> Option<[Range<usize>; 4]> {
         let (inputs, cancel) = ([Operand::constant(mask.clone())], Cancel::default());
         let output = std::ptr::null_mut();
-        let call = Call { inputs: &[mask.as_ptr()], output, threads: 2, pool: None, cancel: &cancel };
+        let call = Call {
+            inputs: &[mask.as_ptr()],
+            output,
+            threads: 2,
+            pools: &Default::default(),
+            cancel: &cancel,
+        };
         let on = |isa| {
             let mask =
                 Mask::new(isa, &inputs, &[2, SIZE, SIZE], (before, 0..1), after.map(|after| (after, 0..1)))?;

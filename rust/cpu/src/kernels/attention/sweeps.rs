@@ -35,6 +35,16 @@ struct Sweep<'a> {
     seen: Range<usize>,
 }
 
+impl Sweep<'_> {
+    /// Whether the heads' keys or values fill all the memory from one step to the next.
+    fn is_one_run(&self) -> bool {
+        let starts = || self.heads.chunk_by(|a, b| a.1 == b.1).map(|group| group[0].1);
+        let is_next =
+            |(index, start): (usize, *const f32)| start == self.heads[0].1.wrapping_add(index * self.size);
+        (starts().count() * self.size) as isize == self.stride && starts().enumerate().all(is_next)
+    }
+}
+
 /// A dot product whose lanes have overflowed, which its whole need not.
 ///
 /// # Safety
@@ -50,23 +60,37 @@ unsafe fn wide_dot(a: *const f32, b: *const f32, len: usize) -> f32 {
 struct Sweeper<const MIXES: bool>;
 
 impl<const MIXES: bool> Sweeper<MIXES> {
-    /// Takes `COUNT` steps from `step` on. Several at once overlap their chains of dependent sums.
+    /// Takes `COUNT` steps from `step` on. Several at once overlap their chains of dependent sums. Each head fetches
+    /// `lines` of one run that is `lead` ahead, or without any its own keys or values there. Fetching in the order of
+    /// memory and at an even pace is a quarter faster.
     ///
     /// # Safety
     /// They must be among those of the sweep, whose pointers must be valid.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "all is unrolled into registers")]
-    unsafe fn take<I: Isa, const COUNT: usize>(isa: I, sweep: &Sweep, step: usize, lead: isize) {
+    unsafe fn take<I: Isa, const COUNT: usize>(
+        isa: I,
+        sweep: &Sweep,
+        step: usize,
+        lead: isize,
+        lines: usize,
+    ) {
         let (ops, &Sweep { heads, stride, size, scores, steps, .. }) = (isa.f32(), sweep);
-        let mut fetched = std::ptr::null();
+        let (mut fetched, mut next) =
+            (std::ptr::null(), heads[0].1.wrapping_offset(step as isize * stride + lead));
         for (head, &(near, first)) in heads.iter().enumerate() {
             let row = |index: usize| first.wrapping_offset((step + index) as isize * stride);
             let score = |index: usize| scores.wrapping_add(head * steps + step + index);
             let mut sums = [ops.zero(); COUNT];
             // SAFETY: the caller's contract.
             unsafe {
+                for _ in 0..lines {
+                    ops.prefetch(next);
+                    next = next.wrapping_add(16);
+                }
                 // The heads of a group have the same keys and values.
-                for index in 0..if std::mem::replace(&mut fetched, first) == first { 0 } else { COUNT } {
+                let is_fetched = lines > 0 || std::mem::replace(&mut fetched, first) == first;
+                for index in 0..if is_fetched { 0 } else { COUNT } {
                     let later = row(index).wrapping_offset(lead);
                     (0..size).step_by(16).for_each(|line| ops.prefetch(later.wrapping_add(line)));
                 }
@@ -114,11 +138,12 @@ impl<const MIXES: bool> SimdFn for Sweeper<MIXES> {
             let (Range { start, end }, bytes) = (sweep.seen.clone(), 4 * sweep.stride.unsigned_abs());
             let (whole, lead) =
                 (end - (end - start) % 4, (LEAD / bytes.max(1)).clamp(4, 8) as isize * sweep.stride);
+            let lines = if sweep.is_one_run() { (4 * bytes / 64).div_ceil(sweep.heads.len()) } else { 0 };
             for step in (start..whole).step_by(4) {
-                Self::take::<I, 4>(isa, sweep, step, lead);
+                Self::take::<I, 4>(isa, sweep, step, lead, lines);
             }
             for step in whole..end {
-                Self::take::<I, 1>(isa, sweep, step, lead);
+                Self::take::<I, 1>(isa, sweep, step, lead, lines / 4);
             }
         }
     }

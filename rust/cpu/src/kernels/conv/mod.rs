@@ -2,6 +2,7 @@
 //! needs it, so the unrolled input never exists in memory.
 
 mod narrow;
+mod short;
 
 use std::ops::Range;
 
@@ -94,6 +95,9 @@ impl Geometry {
     }
 }
 
+/// The elements in a dense line of a window from which it is best copied as it is.
+const LONG_LINE: usize = 16;
+
 struct Patches<'a>(&'a Geometry, *const f32);
 
 impl Rows for Patches<'_> {
@@ -131,6 +135,7 @@ impl Rows for Patches<'_> {
                 if let Some(start) = start
                     && is_inside
                     && geometry.channel_stride > step
+                    && (geometry.run_stride != Some(1) || line < LONG_LINE)
                     && within.len() == line
                 {
                     // Each channel is a plane of its own, as in a model's input, so the outputs are the
@@ -210,8 +215,12 @@ fn on_layout(isa: InstructionSet, launch: &Launch, conv: &Conv, x: Layout) -> Re
         dilation: conv.dilations[index] as isize,
         before: conv.pads(index, x.shape[index + 1], filters.shape[index + 2]).0 as isize,
     };
-    let axes: Vec<Axis> = (0..last - 1).rev().map(axis).collect();
+    let mut axes: Vec<Axis> = (0..last - 1).rev().map(axis).collect();
     let (channels, channel_stride) = (filters.shape[1], x.strides[last]);
+    // Any stride serves an axis of one element, and this one makes a window one run.
+    if axes[0].size == 1 {
+        axes[0].stride = channels as isize * channel_stride;
+    }
     let tap_stride = axes[0].stride.saturating_mul(axes[0].dilation);
     let run_stride = match channels {
         1 => Some(tap_stride),
@@ -230,6 +239,12 @@ fn on_layout(isa: InstructionSet, launch: &Launch, conv: &Conv, x: Layout) -> Re
     let weights = Weights::of(&launch.prim, filters);
     if narrow::suits(isa, &geometry, &weights, rows) {
         return narrow::prepare(isa, launch, geometry, weights, rows);
+    }
+    if !is_pointwise
+        && groups == 1
+        && let Some(kernel) = short::prepare(isa, launch, &geometry, rows)?
+    {
+        return Ok(kernel);
     }
     // SAFETY: each group has its own input channels, and its own columns of the channels-last output.
     kernel(move |call| unsafe {
