@@ -185,7 +185,10 @@ def test_a_step_without_end_holds_up_no_other():
 
     async def main():
         task = asyncio.create_task(endless.step_async({"n:0": FOR_EVER}))
-        results = [await asyncio.create_task(beside.step_async({"n:0": 3})), await later.step_async({"n:0": 4})]
+        results = [
+            await asyncio.create_task(beside.step_async({"n:0": 3})),
+            await later.step_async({"n:0": 4}),
+        ]
         assert task.cancel()
         return results
 
@@ -322,5 +325,7 @@ def test_a_program_may_fork_and_exit_while_a_step_waits():
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     command = [sys.executable, "-c", program]
-    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=60, check=True)
+    done = subprocess.run(
+        command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=60, check=True
+    )
     assert done.stdout == "5\n"

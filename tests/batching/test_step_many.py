@@ -1,6 +1,8 @@
 """`Session.step_many`: its arguments, results and errors, and what it shares between streams."""
 
 import itertools
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -308,3 +310,21 @@ def test_threads_that_step_the_same_streams_in_opposite_orders_take_turns(sess):
         assert not thread.is_alive()
     for stream, numbers in seen.items():
         assert sorted(numbers) == list(range(rounds * sum(stream in chosen for _, chosen in jobs)))
+
+
+def test_large_temporaries_are_not_all_alive_at_once():
+    """Each stream has one of 36 MB, and the batch would have 2.3 GB."""
+    program = """if True:
+        import resource, numpy as np, hilt
+        with hilt.Graph().as_default() as graph:
+            x = hilt.placeholder(hilt.float32, [None])
+            ranks = hilt.reduce_sum(hilt.cumsum(x[:, None] * x, axis=0), axis=0) + hilt.reduce_sum(x[:, None] * x)
+        sess = hilt.Session(graph)
+        fed = {sess.stream(ranks): {x: np.full(3000, index % 2, np.float32)} for index in range(64)}
+        print(*(int(result[0]) for result in list(sess.step_many(fed).values())[:2]), sess.stats().batched_steps)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    results, mebibytes = done.stdout.splitlines()
+    assert results == f"0 {3000 * 3001 // 2 + 3000**2} 64"
+    assert int(mebibytes) < 700

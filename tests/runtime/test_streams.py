@@ -339,7 +339,9 @@ def test_a_call_that_times_out_moves_nothing(sess, call):
     calls = {
         "step": lambda count, timeout: stream.step({n: count}, timeout=timeout),
         "scan": lambda count, timeout: stream.scan({n: [0, count]}, timeout=timeout)[-1],
-        "step_many": lambda count, timeout: sess.step_many({other: {n: 1}, stream: {n: count}}, timeout)[stream],
+        "step_many": lambda count, timeout: sess.step_many({other: {n: 1}, stream: {n: count}}, timeout)[
+            stream
+        ],
     }
     with pytest.raises(hilt.errors.DeadlineExceededError) as raised:
         calls[call](2**62, 0.05)

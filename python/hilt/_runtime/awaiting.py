@@ -25,16 +25,30 @@ _lines: dict[tuple[_Loop, int], _Line] = {}
 _queued: dict[tuple[_Loop, _native.Stream], deque[asyncio.Event]] = {}
 
 
-async def step(stream: _native.Stream, feed_dict: Any) -> Any:
-    """See `Stream.step_async`."""
+async def complete(work: _native.Stream | _native.Ticket, feed_dict: Any = None) -> Any:
+    """Returns the fetches of a run, or of a stream's next step. It is one coroutine, as each costs 0.5 µs."""
     loop = asyncio.get_running_loop()
-    ticket = None if _queued and (loop, stream) in _queued else stream._begin(feed_dict, None)
-    return await _complete(loop, ticket or await _begin_in_turn(loop, stream, feed_dict))
-
-
-async def run(session: _native.SessionBase, fetches: Any, feed_dict: Any) -> Any:
-    """See `Session.run_async`."""
-    return await _complete(asyncio.get_running_loop(), session._begin(fetches, feed_dict))
+    if isinstance(work, _native.Ticket):
+        ticket = work
+    else:
+        begun = None if _queued and (loop, work) in _queued else work._begin(feed_dict, None)
+        ticket = await _begin_in_turn(loop, work, feed_dict) if begun is None else begun
+    try:
+        key = loop, ticket.kind
+        batch = (_lines.get(key) or _Line(key, ticket)).waiting
+        batch[ticket] = ended = asyncio.Future(loop=loop)
+        try:
+            await ended
+        except asyncio.CancelledError:
+            ticket.abandon()
+            # Its effects must not come after those of whatever the caller does next.
+            if ticket.conduct[0] and not ticket.has_ended():
+                batch[ticket] = ended = asyncio.Future(loop=loop)
+                await ended
+            raise
+        return ticket.result()
+    finally:
+        ticket.release()
 
 
 async def _begin_in_turn(loop: _Loop, stream: _native.Stream, feed_dict: Any) -> _native.Ticket:
@@ -54,25 +68,6 @@ async def _begin_in_turn(loop: _Loop, stream: _native.Stream, feed_dict: Any) ->
             queue[0].set()
         else:
             del _queued[loop, stream]
-
-
-async def _complete(loop: _Loop, ticket: _native.Ticket) -> Any:
-    try:
-        key = loop, ticket.kind
-        batch = (_lines.get(key) or _Line(key, ticket)).waiting
-        batch[ticket] = ended = loop.create_future()
-        try:
-            await ended
-        except asyncio.CancelledError:
-            ticket.abandon()
-            # Its effects must not come after those of whatever the caller does next.
-            if ticket.conduct[0] and not ticket.has_ended():
-                batch[ticket] = ended = loop.create_future()
-                await ended
-            raise
-        return ticket.result()
-    finally:
-        ticket.release()
 
 
 def _tell(loop: _Loop, callback: Callable[[], object]) -> None:
@@ -95,33 +90,27 @@ class _Line:
 
     def _start(self) -> None:
         batch, self.waiting = self.waiting, {}
-        if not batch or self._blocks:
+        if not batch:
             del _lines[self._key]
-            # One may wait for what another is yet to put in a queue.
-            for ticket in batch:
-                self._hand_over([ticket], batch)
             return
         self._running, tickets = batch, list(batch)
         if _native.run_if_quick(tickets):
-            self._end(tickets, batch)
-        else:
-            self._hand_over(tickets, batch)
-
-    def _hand_over(self, tickets: list[_native.Ticket], batch: _Batch) -> None:
+            self._end(batch)
+            return
         try:
             spare_threads.start(partial(self._work, tickets, batch))
         except RuntimeError as error:
-            for ticket in tickets:
-                if not batch[ticket].done():
-                    batch[ticket].set_exception(error)
-            self._end(tickets, batch)
+            for ended in batch.values():
+                if not ended.done():
+                    ended.set_exception(error)
+            self._make_way(batch)
 
     def _work(self, tickets: list[_native.Ticket], batch: _Batch) -> None:
         report = partial(self._loop.call_soon_threadsafe, self._report, batch)
         try:
             _native.run_tickets(tickets, None if self._blocks else report)
         finally:
-            _tell(self._loop, partial(self._end, tickets, batch))
+            _tell(self._loop, partial(self._end, batch))
             if self._loop.is_closed():
                 _lines.pop(self._key, None)
 
@@ -133,9 +122,9 @@ class _Line:
         if self._loops:
             self._make_way(batch)
 
-    def _end(self, tickets: list[_native.Ticket], batch: _Batch) -> None:
-        for ticket in tickets:
-            if not (ended := batch[ticket]).done():
+    def _end(self, batch: _Batch) -> None:
+        for ended in batch.values():
+            if not ended.done():
                 ended.set_result(None)
         self._make_way(batch)
 

@@ -104,7 +104,7 @@ class Session(_native.SessionBase):
         """`run`, which leaves the event loop free. If its task is cancelled, the work stops."""
         from hilt._runtime import awaiting  # asyncio is slow to import
 
-        return await awaiting.run(self, fetches, feed_dict)
+        return await awaiting.complete(self._begin(fetches, feed_dict))
 
     def stats(self) -> Stats:
         """Returns the counters as they are now."""

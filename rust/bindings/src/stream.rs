@@ -132,7 +132,7 @@ impl PyStream {
     ) -> PyResult<Bound<'py, PyAny>> {
         static STEP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         process::check_exit()?;
-        STEP.import(slf.py(), "hilt._runtime.awaiting", "step")?.call1((slf, feed_dict))
+        STEP.import(slf.py(), "hilt._runtime.awaiting", "complete")?.call1((slf, feed_dict))
     }
 
     /// A step that is ready to run, unless another call is under way. The end of that then calls `waker`.

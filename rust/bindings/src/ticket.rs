@@ -71,10 +71,12 @@ impl Ticket {
 
 #[pymethods]
 impl Ticket {
-    /// What is the same for all that can be batched with it.
+    /// What is the same for all that can be batched with it. One that waits for a queue is of a kind of its own, as
+    /// it may wait for what another is yet to put there.
     #[getter]
     fn kind(&self) -> usize {
-        Arc::as_ptr(self.job.callable()).addr()
+        let callable = self.job.callable();
+        if callable.conduct().blocks { std::ptr::from_ref(self).addr() } else { Arc::as_ptr(callable).addr() }
     }
 
     /// Whether it may change what other runs see, wait for a queue, and loop.

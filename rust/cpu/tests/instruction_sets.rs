@@ -335,7 +335,7 @@ fn check_packed(a: &Tensor, weights: &Tensor, named: &str, pack: impl Fn(&Cpu) -
 }
 
 /// Enough for each tile in registers, for a panel at a time, and for blocks.
-const ROWS: [usize; 4] = [1, 15, 35, 257];
+const ROWS: [usize; 7] = [1, 6, 7, 12, 15, 35, 257];
 
 #[test]
 fn floats_are_narrowed_where_that_is_exact() {
