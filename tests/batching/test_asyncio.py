@@ -78,7 +78,7 @@ def close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("count", [2, 100])
+@pytest.mark.parametrize("count", [2, 60])
 def test_steps_that_wait_together_are_one_batch(count):
     model = Recurrent()
 
@@ -93,6 +93,22 @@ def test_steps_that_wait_together_are_one_batch(count):
         close(result, model.after([(first + step) % 10 for step in range(4)]))
     assert model.sess.stats().batched_steps == 4 * count
     assert model.sess.stats().plans_built == 1
+
+
+def test_more_steps_than_one_batch_takes_all_come_back():
+    model = Recurrent()
+    count = 5 * model.stream()._begin({"token:0": [0]}, None).full_size + 2
+
+    async def talk(first):
+        stream = model.stream()
+        return [await stream.step_async({"token:0": [(first + step) % 10]}) for step in range(3)][-1]
+
+    async def main():
+        return await asyncio.gather(*map(talk, range(count)))
+
+    for first, result in enumerate(run(main())):
+        close(result, model.after([(first + step) % 10 for step in range(3)]))
+    assert model.sess.stats().batched_steps > 2 * count
 
 
 def test_a_lone_step_sets_no_timer(monkeypatch):

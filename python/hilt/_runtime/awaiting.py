@@ -35,7 +35,10 @@ async def complete(work: _native.Stream | _native.Ticket, feed_dict: Any = None)
         ticket = await _begin_in_turn(loop, work, feed_dict) if begun is None else begun
     try:
         key = loop, ticket.kind
-        batch = (_lines.get(key) or _Line(key, ticket)).waiting
+        line = _lines.get(key) or _Line(key, ticket)
+        if len(line.waiting) == line.full_size:
+            line.seal()
+        batch = line.waiting
         batch[ticket] = ended = asyncio.Future(loop=loop)
         try:
             await ended
@@ -76,6 +79,12 @@ def _tell(loop: _Loop, callback: Callable[[], object]) -> None:
         loop.call_soon_threadsafe(callback)
 
 
+def _wake(batch: _Batch) -> None:
+    for ended in batch.values():
+        if not ended.done():
+            ended.set_result(None)
+
+
 class _Line:
     """The steps or runs of one kind that wait in one event loop. It lasts for as long as there are some."""
 
@@ -83,36 +92,54 @@ class _Line:
         self._key, self._loop = key, key[0]
         _, self._blocks, self._loops = first.conduct
         self.waiting: _Batch = {}
-        # The batch whose end the next one waits for.
+        self.full_size = first.full_size
+        # Batches that would gain nothing by more steps. The thread goes on to them while the loop is busy.
+        self._sealed: deque[_Batch] = deque()
+        # The last batch that was started here, if its thread is still at work.
         self._running: _Batch | None = None
         _lines[key] = self
         self._loop.call_soon(self._start)
 
+    def seal(self) -> None:
+        """Closes the batch that is waiting, and opens another."""
+        self._sealed.append(self.waiting)
+        self.waiting = {}
+
     def _start(self) -> None:
-        batch, self.waiting = self.waiting, {}
-        if not batch:
+        if not self._sealed and not self.waiting:
             del _lines[self._key]
             return
-        self._running, tickets = batch, list(batch)
-        if _native.run_if_quick(tickets):
-            self._end(batch)
+        if not self._sealed:
+            self.seal()
+        self._running = batch = self._sealed.popleft()
+        if _native.run_if_quick(list(batch)):
+            _wake(batch)
+            self._make_way(batch)
             return
         try:
-            spare_threads.start(partial(self._work, tickets, batch))
+            spare_threads.start(partial(self._work, batch))
         except RuntimeError as error:
             for ended in batch.values():
                 if not ended.done():
                     ended.set_exception(error)
             self._make_way(batch)
 
-    def _work(self, tickets: list[_native.Ticket], batch: _Batch) -> None:
-        report = partial(self._loop.call_soon_threadsafe, self._report, batch)
+    def _work(self, first: _Batch) -> None:
         try:
-            _native.run_tickets(tickets, None if self._blocks else report)
+            self._run(first)
+            while self._sealed and not self._loops:
+                self._run(self._sealed.popleft())
         finally:
-            _tell(self._loop, partial(self._end, batch))
+            _tell(self._loop, partial(self._make_way, first))
             if self._loop.is_closed():
                 _lines.pop(self._key, None)
+
+    def _run(self, batch: _Batch) -> None:
+        report = partial(self._loop.call_soon_threadsafe, self._report, batch)
+        try:
+            _native.run_tickets(list(batch), None if self._blocks else report)
+        finally:
+            _tell(self._loop, partial(_wake, batch))
 
     def _report(self, batch: _Batch) -> None:
         """A long batch hands over what it has finished. If it may never end, the next does not wait."""
@@ -121,12 +148,6 @@ class _Line:
                 ended.set_result(None)
         if self._loops:
             self._make_way(batch)
-
-    def _end(self, batch: _Batch) -> None:
-        for ended in batch.values():
-            if not ended.done():
-                ended.set_result(None)
-        self._make_way(batch)
 
     def _make_way(self, batch: _Batch) -> None:
         if self._running is batch:

@@ -86,6 +86,12 @@ impl Ticket {
         (conduct.changes, conduct.blocks, conduct.loops)
     }
 
+    /// How many make a batch that gains nothing by more.
+    #[getter]
+    fn full_size(&self) -> Outcome<usize> {
+        Ok(self.context.full_batch()?)
+    }
+
     /// Whether no more work will be done for it.
     fn has_ended(&self) -> bool {
         matches!(*lock(&self.state), State::Finished(_) | State::Over)

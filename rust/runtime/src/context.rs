@@ -70,6 +70,12 @@ impl Context {
         self.devices().has_gpu()
     }
 
+    /// How many runs give each of its device's threads a whole stack.
+    pub fn full_batch(&self) -> Result<usize> {
+        let backend = self.devices().backend(self.device)?;
+        Ok(backend.threads() * backend.target().max_stack()[0])
+    }
+
     /// Why ops have run on the CPU rather than on their GPU. Each cause is returned once.
     pub fn warnings(&self) -> Vec<String> {
         self.devices().traffic.new_causes()
