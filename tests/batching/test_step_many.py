@@ -318,10 +318,12 @@ def test_large_temporaries_are_not_all_alive_at_once():
         import resource, numpy as np, hilt
         with hilt.Graph().as_default() as graph:
             x = hilt.placeholder(hilt.float32, [None])
-            ranks = hilt.reduce_sum(hilt.cumsum(x[:, None] * x, axis=0), axis=0) + hilt.reduce_sum(x[:, None] * x)
+            square = x[:, None] * x
+            sums = hilt.reduce_sum(hilt.cumsum(square, axis=0), axis=0) + hilt.reduce_sum(square)
         sess = hilt.Session(graph)
-        fed = {sess.stream(ranks): {x: np.full(3000, index % 2, np.float32)} for index in range(64)}
-        print(*(int(result[0]) for result in list(sess.step_many(fed).values())[:2]), sess.stats().batched_steps)
+        fed = {sess.stream(sums): {x: np.full(3000, index % 2, np.float32)} for index in range(64)}
+        zeros, ones, *_ = sess.step_many(fed).values()
+        print(int(zeros[0]), int(ones[0]), sess.stats().batched_steps)
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)

@@ -18,6 +18,8 @@ from hilt import _native
 from hilt._runtime import spare_threads
 
 _Loop = asyncio.AbstractEventLoop
+# Not `loop.create_future`, which is a call in Python.
+_Future: type[asyncio.Future[None]] = asyncio.Future
 _Batch = dict["_native.Ticket", "asyncio.Future[None]"]
 
 _lines: dict[tuple[_Loop, int], _Line] = {}
@@ -39,14 +41,14 @@ async def complete(work: _native.Stream | _native.Ticket, feed_dict: Any = None)
         if len(line.waiting) == line.full_size:
             line.seal()
         batch = line.waiting
-        batch[ticket] = ended = asyncio.Future(loop=loop)
+        batch[ticket] = ended = _Future(loop=loop)
         try:
             await ended
         except asyncio.CancelledError:
             ticket.abandon()
             # Its effects must not come after those of whatever the caller does next.
             if ticket.conduct[0] and not ticket.has_ended():
-                batch[ticket] = ended = asyncio.Future(loop=loop)
+                batch[ticket] = ended = _Future(loop=loop)
                 await ended
             raise
         return ticket.result()
