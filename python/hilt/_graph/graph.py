@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hilt import _native
 from hilt._graph import defaults, members, views
+from hilt._graph.description import DeclaredShape, Description
 from hilt._graph.tensor import GraphTensor, Tensor
 from hilt.errors import InvalidArgumentError, _unsupported
 
@@ -70,6 +71,7 @@ class Graph(_native.GraphBase):
     _is_body = _in_function = False
     # The ONNX model that it was loaded from.
     _source: str | bytes | None = None
+    _description: Description | None = None
     # A hash of the model that it was loaded from, with all its weights.
     _fingerprint: int | None = None
 
@@ -94,6 +96,25 @@ class Graph(_native.GraphBase):
         self._captured: dict[Hashable, tuple[Any, tuple[int, int]]] = {}
         # For a tensor in a branch, the result that its choice has been given for it.
         self._escapes: dict[tuple[int, int], tuple[int, int]] = {}
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The keys and values that its ONNX file carries, such as an alphabet or a sample rate."""
+        return dict(self._description.metadata) if self._description else {}
+
+    @property
+    def declared_shapes(self) -> dict[str, DeclaredShape]:
+        """The shapes that its ONNX file declares for its inputs and outputs, by name.
+
+        A size is a number, a name such as `"batch"`, or `None`; a shape without a rank is `None`. Files are
+        sometimes wrong about their outputs, so a tensor's own `shape` has only what Hilt has inferred.
+        """
+        model = self._description
+        return (
+            {end.name: end.shape for end in (*model.inputs, *model.overridable, *model.outputs)}
+            if model
+            else {}
+        )
 
     def as_default(self) -> AbstractContextManager[Graph]:
         """Returns a context in which this thread's ops are added to this graph."""

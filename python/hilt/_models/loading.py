@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from hilt import _native
 from hilt._graph import members
+from hilt._graph.description import Description
 from hilt._graph.graph import Graph
 from hilt._graph.tensor import Tensor
 from hilt._models.tensorflow import Imported
@@ -65,10 +66,11 @@ def load(
     are read from their files when a plan needs them; if they have changed by then, that run is an error.
     """
     source = bytes(path_or_bytes) if isinstance(path_or_bytes, bytearray | memoryview) else path_or_bytes
-    loaded, ends, fingerprint, tensorflow = _native.load_model(source, weights)
+    loaded, ends, fingerprint, onnx, tensorflow = _native.load_model(source, weights)
     graph = Graph._around(loaded)
     graph._fingerprint = fingerprint
     if tensorflow is None:
+        graph._description = Description.from_native(*onnx)
         graph._source = source if isinstance(source, bytes) else os.path.abspath(source)
     else:
         graph.signatures = _signatures(Imported(graph, tensorflow))

@@ -99,6 +99,10 @@ class _Line:
         self._sealed: deque[_Batch] = deque()
         # The last batch that was started here, if its thread is still at work.
         self._running: _Batch | None = None
+        if not self._blocks:
+            # A loop may close before its line has seen that it is empty.
+            for other in [other for other in list(_lines) if other[0].is_closed()]:
+                _lines.pop(other, None)
         _lines[key] = self
         self._loop.call_soon(self._start)
 
@@ -107,17 +111,33 @@ class _Line:
         self._sealed.append(self.waiting)
         self.waiting = {}
 
+    def _next_sealed(self) -> _Batch | None:
+        # The loop and the thread both take from them.
+        with contextlib.suppress(IndexError):
+            return self._sealed.popleft()
+        return None
+
     def _start(self) -> None:
-        if not self._sealed and not self.waiting:
-            del _lines[self._key]
+        if self._running is not None:
             return
-        if not self._sealed:
-            self.seal()
-        self._running = batch = self._sealed.popleft()
-        if _native.run_if_quick(list(batch)):
-            _wake(batch)
-            self._make_way(batch)
+        batch = self._next_sealed() if self._sealed else None
+        if batch is None:
+            batch, self.waiting = self.waiting, {}
+        if not batch:
+            if _lines.get(self._key) is self:
+                del _lines[self._key]
             return
+        try:
+            if _native.run_if_quick(list(batch)):
+                _wake(batch)
+                self._loop.call_soon(self._start)
+                return
+        except BaseException:
+            # Ctrl-C, after which the loop may be run again. What has been done is not done twice.
+            self._sealed.appendleft(batch)
+            self._loop.call_soon(self._start)
+            raise
+        self._running = batch
         try:
             spare_threads.start(partial(self._work, batch))
         except RuntimeError as error:
@@ -128,28 +148,31 @@ class _Line:
 
     def _work(self, first: _Batch) -> None:
         try:
-            self._run(first)
-            while self._sealed and not self._loops:
-                self._run(self._sealed.popleft())
+            self._run(first, first)
+            while self._running is first and not self._loops and (batch := self._next_sealed()):
+                self._run(batch, first)
         finally:
             _tell(self._loop, partial(self._make_way, first))
             if self._loop.is_closed():
                 _lines.pop(self._key, None)
 
-    def _run(self, batch: _Batch) -> None:
-        report = partial(self._loop.call_soon_threadsafe, self._report, batch)
+    def _run(self, batch: _Batch, first: _Batch) -> None:
+        report = partial(self._loop.call_soon_threadsafe, self._report, batch, first)
         try:
-            _native.run_tickets(list(batch), None if self._blocks else report)
+            _native.run_tickets(list(batch), self._check_open if self._blocks else report)
         finally:
             _tell(self._loop, partial(_wake, batch))
 
-    def _report(self, batch: _Batch) -> None:
-        """A long batch hands over what it has finished. If it may never end, the next does not wait."""
-        for ticket, ended in batch.items():
-            if ticket.has_ended() and not ended.done():
-                ended.set_result(None)
-        if self._loops:
-            self._make_way(batch)
+    def _check_open(self) -> None:
+        if self._loop.is_closed():
+            raise RuntimeError("the event loop is closed")
+
+    def _report(self, batch: _Batch, first: _Batch) -> None:
+        """A long batch hands over what it has finished. The next waits only for runs that go on together."""
+        finished = {ticket: ended for ticket, ended in batch.items() if ticket.has_ended()}
+        _wake(finished)
+        if self._loops or finished or len(batch) == 1:
+            self._make_way(first)
 
     def _make_way(self, batch: _Batch) -> None:
         if self._running is batch:

@@ -29,6 +29,10 @@ impl PyContext {
         Ok(self.0.check_open()?)
     }
 
+    fn seed_unseeded(&self, seed: u64) {
+        self.0.seed_unseeded(seed);
+    }
+
     fn restart_random(&self) {
         self.0.restart_random();
     }

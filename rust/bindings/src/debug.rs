@@ -20,7 +20,18 @@ use crate::session::SessionBase;
 use crate::tensors::PyHandle;
 
 /// Each kernel's nodes, by name and type, and its device; and each event's kernel, end in seconds and bytes.
-type Timings = (Vec<(Vec<(String, String)>, String)>, Vec<(usize, f64, usize)>);
+pub(crate) type Timings = (Vec<(Vec<(String, String)>, String)>, Vec<(usize, f64, usize)>);
+
+pub(crate) fn timings(profile: &hilt_runtime::Profile) -> Timings {
+    let describe = |Kernel { nodes, device }: &Kernel| {
+        (
+            nodes.iter().map(|node| (node.name.to_string(), node.op_type.to_string())).collect(),
+            device.short_name(),
+        )
+    };
+    let events = profile.events.iter().map(|&(kernel, end, bytes)| (kernel, end.as_secs_f64(), bytes));
+    (profile.kernels.iter().map(describe).collect(), events.collect())
+}
 
 #[pyclass(frozen, name = "Stepper", module = "hilt._native")]
 pub(crate) struct PyStepper {
@@ -210,15 +221,7 @@ impl PyStepper {
     }
 
     fn profile(&self, py: Python<'_>) -> Outcome<Timings> {
-        let profile = self.with(py, Stepper::profile)?;
-        let describe = |Kernel { nodes, device }: &Kernel| {
-            (
-                nodes.iter().map(|node| (node.name.to_string(), node.op_type.to_string())).collect(),
-                device.short_name(),
-            )
-        };
-        let events = profile.events.iter().map(|&(kernel, end, bytes)| (kernel, end.as_secs_f64(), bytes));
-        Ok((profile.kernels.iter().map(describe).collect(), events.collect()))
+        Ok(timings(&self.with(py, Stepper::profile)?))
     }
 
     fn close(&self, py: Python<'_>, cancelled: bool) -> Outcome<()> {

@@ -3,6 +3,7 @@
 
 mod arrays;
 mod call_lock;
+mod callable;
 mod context;
 mod debug;
 mod dlpack;
@@ -32,6 +33,8 @@ use pyo3::prelude::*;
 /// Hilt's native core. Private: use the `hilt` package.
 #[pymodule(gil_used = true)]
 mod _native {
+    #[pymodule_export]
+    use super::callable::{PyCallable, StopFlag};
     #[pymodule_export]
     use super::context::{PyContext, build_graphs_by_default, set_scope};
     #[pymodule_export]
@@ -63,7 +66,7 @@ mod _native {
     #[pymodule_export]
     use super::process::begin_exit;
     #[pymodule_export]
-    use super::session::{PyCallable, SessionBase, describe_devices, list_devices};
+    use super::session::{SessionBase, describe_devices, list_devices};
     #[pymodule_export]
     use super::stream::{PySnapshot, PyStream};
     #[pymodule_export]

@@ -8,6 +8,7 @@ use hilt_core::Result;
 use hilt_graph::effect::Action;
 use hilt_graph::{Effect, Op};
 use hilt_import::tensorflow::{self, Bundle, Collection, Definition, Format, Imported, Key};
+use hilt_import::{Declaration, Description};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -63,9 +64,27 @@ impl PyImported {
     }
 }
 
-type Loaded = (GraphBase, [Vec<Position>; 2], u128, Option<PyImported>);
+/// Its name and type, and each axis's length, name and denotation.
+type End = (String, String, Option<Vec<(Option<i64>, String, String)>>);
+/// Its metadata, its five notes, its version, and its inputs, overridable initializers and outputs.
+type Described = (Vec<(String, String)>, [String; 5], Option<i64>, [Vec<End>; 3]);
 
-/// The graph in a file or in bytes, with its inputs and outputs, and its fingerprint.
+fn described(model: Description) -> Described {
+    let end = |Declaration { name, kind, shape }| {
+        let sizes = |shape: Vec<hilt_import::Size>| {
+            shape.into_iter().map(|size| (size.value, size.name, size.denotation)).collect()
+        };
+        (name, kind, shape.map(sizes))
+    };
+    let notes =
+        [model.producer_name, model.domain, model.doc_string, model.graph_name, model.graph_doc_string];
+    let ends = [model.inputs, model.overridable, model.outputs].map(|all| all.into_iter().map(end).collect());
+    (model.metadata, notes, model.version, ends)
+}
+
+type Loaded = (GraphBase, [Vec<Position>; 2], u128, Option<Described>, Option<PyImported>);
+
+/// The graph in a file or in bytes, with its inputs and outputs, its fingerprint, and what else the file has.
 #[pyfunction]
 pub(crate) fn load_model(source: &Bound<'_, PyAny>, weights: Option<&str>) -> Outcome<Loaded> {
     guarded(|| {
@@ -79,7 +98,8 @@ pub(crate) fn load_model(source: &Bound<'_, PyAny>, weights: Option<&str>) -> Ou
         };
         model.graph.quantization = quantization;
         let ends = [model.inputs, model.outputs].map(|ids| ids.into_iter().map(position).collect());
-        Ok((GraphBase(Arc::new(model.graph)), ends, model.fingerprint, model.tensorflow.map(PyImported)))
+        let (onnx, tensorflow) = (model.onnx.map(described), model.tensorflow.map(PyImported));
+        Ok((GraphBase(Arc::new(model.graph)), ends, model.fingerprint, onnx, tensorflow))
     })
 }
 

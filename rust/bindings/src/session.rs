@@ -1,20 +1,16 @@
 //! The native half of `hilt.Session`.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use hilt_core::{Device, ensure};
-use hilt_runtime::{Callable, Job, Options, Session};
-use pyo3::exceptions::PyTypeError;
+use hilt_runtime::{Job, Options, Session};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::PyDict;
 
+use crate::callable::{PyCallable, call};
 use crate::context::PyContext;
 use crate::errors::{Outcome, guarded};
 use crate::feeds::{self, FeedDict};
 use crate::fetches;
 use crate::graph::GraphBase;
-use crate::nests::Nesting;
 use crate::running;
 use crate::step_many::step_many;
 use crate::stream::PyStream;
@@ -25,21 +21,6 @@ use crate::ticket::{Owner, Ticket};
 pub(crate) struct SessionBase {
     pub session: Session,
     pub graph: GraphBase,
-}
-
-#[inline]
-fn call<'py>(
-    py: Python<'py>,
-    session: &Session,
-    callable: &Callable,
-    nesting: &Nesting,
-    values: &[Bound<'py, PyAny>],
-    timeout: Option<Duration>,
-) -> Outcome<Bound<'py, PyAny>> {
-    let feeds = feeds::convert_all(callable, values)?;
-    let run = running::upload(py, session.context(), || callable.start(feeds.into_iter()))?;
-    nesting
-        .fill(py, running::run(py, session.context(), run.is_quick(), timeout, |cancel| run.finish(cancel))?)
 }
 
 #[pymethods]
@@ -77,7 +58,7 @@ impl SessionBase {
     fn _begin(&self, fetches: &Bound<'_, PyAny>, feed_dict: Option<&Bound<'_, PyAny>>) -> Outcome<Ticket> {
         guarded(|| {
             let (nesting, flat) = fetches::read(&self.graph, fetches)?;
-            let given = FeedDict::new(&self.graph, feed_dict)?;
+            let given = FeedDict::new(&self.graph, feed_dict)?.sorted();
             let (callable, context) = (self.session.callable(&flat, &given.ids)?, self.session.context());
             let feeds = feeds::convert_all(&callable, &given.values)?.into_iter();
             let job = running::upload(fetches.py(), context, || Job::new(callable, feeds))?;
@@ -258,29 +239,4 @@ pub(crate) fn list_devices() -> Vec<String> {
 pub(crate) fn describe_devices() -> Outcome<Vec<(String, String)>> {
     let describe = |device: Device| Ok((device.short_name(), hilt_runtime::describe_device(device)?));
     hilt_runtime::list_devices().into_iter().map(describe).collect()
-}
-
-/// Runs fixed fetches, given one argument for each feed.
-#[pyclass(frozen, name = "Callable", module = "hilt._native")]
-pub(crate) struct PyCallable {
-    session: Session,
-    callable: Arc<Callable>,
-    nesting: Nesting,
-}
-
-#[pymethods]
-impl PyCallable {
-    #[pyo3(signature = (*values))]
-    fn __call__<'py>(&self, values: &Bound<'py, PyTuple>) -> Outcome<Bound<'py, PyAny>> {
-        let expected = self.callable.feeds().len();
-        if values.len() != expected {
-            return Err(PyTypeError::new_err(format!(
-                "expected {expected} arguments, but got {}",
-                values.len()
-            ))
-            .into());
-        }
-        let given: smallvec::SmallVec<[_; 8]> = values.iter().collect();
-        guarded(|| call(values.py(), &self.session, &self.callable, &self.nesting, &given, None))
-    }
 }

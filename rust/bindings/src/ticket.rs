@@ -51,11 +51,13 @@ impl Ticket {
         Ticket { context, job, owner, state, is_abandoned: false.into(), is_released: false.into() }
     }
 
-    /// Whether it is still wanted.
+    /// Whether it is still wanted, and not yet begun.
     fn start(&self) -> bool {
         let state = &mut *lock(&self.state);
         let is_wanted = matches!(state, State::Waiting);
-        *state = if is_wanted { State::Running } else { State::Over };
+        if is_wanted {
+            *state = State::Running;
+        }
         is_wanted
     }
 
@@ -72,11 +74,15 @@ impl Ticket {
 #[pymethods]
 impl Ticket {
     /// What is the same for all that can be batched with it. One that waits for a queue is of a kind of its own, as
-    /// it may wait for what another is yet to put there.
+    /// it may wait for what another is yet to put there. So is a loop with effects, which later ones would wait for.
     #[getter]
     fn kind(&self) -> usize {
         let callable = self.job.callable();
-        if callable.conduct().blocks { std::ptr::from_ref(self).addr() } else { Arc::as_ptr(callable).addr() }
+        let conduct = callable.conduct();
+        match conduct.blocks || (conduct.changes && conduct.loops) {
+            true => std::ptr::from_ref(self).addr(),
+            false => Arc::as_ptr(callable).addr(),
+        }
     }
 
     /// Whether it may change what other runs see, wait for a queue, and loop.
@@ -180,20 +186,15 @@ pub(crate) fn run_if_quick(tickets: Vec<Bound<'_, Ticket>>) -> Outcome<bool> {
 
 /// Does `tickets` without the GIL. While that takes long, it calls `report` now and then.
 #[pyfunction]
-pub(crate) fn run_tickets(
-    py: Python<'_>,
-    tickets: Vec<Bound<'_, Ticket>>,
-    report: Option<Py<PyAny>>,
-) -> Outcome<()> {
+pub(crate) fn run_tickets(py: Python<'_>, tickets: Vec<Bound<'_, Ticket>>, report: Py<PyAny>) -> Outcome<()> {
     let (tickets, last) = (Vec::from_iter(tickets.iter().map(Bound::get)), Mutex::new(Instant::now()));
-    let report = || match &report {
-        Some(report) if lock(&last).elapsed() >= REPORT_INTERVAL => {
-            *lock(&last) = Instant::now();
-            let called =
-                process::check_exit().and_then(|()| process::attach(|py| report.call0(py).map(drop)));
-            called.map_err(|_| error!(Cancelled, "nothing waits for the run any more"))
+    let report = || {
+        if lock(&last).elapsed() < REPORT_INTERVAL {
+            return Ok(());
         }
-        _ => Ok(()),
+        *lock(&last) = Instant::now();
+        let called = process::check_exit().and_then(|()| process::attach(|py| report.call0(py).map(drop)));
+        called.map_err(|_| error!(Cancelled, "nothing waits for the run any more"))
     };
     guarded(|| {
         process::detach(py, || run(&tickets, &report));

@@ -36,9 +36,12 @@ impl<'a> Cancel<'a> {
         Cancel { closed: Some(closed), deadline, poll, ..Cancel::default() }
     }
 
-    /// Stops too once `abandoned` is set.
-    pub fn until(self, abandoned: &'a AtomicBool) -> Self {
-        Cancel { abandoned: Some(abandoned), ..self }
+    /// The same, which stops too once `abandoned` is set.
+    pub fn until<'b>(&self, abandoned: &'b AtomicBool) -> Cancel<'b>
+    where
+        'a: 'b,
+    {
+        Cancel { abandoned: Some(abandoned), next_poll: self.next_poll.clone(), ..*self }
     }
 
     /// What gives another thread all these reasons but the caller's own check.

@@ -16,6 +16,7 @@ use std::path::Path;
 
 use hilt_core::Result;
 use hilt_graph::{Graph, TensorId};
+pub use onnx::{Declaration, Description, Size};
 use source::Source;
 use tensorflow::{Definition, Imported};
 
@@ -29,6 +30,8 @@ pub struct Model {
     pub outputs: Vec<TensorId>,
     /// A hash of all that was read, which differs if the model or any of its weights does.
     pub fingerprint: u128,
+    /// What else an ONNX file has.
+    pub onnx: Option<Description>,
     /// What else a TensorFlow file has.
     pub tensorflow: Option<Imported>,
 }

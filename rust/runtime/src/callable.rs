@@ -74,7 +74,7 @@ enum Destination {
 
 /// A session's graph with its feeds and fetches chosen. Many threads may run it at once.
 pub struct Callable {
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     pub(crate) plans: PlanCache,
     destinations: Vec<Destination>,
     conduct: OnceLock<Conduct>,
@@ -82,7 +82,7 @@ pub struct Callable {
 
 /// A run whose feeds have been checked.
 pub struct Run<'a> {
-    callable: &'a Callable,
+    pub(crate) callable: &'a Callable,
     pub(crate) feeds: Tensors,
     warm: Option<Warm>,
 }
@@ -167,6 +167,12 @@ impl Callable {
     #[inline]
     pub fn conduct(&self) -> Conduct {
         *self.conduct.get_or_init(|| Conduct::of(&self.plans.request))
+    }
+
+    /// Plans and packs now, as far as the declared ranks of its feeds allow, so that the first run need not.
+    pub fn prepare(&self, cancel: &Cancel) -> Result<()> {
+        self.context.state.check_open()?;
+        self.plans.plan_ahead(&self.context, cancel)
     }
 
     /// Whether it takes node `id` as having run.

@@ -107,6 +107,11 @@ impl Context {
         self.state.draws.restart();
     }
 
+    /// Makes the random ops that have no seed draw from one sequence with this one.
+    pub fn seed_unseeded(&self, seed: u64) {
+        self.state.draws.fall_back_on(seed);
+    }
+
     /// `device`, which must exist, or without one the context's own.
     #[inline]
     pub(crate) fn device_or_own(&self, device: Option<Device>) -> Result<Device> {

@@ -58,6 +58,8 @@ pub(super) struct Guards {
     pub feeds: Option<(Vec<Tensor>, Arc<Traffic>)>,
     replayed: Vec<Fact>,
     made: Vec<(ValueId, Vec<i64>)>,
+    /// Whether a value was asked for that the feeds did not give.
+    has_missed: bool,
 }
 
 impl Guards {
@@ -83,20 +85,23 @@ impl Guards {
             self.replayed.push(fact);
         }
         let guessed = self.replayed[id].value.clone().and_then(|value| Some((value.to_ints().ok()?, value)));
+        self.has_missed |= guessed.is_none();
         Ok(guessed.map(|(ints, value)| {
             self.made.push((id, ints));
             value
         }))
     }
 
-    /// Adds a guard that `id` is true, if it follows from the feeds' shapes and integers and is true now.
-    pub fn assume(&mut self, entries: &[Entry], id: ValueId) -> bool {
+    /// Adds a guard that `id` is true, if it follows from the feeds' shapes and integers and is true now, or is `hoped`.
+    pub fn assume(&mut self, entries: &[Entry], id: ValueId, hoped: bool) -> bool {
         let guard = (id, vec![1]);
         if self.made.contains(&guard) {
             return true;
         }
-        let Some((feeds, _)) = &self.feeds else { return false };
-        let holds = are_right(entries, &needs(&entries[..=id], [id]), std::slice::from_ref(&guard), feeds);
+        let is_right = |(feeds, _): &(Vec<Tensor>, _)| {
+            are_right(entries, &needs(&entries[..=id], [id]), std::slice::from_ref(&guard), feeds)
+        };
+        let holds = hoped || self.feeds.as_ref().is_some_and(is_right);
         self.made.extend(holds.then_some(guard));
         holds
     }
@@ -162,6 +167,8 @@ pub struct Outline {
     entries: Vec<Entry>,
     guards: Vec<(ValueId, Vec<i64>)>,
     needs: Vec<Need>,
+    /// Whether a rule asked for a value that the feeds did not give, and did without.
+    pub has_missed: bool,
     /// What the entries' sizes are written in.
     pub symbols: Symbols,
 }
@@ -172,7 +179,7 @@ impl Outline {
         let needs = needs(&entries[..end], guards.made.iter().map(|(id, _)| *id));
         let entries =
             entries.iter().map(|entry| Entry { fact: lighten(&entry.fact), ..entry.clone() }).collect();
-        Outline { entries, guards: guards.made, needs, symbols }
+        Outline { entries, guards: guards.made, needs, has_missed: guards.has_missed, symbols }
     }
 
     /// Whether anything was guessed.

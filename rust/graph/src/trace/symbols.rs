@@ -27,7 +27,7 @@ pub struct Symbols {
     named: Vec<(Axis, Dim, bool)>,
     nonzero: Vec<Dim>,
     zero: Vec<Dim>,
-    /// There are no feeds, as the plan is only to be explained, so what a rule hopes for is taken to be so.
+    /// There are no feeds yet, so what a rule hopes for is taken to be so, with a guard.
     pub(super) is_hopeful: bool,
 }
 
@@ -91,7 +91,8 @@ impl Symbols {
 
     /// Adds a guard that `size` is not zero, if it follows from the feeds' sizes and is not zero now.
     pub(super) fn assume_nonzero(&mut self, size: Dim) -> bool {
-        let holds = evaluate(size, &self.observed).is_some_and(|size| size != 0);
+        let is_hoped = self.is_hopeful && size.get().is_none();
+        let holds = evaluate(size, &self.observed).is_some_and(|now| now != 0 || is_hoped);
         if holds && !self.nonzero.contains(&size) {
             self.nonzero.push(size);
         }

@@ -183,7 +183,7 @@ impl<'a> Val<'a> {
         let super::State { entries, guards, symbols, .. } = &mut *self.trace.state.borrow_mut();
         match &entries[self.id].fact.value {
             Some(value) => value.to_ints().is_ok_and(|all| all == [1]),
-            None => symbols.is_hopeful || guards.assume(entries, self.id),
+            None => guards.assume(entries, self.id, symbols.is_hopeful),
         }
     }
 

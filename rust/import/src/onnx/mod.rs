@@ -6,6 +6,7 @@
 
 mod constants;
 mod control;
+mod description;
 mod functions;
 mod nodes;
 mod ops;
@@ -18,6 +19,7 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use constants::{Constants, Definition};
+pub use description::{Declaration, Description, Size};
 use hilt_core::{Fact, Result, ensure, error};
 use hilt_graph::{Branch, Graph, Op, TensorId};
 use nodes::Described;
@@ -55,7 +57,8 @@ pub(crate) fn load(source: &Source) -> Result<Model> {
     // onnxruntime does not check the shape of what is fed for a scalar, and many callers feed `[value]`.
     let fed = top.input.iter().filter_map(|input| importer.graph.tensor(&input.name).ok());
     fed.for_each(|id| importer.graph.allow_any_rank(id));
-    Ok(Model { graph: importer.graph, inputs, outputs, fingerprint: source.fingerprint(), tensorflow: None })
+    let (fingerprint, onnx) = (source.fingerprint(), Some(Description::of(&model, top)));
+    Ok(Model { graph: importer.graph, inputs, outputs, fingerprint, onnx, tensorflow: None })
 }
 
 /// What all the graphs of one file share.

@@ -5,10 +5,22 @@ use prost::bytes::Bytes;
 
 #[derive(Clone, Message)]
 pub struct Model {
+    #[prost(int64, tag = "1")]
+    pub ir_version: i64,
+    #[prost(bytes, tag = "2")]
+    pub producer_name: Vec<u8>,
+    #[prost(bytes, tag = "4")]
+    pub domain: Vec<u8>,
+    #[prost(int64, optional, tag = "5")]
+    pub model_version: Option<i64>,
+    #[prost(bytes, tag = "6")]
+    pub doc_string: Vec<u8>,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opset_import: Vec<Opset>,
+    #[prost(message, repeated, tag = "14")]
+    pub metadata_props: Vec<Property>,
     #[prost(message, repeated, tag = "25")]
     pub functions: Vec<Function>,
 }
@@ -48,8 +60,12 @@ pub struct Opset {
 pub struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<Node>,
+    #[prost(bytes, tag = "2")]
+    pub name: Vec<u8>,
     #[prost(message, repeated, tag = "5")]
     pub initializer: Vec<Tensor>,
+    #[prost(bytes, tag = "10")]
+    pub doc_string: Vec<u8>,
     #[prost(message, repeated, tag = "11")]
     pub input: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
@@ -174,6 +190,15 @@ pub struct Entry {
     pub value: String,
 }
 
+/// An [`Entry`] that need not be UTF-8, as a model runs whatever its notes hold.
+#[derive(Clone, Message)]
+pub struct Property {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub value: Vec<u8>,
+}
+
 #[derive(Clone, Message)]
 pub struct ValueInfo {
     #[prost(string, tag = "1")]
@@ -218,4 +243,6 @@ pub struct Dim {
     pub dim_value: Option<i64>,
     #[prost(bytes, tag = "2")]
     pub dim_param: Vec<u8>,
+    #[prost(bytes, tag = "3")]
+    pub denotation: Vec<u8>,
 }

@@ -229,6 +229,6 @@ impl Definition {
         }
         imported.bind_initial_values(&graph);
         let (inputs, outputs) = (imported.inputs.clone(), imported.outputs.clone());
-        Ok(Model { graph, inputs, outputs, fingerprint, tensorflow: Some(imported) })
+        Ok(Model { graph, inputs, outputs, fingerprint, onnx: None, tensorflow: Some(imported) })
     }
 }

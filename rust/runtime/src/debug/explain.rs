@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use hilt_compile::{Binder, Reason, Refusal, Segment};
 use hilt_core::schedule::{Operand, Place};
-use hilt_core::{Cancel, Device, Dim, Fact, Layout, Result, Symbol, Tensor};
+use hilt_core::{Cancel, Device, Dim, Fact, Result, Symbol, Tensor};
 use hilt_graph::trace::ValueId;
 use hilt_graph::{Node, NodeId, Op, Target, TensorId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::plan::{Assume, Call, Callee, Plan, PlanCache, Source, Stage, Work};
+use crate::plan::{Assume, Call, Callee, Plan, PlanCache, Source, Stage, Work, stand_in};
 use crate::{Context, Feed, Fetch, Session};
 
 /// The most calls within calls that are looked into.
@@ -100,15 +100,6 @@ struct Reader<'a> {
     /// What is known of each entry of the outline, given the feeds.
     facts: Vec<Fact>,
     depth: usize,
-}
-
-/// A tensor with the dtype and the shape of `fact`, and its value if that is known. It takes no memory.
-fn stand_in(fact: &Fact) -> Option<Tensor> {
-    let element = || match fact.dtype.is_object() {
-        true => Tensor::from_objects(fact.dtype, &[], vec![Arc::new(Vec::<u8>::new())]),
-        false => Tensor::build(fact.dtype, &[], |_| Ok(())),
-    };
-    fact.value.clone().or_else(|| Some(element().ok()?.view(Layout::dense(&[]).broadcast(&fact.shape()?))))
 }
 
 /// Feeds to plan with, of which only the ranks count.

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hilt_core::Device;
+use hilt_core::{Cancel, Device, Result};
 use hilt_graph::Node;
 use rustc_hash::FxHashMap;
 
-use crate::execute::Lap;
+use crate::execute::{Executor, Lap, Laps, Observer, Shared};
+use crate::{Results, Run};
 
 /// Work that runs as one piece.
 pub struct Kernel {
@@ -41,5 +42,24 @@ impl Profile {
             device: plan.outline.entry(plan.listing.origin(*value)).device,
         };
         Profile { kernels: firsts.into_iter().map(kernel).collect(), events }
+    }
+}
+
+impl Run<'_> {
+    /// [`Run::finish`], with the time of each kernel.
+    pub fn finish_timed(self, cancel: &Cancel) -> Result<(Results, Profile)> {
+        let shared = Shared::default();
+        let mut observer = Observer::new(std::iter::empty(), &shared, None, false);
+        observer.laps = Some(Laps::start());
+        let results = Executor::run_observed(
+            &self.callable.context,
+            &self.callable.plans,
+            &self.feeds,
+            &observer,
+            cancel,
+        )
+        .and_then(|tensors| self.callable.deliver(tensors, cancel));
+        let laps = observer.laps.map(|laps| laps.all.into_inner()).unwrap_or_default();
+        Ok((results.map_err(|error| shared.dequeued.put_back_after(error))?, Profile::new(&laps)))
     }
 }

@@ -38,15 +38,7 @@ impl Stepper {
         observer: &Observer,
         cancel: &Cancel,
     ) -> Result<Tensors> {
-        let lap = |value, bytes| observer.laps.iter().for_each(|laps| laps.end_kernel(value, bytes));
-        let timing = cancel.timing(&lap);
-        let executor = Executor::observed(
-            &self.session.context,
-            if observer.laps.is_some() { &timing } else { cancel },
-            observer,
-        );
-        let results = executor.run(&callable.plans, feeds)?;
-        executor.commit().and(Ok(results))
+        Executor::run_observed(&self.session.context, &callable.plans, feeds, observer, cancel)
     }
 
     /// What cannot be taken back gives what it gave.

@@ -130,6 +130,22 @@ impl<'a> Executor<'a> {
         Executor { observer: Some(observer), ..Executor::new(context, cancel, &observer.shared.dequeued) }
     }
 
+    /// One whole run for an `observer`, which may time it.
+    pub fn run_observed(
+        context: &Context,
+        plans: &PlanCache,
+        feeds: &[Tensor],
+        observer: &Observer,
+        cancel: &Cancel,
+    ) -> Result<Tensors> {
+        let lap = |value, bytes| observer.laps.iter().for_each(|laps| laps.end_kernel(value, bytes));
+        let timing = cancel.timing(&lap);
+        let executor =
+            Executor::observed(context, if observer.laps.is_some() { &timing } else { cancel }, observer);
+        let results = executor.run(plans, feeds)?;
+        executor.commit().and(Ok(results))
+    }
+
     /// A run in a batch, which has a `seat` unless it is the only one.
     pub fn seated(
         context: &'a Context,

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hilt_core::{Cancel, Recent, Result, Tensor, process};
+use hilt_core::{Cancel, Fact, Layout, Recent, Result, Shape, Tensor, process};
 
-use super::{Assume, Plan, Region, Request, assemble, lower};
+use super::{Assume, Input, Plan, Region, Request, assemble, lower};
 use crate::{Context, lock};
 
 const CAPACITY: usize = 16;
@@ -19,6 +19,8 @@ pub(crate) struct PlanCache {
     pub request: Request,
     plans: Mutex<Recent<Arc<Plan>, CAPACITY>>,
     guarded_plans: AtomicUsize,
+    /// A plan that only holds packed weights for the first real one.
+    spare: Mutex<Option<Box<Plan>>>,
     /// Held while planning, so that threads that start together do not each pack the weights.
     /// It holds the process's generation plus one, so a forked child does not wait for its parent's thread.
     planning: AtomicU64,
@@ -34,7 +36,13 @@ impl Drop for Planning<'_> {
 
 impl PlanCache {
     pub fn new(request: Request) -> PlanCache {
-        PlanCache { request, plans: Mutex::default(), guarded_plans: 0.into(), planning: 0.into() }
+        PlanCache {
+            request,
+            plans: Mutex::default(),
+            guarded_plans: 0.into(),
+            spare: Mutex::default(),
+            planning: 0.into(),
+        }
     }
 
     #[inline]
@@ -91,10 +99,38 @@ impl PlanCache {
         self.guarded_plans
             .fetch_add(usize::from(plan.outline.has_guards() || plan.outline.symbols.has_guards()), Relaxed);
         context.state.plans_built.fetch_add(1, Relaxed);
+        lock(&self.spare).take();
         let mut plans = lock(&self.plans);
         plans.retain(|plan| plan.is_current());
         plans.insert(plan.clone());
         Ok(plan)
+    }
+
+    /// Plans for the likeliest feeds, if their ranks are declared. Guards keep the plan from any other run.
+    pub fn plan_ahead(&self, context: &Context, cancel: &Cancel) -> Result<()> {
+        let likely = |input: &Input| {
+            let shape: Shape = input
+                .fact
+                .dims
+                .as_ref()?
+                .iter()
+                .map(|dim| dim.get().map_or(1, |size| size as usize))
+                .collect();
+            stand_in(&Fact::shaped(input.fact.dtype, &shape))
+        };
+        let Some(feeds) = self.request.feeds.iter().map(likely).collect::<Option<Vec<_>>>() else {
+            return Ok(());
+        };
+        // An error may be the stand-ins' own. If not, the first run meets it too.
+        let Ok(plan) = self.build(context, &feeds, Assume::StandIns, cancel) else { return cancel.check() };
+        // Real feeds may give what these did not, and no guard would then ask for the better plan.
+        if plan.outline.has_missed {
+            *lock(&self.spare) = Some(Box::new(plan));
+        } else {
+            context.state.plans_built.fetch_add(1, Relaxed);
+            lock(&self.plans).insert(Arc::new(plan));
+        }
+        Ok(())
     }
 
     /// A plan that is not kept.
@@ -111,5 +147,15 @@ impl PlanCache {
 
     pub fn clear(&self) {
         lock(&self.plans).retain(|_| false);
+        lock(&self.spare).take();
     }
+}
+
+/// A tensor with the dtype and the shape of `fact`, and its value if that is known. It takes no memory.
+pub(crate) fn stand_in(fact: &Fact) -> Option<Tensor> {
+    let element = || match fact.dtype.is_object() {
+        true => Tensor::from_objects(fact.dtype, &[], vec![Arc::new(Vec::<u8>::new())]),
+        false => Tensor::build(fact.dtype, &[], |_| Ok(())),
+    };
+    fact.value.clone().or_else(|| Some(element().ok()?.view(Layout::dense(&[]).broadcast(&fact.shape()?))))
 }

@@ -62,6 +62,8 @@ pub(crate) enum Assume {
     Names,
     /// The same where it is so for these feeds. Conditions and axes may be taken from their shapes and small values.
     Feeds,
+    /// As [`Assume::Names`], with conditions and axes from feeds that stand in for those of runs to come.
+    StandIns,
 }
 
 pub(super) fn lower(
@@ -74,7 +76,7 @@ pub(super) fn lower(
     let reachable = Reachable::new(request);
     let (dims, symbols) = feed_sizes(request, feeds, assume);
     let trace = Trace::new(context.devices().cpu.unpooled(), symbols);
-    if assume == Assume::Feeds {
+    if matches!(assume, Assume::Feeds | Assume::StandIns) {
         trace.guess_from(feeds, &context.devices().traffic);
     }
     let enter = |node, device| {
@@ -168,7 +170,7 @@ fn feed_sizes(request: &Request, feeds: &[Tensor], assume: Assume) -> (Vec<Dims>
     }
     let symbols = match assume {
         Assume::Nothing => Symbols::new(&mut dims, None, &[]).unguarded(),
-        Assume::Names => Symbols::new(&mut dims, None, &names),
+        Assume::Names | Assume::StandIns => Symbols::new(&mut dims, None, &names),
         Assume::Feeds => Symbols::new(&mut dims, Some(feeds), &names),
     };
     (dims, symbols)

@@ -19,7 +19,7 @@ mod wait_sets;
 use std::sync::Arc;
 
 pub(crate) use batching::Batched;
-pub(crate) use cache::PlanCache;
+pub(crate) use cache::{PlanCache, stand_in};
 use hilt_compile::Listing;
 use hilt_core::{Device, Error, Fact, Prim, Shape, Tensor};
 use hilt_graph::trace::{Outline, ValueId};

@@ -19,18 +19,31 @@ fn scramble(mut x: u64) -> u64 {
     x ^ x >> 31
 }
 
-/// How many keys have been drawn from each seeded sequence.
+/// Where each random sequence stands.
 #[derive(Default)]
-pub(crate) struct Draws(Mutex<FxHashMap<Sequence, u64>>);
+pub(crate) struct Draws(Mutex<Counts>);
+
+#[derive(Clone, Default)]
+struct Counts {
+    /// How many keys have been drawn from each seeded sequence, and under `None` by the ops without a seed.
+    drawn: FxHashMap<Option<Sequence>, u64>,
+    /// The seed of the ops that have none.
+    fallback: Option<u64>,
+}
 
 impl Draws {
-    /// The next key of `sequence`, or without one an unrepeatable key.
+    /// The next key of `sequence`. Without one it is unrepeatable, unless there is a [fallback](Draws::fall_back_on).
     pub fn next_key(&self, sequence: Option<Sequence>) -> Result<u64> {
-        let Some(sequence) = sequence else { return entropy() };
         let mut counts = lock(&self.0);
-        let count = counts.entry(sequence).or_default();
+        let Some(seed) = sequence.map(|sequence| sequence.seed).or(counts.fallback) else { return entropy() };
+        let count = counts.drawn.entry(sequence).or_default();
         *count += 1;
-        Ok(scramble(scramble(sequence.seed).wrapping_add(*count)))
+        Ok(scramble(scramble(seed).wrapping_add(*count)))
+    }
+
+    pub fn fall_back_on(&self, seed: u64) {
+        // An op with the same seed of its own must not draw the same keys.
+        lock(&self.0).fallback = Some(!scramble(seed));
     }
 
     /// Sequences that go on from here on their own.
@@ -39,6 +52,6 @@ impl Draws {
     }
 
     pub fn restart(&self) {
-        lock(&self.0).clear();
+        lock(&self.0).drawn.clear();
     }
 }

@@ -1,0 +1,105 @@
+"""What a session says of its model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hilt._graph.description import Declaration, Description
+from hilt._graph.dtypes import resource
+from hilt._graph.tensor import Tensor
+from hilt.onnxruntime import _types
+from hilt.onnxruntime._errors import Fail, status
+from hilt.onnxruntime._options import SessionOptions
+
+_Size = int | str | None
+_NO_VERSION = 2**63 - 1
+
+
+class NodeArg:
+    """An input or an output."""
+
+    def __init__(self, name: str, kind: str, shape: tuple[_Size, ...]) -> None:
+        self._name, self._type, self._shape = name, kind, shape
+
+    @property
+    def name(self) -> str:
+        """Its name in the model."""
+        return self._name
+
+    @property
+    def type(self) -> str:
+        """Its type in ONNX's notation, such as `tensor(float)`."""
+        return self._type
+
+    @property
+    def shape(self) -> list[_Size]:
+        """Each axis's length, or else its name, or else `None`. It is empty if the rank is not known."""
+        return list(self._shape)
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
+
+
+@dataclass(slots=True)
+class ModelMetadata:
+    """What a model's file says of it."""
+
+    custom_metadata_map: dict[str, str]
+    description: str
+    domain: str
+    graph_description: str
+    graph_name: str
+    producer_name: str
+    version: int
+
+
+def metadata(model: Description) -> ModelMetadata:
+    """Returns the notes of `model` under onnxruntime's names."""
+    return ModelMetadata(
+        dict(model.metadata),
+        model.doc_string,
+        model.domain,
+        model.graph_doc_string,
+        model.graph_name,
+        model.producer_name,
+        _NO_VERSION if model.version is None else model.version,
+    )
+
+
+def _fixed(declared: Declaration, options: SessionOptions) -> list[_Size]:
+    """The declared sizes, with the free dimensions that `options` fix."""
+
+    def fixed(size: _Size, denotation: str) -> _Size:
+        if isinstance(size, str) and size in options._sizes_by_name:
+            return options._sizes_by_name[size]
+        return size if isinstance(size, int) else options._sizes_by_denotation.get(denotation.lower(), size)
+
+    return list(map(fixed, declared.shape or (), declared.denotations))
+
+
+def input_arg(declared: Declaration, options: SessionOptions) -> NodeArg:
+    """Describes an input as it is declared."""
+    return NodeArg(declared.name, declared.kind, tuple(_fixed(declared, options)))
+
+
+def output_arg(declared: Declaration, tensor: Tensor, options: SessionOptions) -> NodeArg:
+    """Describes an output by what is declared and what is inferred. What they disagree on is unknown."""
+    sizes = _fixed(declared, options)
+    if tensor.dtype is resource:
+        return NodeArg(declared.name, declared.kind, tuple(sizes))
+    kind = _types.notation(tensor.dtype)
+    if declared.kind not in (kind, "", "tensor(undefined)"):
+        raise status(Fail, f"output {declared.name!r} is declared as {declared.kind}, but is a {kind}")
+
+    def merged(stated: _Size, inferred: int | None) -> _Size:
+        if inferred is None:
+            return stated
+        return None if isinstance(stated, int) and stated != inferred else inferred
+
+    if tensor.shape.rank is not None:
+        inferred = tensor.shape.as_list()
+        if declared.shape is None:
+            sizes = list(inferred)
+        else:
+            sizes = list(map(merged, sizes, inferred)) if len(sizes) == len(inferred) else []
+    return NodeArg(declared.name, kind, tuple(sizes))

@@ -1,0 +1,212 @@
+"""`InferenceSession`."""
+
+from __future__ import annotations
+
+import os
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hilt import _native
+from hilt._graph.description import Description
+from hilt._graph.graph import Graph
+from hilt._models.loading import load
+from hilt._runtime import spare_threads
+from hilt._runtime.session import Session
+from hilt.errors import OpError
+from hilt.onnxruntime import _description, _errors, _providers
+from hilt.onnxruntime._description import ModelMetadata, NodeArg
+from hilt.onnxruntime._errors import InvalidProtobuf, NoSuchFile, status
+from hilt.onnxruntime._io_binding import IOBinding
+from hilt.onnxruntime._options import RunOptions, SessionOptions
+from hilt.onnxruntime._ort_value import OrtValue
+from hilt.onnxruntime._profiler import Profiler
+from hilt.onnxruntime._providers import ProviderOptions, Providers
+from hilt.onnxruntime._runner import Runner
+
+
+def _load(source: str | bytes) -> tuple[Graph, Description]:
+    if isinstance(source, str) and not os.path.isfile(source):
+        kind, cause = (
+            (InvalidProtobuf, "It is no file")
+            if os.path.exists(source)
+            else (NoSuchFile, "File doesn't exist")
+        )
+        raise status(kind, f"Load model from {source!r} failed. {cause}")
+    try:
+        graph = load(source)
+    except OpError as error:
+        raise _errors.at_load(error) from error
+    if graph._description is None:
+        raise status(InvalidProtobuf, "this is a TensorFlow model, which hilt.load reads")
+    if missing := graph.unsupported_ops():
+        raise _errors.for_missing(missing)
+    return graph, graph._description
+
+
+class InferenceSession:
+    """An ONNX model, from a path or from bytes, that is ready to run. Many threads may run it at once.
+
+    It runs on the device of the first of `providers` that this machine has, and otherwise on the CPU. A model
+    with an operator that Hilt lacks raises here. Other keywords tune onnxruntime, and have no effect.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"sess_options must be SessionOptions, not {type(sess_options).__name__}")
+        source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        self._model_path = source if isinstance(source, str) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._sess_options = options = sess_options._copy() if sess_options else SessionOptions()
+        self._profiler = profiler = (
+            Profiler(options.profile_file_prefix) if options.enable_profiling else None
+        )
+        start = time.perf_counter()
+        self._graph, self._description = _load(source)
+        if profiler:
+            profiler.add_phase("model_loading_uri" if self._model_path else "model_loading_array", start)
+        self._place(providers, provider_options)
+        if copy := options.optimized_model_filepath:
+            _write_copy(source, copy)
+        if profiler:
+            weakref.finalize(self, profiler.end)
+
+    def _place(self, providers: Providers, provider_options: ProviderOptions) -> None:
+        (device, usable), start = _providers.choose(providers, provider_options), time.perf_counter()
+        try:
+            self._runner = Runner(self._graph, self._description, device, self._sess_options, self._profiler)
+        except OpError as error:
+            raise _errors.at_load(error) from error
+        self._provider_options = usable
+        if self._profiler:
+            self._profiler.add_phase("session_initialization", start)
+
+    @property
+    def hilt_session(self) -> Session:
+        """The `hilt.Session` behind it, for streams, handles and the debugger."""
+        return self._runner.session
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """Returns the named outputs, by default all. An array must have its input's own dtype."""
+        return self._runner.run(output_names, input_feed, run_options)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs on another thread, and there calls `callback(results, user_data, error or "")`."""
+        runner, feeds = self._runner, dict(input_feed)
+        runner.check_given(feeds.keys())
+        names = list(output_names) if isinstance(output_names, list) else output_names
+
+        def work() -> None:
+            try:
+                results, message = runner.run(names, feeds, run_options), ""
+            except Exception as error:
+                results, message = [], str(error)
+            callback(results, user_data, message)
+
+        spare_threads.start(work)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """`run`, from values and to values on the CPU. To leave an output on a GPU, use `io_binding`."""
+        for name, value in input_dict_ort_values.items():
+            if not isinstance(value, OrtValue):
+                raise AttributeError(f"input {name!r} is a {type(value).__name__}, not an OrtValue")
+        runner = self._runner
+        results = runner.run(output_names, input_dict_ort_values, run_options)
+        names = output_names or [each.name for each in runner.outputs]
+        return [
+            OrtValue(result, runner.output_kinds[name]) for name, result in zip(names, results, strict=True)
+        ]
+
+    def io_binding(self) -> IOBinding:
+        """Returns an empty binding for `run_with_iobinding`."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        """Runs on the binding's inputs, and leaves the outputs in it."""
+        if iobinding._runner is not self._runner:
+            raise ValueError("IOBinding must be used with the session that created it.")
+        iobinding._run(run_options)
+
+    def get_inputs(self) -> list[NodeArg]:
+        """Returns the inputs that have no default."""
+        return self._runner.inputs
+
+    def get_outputs(self) -> list[NodeArg]:
+        """Returns the outputs."""
+        return self._runner.outputs
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """Returns the inputs that have a default."""
+        return self._runner.overridable
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """Returns what the file says of the model."""
+        return _description.metadata(self._description)
+
+    def get_session_options(self) -> SessionOptions:
+        """Returns a copy of the options that it was made with."""
+        return self._sess_options._copy()
+
+    def get_providers(self) -> list[str]:
+        """Returns the usable ones of those asked for, and the CPU's. The first does the work."""
+        return list(self._provider_options)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Returns each provider's options."""
+        return self._provider_options
+
+    def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
+        """Moves the model to the first of `providers` that this machine has."""
+        self._place(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """Does nothing: a run that loses its device is never tried again on another."""
+
+    def enable_fallback(self) -> None:
+        """Does nothing, as `disable_fallback`."""
+
+    def end_profiling(self) -> str:
+        """Writes the profile and returns its path, or returns `""` if none is being taken."""
+        return self._profiler.end() if self._profiler else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        """Returns when profiling began, or 0."""
+        return self._profiler.start_time_ns if self._profiler else 0
+
+
+def _write_copy(source: str | bytes, path: str) -> None:
+    """Programs load the optimised model next time. Plans are not stored, so it is the model itself."""
+    if isinstance(source, str) and os.path.exists(path) and os.path.samefile(source, path):
+        return
+    try:
+        _native.replace_file(path, source if isinstance(source, bytes) else Path(source).read_bytes())
+    except OpError as error:
+        raise _errors.at_load(error) from error
