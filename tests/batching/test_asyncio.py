@@ -345,3 +345,74 @@ def test_a_program_may_fork_and_exit_while_a_step_waits():
         command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=60, check=True
     )
     assert done.stdout == "5\n"
+
+
+def test_a_loop_steps_again_after_ctrl_c(monkeypatch):
+    model, loop, wake = Recurrent(), asyncio.new_event_loop(), awaiting._wake
+    stream = model.stream()
+    stream.step({model.token: [1]})
+
+    def interrupted(batch):
+        monkeypatch.setattr(awaiting, "_wake", wake)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(awaiting, "_wake", interrupted)
+    task = loop.create_task(stream.step_async({model.token: [2]}))
+    with pytest.raises(KeyboardInterrupt):
+        loop.run_until_complete(task)
+    both = asyncio.gather(task, loop.create_task(model.stream().step_async({model.token: [3]})))
+    results = loop.run_until_complete(asyncio.wait_for(both, 60))
+    loop.close()
+    np.testing.assert_allclose(results, [model.after([1, 2]), model.after([3])], atol=1e-5)
+
+
+def test_an_endless_loop_with_effects_holds_up_no_other_task():
+    with hilt.Graph().as_default() as graph:
+        total, n = hilt.Variable(np.int64(0)), hilt.placeholder(hilt.int64, [])
+        added = total.assign_add(hilt.while_loop(lambda i: i < n, lambda i: [i + 1], [np.int64(0)])[0])
+    sess = hilt.Session(graph)
+    sess.run(total.initializer)
+
+    async def main():
+        endless, short = (asyncio.create_task(sess.run_async(added, {n: turns})) for turns in (FOR_EVER, 3))
+        result = await short
+        endless.cancel()
+        return result
+
+    assert run(main()) == 3
+
+
+def test_a_task_that_keeps_stepping_lets_another_thread_have_its_turn():
+    model, steps, stop = Recurrent(), [], threading.Event()
+    stream = model.stream()
+
+    async def keep_stepping():
+        while not stop.is_set():
+            steps.append(await stream.step_async({model.token: [1]}))
+
+    thread = threading.Thread(target=run, args=[keep_stepping()])
+    thread.start()
+    try:
+        while not steps:
+            time.sleep(0.01)
+        for _ in range(20):
+            stream.step({model.token: [2]}, timeout=10)
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_a_wait_for_a_queue_ends_with_its_loop():
+    with hilt.Graph().as_default() as graph:
+        fifo = hilt.FIFOQueue(2, [hilt.int32], [[]])
+        take = fifo.dequeue()
+    sess, loop = hilt.Session(graph), asyncio.new_event_loop()
+    ticket = sess._begin(take, None)
+    task = loop.create_task(awaiting.complete(ticket))
+    loop.run_until_complete(asyncio.sleep(0.05))
+    loop.set_exception_handler(lambda *_: None)
+    loop.close()
+    deadline = time.monotonic() + 60
+    while not ticket.has_ended() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert ticket.has_ended() and not task.done()

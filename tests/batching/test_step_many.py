@@ -330,3 +330,60 @@ def test_large_temporaries_are_not_all_alive_at_once():
     results, mebibytes = done.stdout.splitlines()
     assert results == f"0 {3000 * 3001 // 2 + 3000**2} 64"
     assert int(mebibytes) < 700
+
+
+@pytest.mark.parametrize(
+    ("fetch", "wanted"),
+    [
+        (
+            "hilt.while_loop(lambda i, z: i < 2, lambda i, z: (i + 1, hilt.reduce_max(big * z)), [0, 3.])[1]",
+            "3",
+        ),
+        ("hilt.reduce_max(big[k : k + 900])", "1"),
+        ("hilt.reduce_max(x @ table.assign_add(hilt.ones([1024, 2048])))", "131072"),
+    ],
+    ids=["between stages", "between regions", "of a variable"],
+)
+def test_large_values_are_not_held_for_all_streams_at_once(fetch, wanted):
+    """Each stream has one of 8 MB, and the batch would have 1 GB."""
+    program = f"""if True:
+        import resource, numpy as np, hilt
+        with hilt.Graph().as_default() as graph:
+            x, k = hilt.placeholder(hilt.float32, [1, 1024]), hilt.placeholder(hilt.int32, [])
+            table = hilt.Variable(np.zeros((1024, 2048), np.float32))
+            big = hilt.transpose(x) * hilt.concat([x, x], 1)
+            fetch = {fetch}
+        sess = hilt.Session(graph)
+        sess.run(table.initializer)
+        rows = [np.full((1, 1024), 1 + (index < 127), np.float32) for index in range(128)]
+        fed = {{sess.stream(fetch): {{x: row, k: index}} for index, row in enumerate(rows)}}
+        *_, last = sess.step_many(fed).values()
+        print(int(last), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    result, mebibytes = done.stdout.split()
+    assert result == wanted
+    assert int(mebibytes) < 400
+
+
+def test_weights_on_the_left_are_shared():
+    weights, columns = (
+        np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ([512, 1024], [8, 1024, 1])
+    )
+    with hilt.Graph().as_default() as graph:
+        x = hilt.placeholder(hilt.float32, [1024, 1])
+        y = hilt.matmul(weights, x)
+    sess = hilt.Session(graph)
+    results = sess.step_many({sess.stream(y): {x: column} for column in columns})
+    np.testing.assert_allclose(list(results.values()), weights @ columns, atol=1e-3)
+    assert sess.stats().batched_steps == 8
+
+
+def test_effects_keep_their_order_over_many_waves():
+    with hilt.Graph().as_default() as graph:
+        total, x = hilt.Variable(0), hilt.placeholder(hilt.int32, [])
+        after = total.assign((total.read_value() * 3 + x) % 1000)
+    sess = hilt.Session(graph)
+    sess.run(total.initializer)
+    results, wanted = sess.step_many({sess.stream(after): {x: n} for n in range(3000)}), 0
+    assert list(results.values()) == [wanted := (wanted * 3 + n) % 1000 for n in range(3000)]

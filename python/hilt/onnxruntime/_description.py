@@ -82,24 +82,29 @@ def input_arg(declared: Declaration, options: SessionOptions) -> NodeArg:
     return NodeArg(declared.name, declared.kind, tuple(_fixed(declared, options)))
 
 
-def output_arg(declared: Declaration, tensor: Tensor, options: SessionOptions) -> NodeArg:
-    """Describes an output by what is declared and what is inferred. What they disagree on is unknown."""
-    sizes = _fixed(declared, options)
-    if tensor.dtype is resource:
-        return NodeArg(declared.name, declared.kind, tuple(sizes))
-    kind = _types.notation(tensor.dtype)
+def output_kind(declared: Declaration, tensor: Tensor) -> str:
+    """Returns an output's type, or raises `Fail` if it is declared as another."""
+    kind = declared.kind if tensor.dtype is resource else _types.notation(tensor.dtype)
     if declared.kind not in (kind, "", "tensor(undefined)"):
         raise status(Fail, f"output {declared.name!r} is declared as {declared.kind}, but is a {kind}")
+    return kind
 
-    def merged(stated: _Size, inferred: int | None) -> _Size:
-        if inferred is None:
-            return stated
-        return None if isinstance(stated, int) and stated != inferred else inferred
 
-    if tensor.shape.rank is not None:
-        inferred = tensor.shape.as_list()
-        if declared.shape is None:
-            sizes = list(inferred)
-        else:
-            sizes = list(map(merged, sizes, inferred)) if len(sizes) == len(inferred) else []
-    return NodeArg(declared.name, kind, tuple(sizes))
+def output_shape(
+    declared: Declaration, tensor: Tensor, names: list[str | None], options: SessionOptions
+) -> tuple[_Size, ...]:
+    """Merges what is declared with the inferred sizes and `names`. What they disagree on is unknown."""
+    stated = _fixed(declared, options)
+    if tensor.dtype is resource or tensor.shape.rank is None:
+        return tuple(stated)
+    inferred = tensor.shape.as_list()
+    if declared.shape is None:
+        stated = [None] * len(inferred)
+
+    def merged(stated: _Size, inferred: int | None, name: str | None) -> _Size:
+        if inferred is not None:
+            return None if isinstance(stated, int) and stated != inferred else inferred
+        return options._sizes_by_name.get(name, name) if stated is None and name else stated
+
+    names = names if len(names) == len(inferred) else [None] * len(inferred)
+    return tuple(map(merged, stated, inferred, names)) if len(stated) == len(inferred) else ()

@@ -10,14 +10,10 @@ import time
 from typing import Any
 
 from hilt import _native
+from hilt.onnxruntime._providers import provider_of
 
 # As in onnxruntime. Later events are dropped.
 _MOST_EVENTS = 1_000_000
-_PROVIDERS = {
-    "cpu": "CPUExecutionProvider",
-    "cuda": "CUDAExecutionProvider",
-    "wgpu": "WebGpuExecutionProvider",
-}
 
 
 class Profiler:
@@ -53,7 +49,7 @@ class Profiler:
             nodes, device = kernels[kernel]
             args = {
                 "op_name": "+".join(dict.fromkeys(op_type for _, op_type in nodes)),
-                "provider": _PROVIDERS[device.partition(":")[0]],
+                "provider": provider_of(device),
                 "output_size": str(written),
             }
             self._add(

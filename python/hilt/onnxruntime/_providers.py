@@ -28,6 +28,11 @@ def is_present(device: str) -> bool:
     return True
 
 
+def provider_of(device: str) -> str:
+    """Returns the provider for a device's name in any form."""
+    return next(name for name, kind in _KINDS.items() if kind in device.lower())
+
+
 def get_all_providers() -> list[str]:
     """Returns the providers that Hilt has, on this machine or not."""
     return list(_KINDS)

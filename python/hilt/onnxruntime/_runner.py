@@ -15,6 +15,7 @@ from hilt._graph.graph import Graph
 from hilt._runtime.session import Session
 from hilt.errors import OpError
 from hilt.onnxruntime import _conversion, _description, _errors, _types
+from hilt.onnxruntime._description import NodeArg
 from hilt.onnxruntime._environment import settings
 from hilt.onnxruntime._errors import Fail, InvalidArgument, status
 from hilt.onnxruntime._options import RunOptions, SessionOptions
@@ -63,13 +64,12 @@ class Runner:
     ) -> None:
         self.inputs = [_description.input_arg(each, options) for each in model.inputs]
         self.overridable = [_description.input_arg(each, options) for each in model.overridable]
-        self.outputs = [
-            _description.output_arg(each, graph.get_tensor_by_name(each.name), options)
-            for each in model.outputs
-        ]
         args = [*self.inputs, *self.overridable]
         self.input_kinds = {each.name: each.type for each in args}
-        self.output_kinds = {each.name: each.type for each in self.outputs}
+        self.output_kinds = {
+            each.name: _description.output_kind(each, graph.get_tensor_by_name(each.name))
+            for each in model.outputs
+        }
         self.required = {each.name for each in self.inputs}
         # The shapes in which the options have fixed a free dimension.
         self.fixed = {
@@ -84,7 +84,17 @@ class Runner:
         self._profiler = profiler
         self._calls: dict[tuple[Any, ...], _Call] = {}
         self._whole = _Call(self, list(self.output_kinds), (), ())
-        self._whole.compute._prepare()
+        names = dict(zip(self.output_kinds, self._whole.compute._prepare(), strict=False))
+        self.outputs = [
+            NodeArg(
+                each.name,
+                self.output_kinds[each.name],
+                _description.output_shape(
+                    each, graph.get_tensor_by_name(each.name), names.get(each.name, []), options
+                ),
+            )
+            for each in model.outputs
+        ]
 
     def check_given(self, names: Collection[str]) -> None:
         """Raises `ValueError` unless `names` has every input that is not optional."""

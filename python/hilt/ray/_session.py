@@ -69,16 +69,14 @@ class Session(Unpicklable):
         first = opened(self._link, wanted, state_names(state), initial)
         return Stream(wanted, first, first, self._call_lock)
 
-    def step_many(
-        self, feeds: Mapping[Stream, FeedDict], *, timeout: float | None = None
-    ) -> dict[Stream, Any]:
+    def step_many(self, steps: Mapping[Stream, FeedDict], timeout: float | None = None) -> dict[Stream, Any]:
         """Runs one step of each of this session's streams, as one batch, and returns each one's fetches.
 
         All the streams move or none does. An error that one of them causes has it as `stream`.
         """
-        if not isinstance(feeds, Mapping):
-            raise TypeError(f"expected a mapping from streams to feeds, not {type(feeds).__name__}")
-        deadline, given = Deadline(timeout), dict(feeds)
+        if not isinstance(steps, Mapping):
+            raise TypeError(f"expected a mapping from streams to feeds, not {type(steps).__name__}")
+        deadline, given = Deadline(timeout), dict(steps)
         for stream in given:
             if not isinstance(stream, Stream):
                 raise TypeError(f"expected a stream of this remote session, not {stream!r}")

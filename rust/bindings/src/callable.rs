@@ -77,8 +77,8 @@ impl PyCallable {
         guarded(|| call(values.py(), &self.session, &self.callable, &self.nesting, &given, None))
     }
 
-    /// Plans and packs now, as far as the declared ranks of its feeds allow.
-    fn _prepare(&self, py: Python<'_>) -> Outcome<()> {
+    /// Plans and packs now, as far as the declared ranks of its feeds allow, and names the axes of its results.
+    fn _prepare(&self, py: Python<'_>) -> Outcome<Vec<Vec<Option<String>>>> {
         guarded(|| {
             running::run(py, self.session.context(), false, None, |cancel| self.callable.prepare(cancel))
         })

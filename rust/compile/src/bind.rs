@@ -23,18 +23,17 @@ pub struct Binding {
     pub cost: usize,
     /// How many launches were prepared for it, rather than taken over.
     pub prepared: usize,
-    /// The bytes of its temporaries.
-    pub scratch: usize,
+    /// The memory that its temporaries and results take.
+    pub bytes: usize,
 }
 
 impl Binding {
     fn new(executable: Box<dyn Executable>, schedule: &Schedule, prepared: usize) -> Arc<Binding> {
-        let scratch = schedule.cells.iter().filter(|cell| !cell.escapes).map(|cell| cell.bytes);
         Arc::new(Binding {
             executable,
             cost: schedule.cost,
             prepared,
-            scratch: scratch.fold(0, usize::saturating_add),
+            bytes: schedule.cells.iter().map(|cell| cell.bytes).fold(0, usize::saturating_add),
         })
     }
 }

@@ -15,6 +15,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub struct Cancel<'a> {
     closed: Option<&'a AtomicBool>,
     abandoned: Option<&'a AtomicBool>,
+    /// Another part of the same work has been stopped.
+    stopped: Option<&'a AtomicBool>,
     deadline: Option<Instant>,
     poll: Option<&'a (dyn Fn() -> Result<()> + Sync)>,
     next_poll: Cell<Option<Instant>>,
@@ -44,10 +46,18 @@ impl<'a> Cancel<'a> {
         Cancel { abandoned: Some(abandoned), next_poll: self.next_poll.clone(), ..*self }
     }
 
-    /// What gives another thread all these reasons but the caller's own check.
-    pub fn for_other_threads(&self) -> impl Fn() -> Cancel<'a> + Sync + use<'a> {
-        let Cancel { closed, abandoned, deadline, .. } = *self;
-        move || Cancel { closed, abandoned, deadline, ..Cancel::default() }
+    /// What gives each part of some work all these reasons. Only the parts on this thread make the caller's own check,
+    /// and the others learn of it by `stopped`.
+    pub fn for_parts<'b>(&self, stopped: &'b AtomicBool) -> impl Fn() -> Cancel<'b> + Sync + use<'a, 'b>
+    where
+        'a: 'b,
+    {
+        let Cancel { closed, abandoned, deadline, poll, .. } = *self;
+        let home = std::thread::current().id();
+        move || {
+            let poll = poll.filter(|_| std::thread::current().id() == home);
+            Cancel { closed, abandoned, stopped: Some(stopped), deadline, poll, ..Cancel::default() }
+        }
     }
 
     /// Makes [`Cancel::wait`] park the thread through `park`, for a caller that must give up a lock meanwhile.
@@ -79,7 +89,7 @@ impl<'a> Cancel<'a> {
     pub fn check_flags(&self) -> Result<()> {
         let is_set = |flag: Option<&AtomicBool>| flag.is_some_and(|flag| flag.load(Ordering::Relaxed));
         ensure!(!is_set(self.closed), Cancelled, "the session was closed during the run");
-        ensure!(!is_set(self.abandoned), Cancelled, "the run was abandoned");
+        ensure!(!is_set(self.abandoned) && !is_set(self.stopped), Cancelled, "the run was abandoned");
         Ok(())
     }
 

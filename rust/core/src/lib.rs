@@ -39,6 +39,6 @@ pub use pool::{Pool, Recycler};
 pub use prim::Prim;
 pub use process::lock;
 pub use recent::Recent;
-pub use target::{Packed, Primitives, Target, Wanted};
+pub use target::{Packed, Primitives, StackSize, Target, Wanted};
 pub use tensor::{Tensor, TensorKey, Tensors, WeakTensor};
 pub use traffic::{Counter, Traffic};

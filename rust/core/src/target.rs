@@ -40,9 +40,9 @@ pub trait Target: Sync {
         16 << 20
     }
 
-    /// The most runs, and the most elements in a product's operand, that it gains by stacking.
-    fn max_stack(&self) -> [usize; 2] {
-        [64, 256 << 10]
+    /// The largest stack that it gains by.
+    fn max_stack(&self) -> StackSize {
+        StackSize { runs: 64, elements: 256 << 10 }
     }
 
     /// How the kernel of `prim`, whose result has `shape`, wants operand `index`.
@@ -140,4 +140,12 @@ impl fmt::Debug for Packed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.0.encoding.as_deref().unwrap_or(self.0.dtype.name()), self.0.shape)
     }
+}
+
+/// The size of the runs that are computed as one.
+pub struct StackSize {
+    /// Their number.
+    pub runs: usize,
+    /// The elements of their rows in one product.
+    pub elements: usize,
 }

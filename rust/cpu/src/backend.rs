@@ -1,10 +1,14 @@
 //! The CPU as a [`Backend`].
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hilt_core::prim::{Elementwise, Program};
 use hilt_core::schedule::{Operand, Schedule, Scheduler};
-use hilt_core::{Backend, Cancel, Counter, Executable, Prim, Result, SideTask, Target, Tensor, Traffic};
+use hilt_core::{
+    Backend, Cancel, Counter, Error, ErrorKind, Executable, Prim, Result, SideTask, Target, Tensor, Traffic,
+};
 
 use crate::executable::Prepared;
 use crate::{Cpu, host, threads, update};
@@ -90,8 +94,12 @@ impl Backend for Cpu {
         if self.threads().min(count) < 2 {
             return (0..count).try_for_each(|index| cancel.check().and_then(|()| task(index, cancel)));
         }
-        let own = cancel.for_other_threads();
-        threads::run(self.threads, count, cancel, &|index| threads::alone(|| task(index, &own())))
+        let stopped = AtomicBool::new(false);
+        let own = cancel.for_parts(&stopped);
+        let note = |error: &Error| _ = stopped.fetch_or(error.kind() == ErrorKind::Cancelled, Relaxed);
+        threads::run(self.threads, count, cancel, &|index| {
+            threads::alone(|| task(index, &own())).inspect_err(note)
+        })
     }
 
     fn trim(&self) {

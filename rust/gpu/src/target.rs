@@ -14,7 +14,7 @@ impl Target for Shaders {
         256 << 20
     }
 
-    fn max_stack(&self) -> [usize; 2] {
-        [1024, 4 << 20]
+    fn max_stack(&self) -> hilt_core::StackSize {
+        hilt_core::StackSize { runs: 1024, elements: 4 << 20 }
     }
 }

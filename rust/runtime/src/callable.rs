@@ -169,10 +169,11 @@ impl Callable {
         *self.conduct.get_or_init(|| Conduct::of(&self.plans.request))
     }
 
-    /// Plans and packs now, as far as the declared ranks of its feeds allow, so that the first run need not.
-    pub fn prepare(&self, cancel: &Cancel) -> Result<()> {
+    /// Plans and packs now, as far as the declared ranks of its feeds allow, so that the first run need not. If it
+    /// could, it returns for each tensor that is fetched the names that the feeds give its axes.
+    pub fn prepare(&self, cancel: &Cancel) -> Result<Vec<Vec<Option<String>>>> {
         self.context.state.check_open()?;
-        self.plans.plan_ahead(&self.context, cancel)
+        self.plans.plan_ahead(&self.context, cancel).map(|()| self.plans.axis_names())
     }
 
     /// Whether it takes node `id` as having run.

@@ -73,7 +73,7 @@ impl Context {
     /// How many runs give each of its device's threads a whole stack.
     pub fn full_batch(&self) -> Result<usize> {
         let backend = self.devices().backend(self.device)?;
-        Ok(backend.threads() * backend.target().max_stack()[0])
+        Ok(backend.threads() * backend.target().max_stack().runs)
     }
 
     /// Why ops have run on the CPU rather than on their GPU. Each cause is returned once.

@@ -1,6 +1,6 @@
 //! What a segment's products by weights ask of a batch.
 
-use hilt_core::{Dim, Dims, Prim, Symbol, Target, Tensor};
+use hilt_core::{Dim, Dims, Prim, StackSize, Symbol, Target, Tensor};
 use rustc_hash::FxHashSet;
 
 use super::{symbols, symbols_in};
@@ -16,7 +16,7 @@ pub struct Products {
     pub(super) growing: FxHashSet<Symbol>,
     /// Each size of an input that has only agreed symbols, with that input and its axis.
     axes: Vec<(Dim, usize, usize)>,
-    /// The sizes of their first operands.
+    /// The sizes of their other operands.
     rows: FxHashSet<Dims>,
     /// The elements in all their weights.
     pub weights: usize,
@@ -37,7 +37,11 @@ impl Products {
             }
         }
         for (prim, operands, result) in computed.filter(|(prim, ..)| prim.is_product()) {
-            let [x, weights] = [0, 1].map(|index| &facts[operands[index].slot]);
+            let is_constant =
+                |index: usize| matches!(segment.slots[operands[index].slot].source, Source::Constant(_));
+            let order =
+                if *prim == Prim::MatMul && is_constant(0) && !is_constant(1) { [1, 0] } else { [0, 1] };
+            let [x, weights] = order.map(|index| &facts[operands[index].slot]);
             let count = weights.count().filter(|_| *prim != Prim::MatMul || weights.rank() == Some(2));
             if let Some(count) = count.filter(|_| !symbols(x).any(|symbol| all.growing.contains(&symbol))) {
                 all.agreed.extend(symbols(x).chain(symbols(result)));
@@ -71,7 +75,7 @@ impl Products {
                 .map(|dim| dim.evaluate(size).unwrap_or(1).max(1) as usize)
                 .fold(1, usize::saturating_mul)
         };
-        let [runs, elements] = target.max_stack();
+        let StackSize { runs, elements } = target.max_stack();
         (elements / self.rows.iter().map(len).max().unwrap_or(1)).clamp(1, runs)
     }
 }

@@ -45,7 +45,7 @@ pub(crate) fn apply(
     tag: usize,
 ) -> Result<Operand> {
     let first = stacked.iter().position(|&is| is).ok_or_else(|| error!(Internal, "nothing is stacked"))?;
-    let mut stack = Stack { scheduler, runs: operands[first].layout.shape[0], operands, stacked, tag };
+    let mut stack = Stacking { scheduler, runs: operands[first].layout.shape[0], operands, stacked, tag };
     if prim.measures() {
         let zero = Operand::constant(Tensor::scalar(0i64));
         let one_run = stack.each(|stack, x| stack.apply(&Prim::Take { axis: 0 }, [x, &zero]))?;
@@ -63,7 +63,7 @@ pub(crate) fn apply(
 }
 
 /// One application.
-struct Stack<'a> {
+struct Stacking<'a> {
     scheduler: &'a mut Scheduler,
     runs: usize,
     operands: &'a [&'a Operand],
@@ -71,7 +71,7 @@ struct Stack<'a> {
     tag: usize,
 }
 
-impl<'a> Stack<'a> {
+impl<'a> Stacking<'a> {
     /// The result, which has `shape` in each run.
     fn rule(&mut self, prim: &Prim, shape: &[usize], epilogue_of: Option<usize>) -> Result<Operand> {
         let (operands, rank, whole) = (self.operands, shape.len(), self.of(shape));

@@ -120,14 +120,13 @@ pub(crate) fn number() -> usize {
 
 /// Does `work` as a task of a job that has the other threads, so that its kernels are not cut up for them.
 pub(crate) fn alone<T>(work: impl FnOnce() -> T) -> T {
-    struct Reset;
+    struct Reset(bool);
     impl Drop for Reset {
         fn drop(&mut self) {
-            IS_ALONE.set(false);
+            IS_ALONE.set(self.0);
         }
     }
-    IS_ALONE.set(true);
-    let _reset = Reset;
+    let _reset = Reset(IS_ALONE.replace(true));
     work()
 }
 

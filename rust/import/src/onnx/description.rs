@@ -1,6 +1,6 @@
 //! What a file says of its model. None of it has any say in a result.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::proto;
 
@@ -96,6 +96,41 @@ fn declaration(info: &proto::ValueInfo) -> Declaration {
     }
 }
 
+/// The outputs of `graph`. An axis that it leaves unnamed has the name that both branches of an `If` give it.
+fn outputs(graph: &proto::Graph) -> Vec<Declaration> {
+    let mut producers: HashMap<&str, (&proto::Node, usize)> = HashMap::new();
+    for node in &graph.node {
+        let copied = node
+            .input
+            .first()
+            .filter(|_| node.op_type == "Identity")
+            .and_then(|name| producers.get(&**name))
+            .copied();
+        producers.extend(
+            node.output.iter().enumerate().map(|(index, name)| (&**name, copied.unwrap_or((node, index)))),
+        );
+    }
+    let in_branches = |name: &str| {
+        let (node, index) = producers.get(name).filter(|(node, _)| node.op_type == "If")?;
+        let [a, b] = &node.attribute[..] else { return None };
+        let [a, b] = [a, b].map(|branch| shape(branch.g.as_ref()?.output.get(*index)?.kind.as_ref()?));
+        a.zip(b)
+    };
+    let output = |info: &proto::ValueInfo| {
+        let mut declared = declaration(info);
+        if let (Some(sizes), Some((a, b))) = (&mut declared.shape, in_branches(&info.name)) {
+            let has_rank = a.dim.len() == sizes.len() && b.dim.len() == sizes.len();
+            for (size, (a, b)) in sizes.iter_mut().zip(a.dim.iter().zip(&b.dim)) {
+                if has_rank && size.name.is_empty() && a.dim_param == b.dim_param {
+                    size.name = text(&a.dim_param);
+                }
+            }
+        }
+        declared
+    };
+    graph.output.iter().map(output).collect()
+}
+
 impl Description {
     pub(super) fn of(model: &proto::Model, graph: &proto::Graph) -> Description {
         let dense = graph.initializer.iter().map(|tensor| &*tensor.name);
@@ -118,7 +153,7 @@ impl Description {
             graph_doc_string: text(&graph.doc_string),
             inputs,
             overridable,
-            outputs: graph.output.iter().map(declaration).collect(),
+            outputs: outputs(graph),
         }
     }
 }

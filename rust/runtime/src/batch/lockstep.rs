@@ -6,12 +6,16 @@ use std::task::{self, Poll};
 
 use hilt_core::{Cancel, Result, Tensor, Tensors};
 
+use super::regions::Allowance;
 use super::{Finished, Job, Member, Receipt, stack};
 use crate::Context;
 use crate::execute::{Dequeued, Executor, Frame, Meeting, Seat, Sleeper};
 
 /// The rounds for which a run waits for others to come out of their branches and loops.
 const PATIENCE: usize = 256;
+/// The bytes that the runs may hold between them while they wait for each other, and the least that each may.
+const HELD_BYTES: usize = 256 << 20;
+const LEAST_ALLOWANCE: usize = 1 << 20;
 
 /// A run that has not ended.
 struct Active<'a> {
@@ -38,7 +42,27 @@ pub fn run_together(
     mut finished: impl FnMut(usize, Finished) -> ControlFlow<()>,
 ) -> Result<()> {
     let is_ordered = members.iter().any(|(job, _)| job.callable.conduct().changes);
-    let places: Vec<(Seat, Dequeued)> = members.iter().map(|_| Default::default()).collect();
+    // Each round looks at every run, and runs that take turns may need a round each.
+    let wave = if is_ordered { context.full_batch()? } else { members.len().max(1) };
+    for (number, members) in members.chunks(wave).enumerate() {
+        let mut finished = |index, outcome| finished(number * wave + index, outcome);
+        if run_wave(context, members, is_ordered, cancel, &mut finished)?.is_break() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn run_wave(
+    context: &Context,
+    members: &[Member],
+    is_ordered: bool,
+    cancel: &Cancel,
+    finished: &mut impl FnMut(usize, Finished) -> ControlFlow<()>,
+) -> Result<ControlFlow<()>> {
+    let allowance = (HELD_BYTES / members.len()).max(LEAST_ALLOWANCE);
+    let places: Vec<(Seat, Dequeued)> =
+        members.iter().map(|_| (Seat::new(allowance, is_ordered), Dequeued::default())).collect();
     let executors: Vec<Executor> = (members.iter().zip(&places))
         .map(|((_, cancel), (seat, dequeued))| {
             Executor::seated(context, cancel, dequeued, (members.len() > 1).then_some(seat))
@@ -49,7 +73,7 @@ pub fn run_together(
         Active { index, job, executor, seat, dequeued, frame: None, meeting: None, is_past_effects: false }
     };
     let outcome =
-        go_on(context, executors.iter().enumerate().map(active).collect(), is_ordered, cancel, &mut finished);
+        go_on(context, executors.iter().enumerate().map(active).collect(), is_ordered, cancel, finished);
     places.iter().for_each(|(_, dequeued)| dequeued.put_back());
     outcome
 }
@@ -60,7 +84,7 @@ fn go_on(
     is_ordered: bool,
     cancel: &Cancel,
     finished: &mut impl FnMut(usize, Finished) -> ControlFlow<()>,
-) -> Result<()> {
+) -> Result<ControlFlow<()>> {
     let sleeper = Sleeper::new();
     loop {
         let (mut has_turn, mut flow) = (true, ControlFlow::Continue(()));
@@ -77,7 +101,7 @@ fn go_on(
             false
         });
         if runs.is_empty() || flow.is_break() {
-            return Ok(());
+            return Ok(flow);
         }
         if !compute_kernels(context, &mut runs, cancel)? && !sleeper.take_wake() {
             match &runs[0].frame {
@@ -104,13 +128,16 @@ fn compute_kernels(context: &Context, runs: &mut [Active], cancel: &Cancel) -> R
         *rounds += 1;
         position == hindmost || *rounds > PATIENCE
     });
-    let mut meetings: Vec<(&Seat, Meeting)> =
-        due.into_iter().filter_map(|run| Some((run.seat, run.meeting.take()?.0))).collect();
+    let mut meetings: Vec<(&Active, Meeting)> =
+        due.into_iter().filter_map(|run| run.meeting.take().map(|(meeting, _)| (&*run, meeting))).collect();
     meetings.sort_by_key(|(_, meeting)| std::ptr::from_ref(meeting.kernels()));
     for met in meetings.chunk_by(|a, b| std::ptr::eq(a.1.kernels(), b.1.kernels())) {
         let inputs: Vec<&[Tensor]> = met.iter().map(|(_, meeting)| &meeting.inputs[..]).collect();
-        let outputs = stack::compute(context, met[0].1.kernels(), &inputs, cancel)?;
-        met.iter().zip(outputs).for_each(|((seat, meeting), outputs)| seat.answer(meeting, outputs));
+        let (first, meeting) = &met[0];
+        let gives_results = first.frame.as_ref().is_some_and(|frame| meeting.ends(&frame.plan));
+        let allowance = Allowance { bytes: first.seat.allowance(), gives_results };
+        let outputs = stack::compute(context, meeting.kernels(), &inputs, allowance, cancel)?;
+        met.iter().zip(outputs).for_each(|((run, meeting), outputs)| run.seat.answer(meeting, outputs));
     }
     Ok(!meetings.is_empty())
 }

@@ -1,8 +1,8 @@
 //! Many runs as one batch.
 //!
 //! Each run keeps its own frame, so that branches, loops and effects work as they do alone. `lockstep` takes the
-//! frames on until each has reached a run of kernels, `stack` sorts those that have met at the same one into stacks, and `regions`
-//! computes each stack.
+//! frames on until each has reached a run of kernels, `stack` sorts those that have met at the same one into stacks,
+//! and `regions` computes each stack.
 
 mod lockstep;
 mod regions;

@@ -5,11 +5,12 @@ use std::sync::OnceLock;
 
 use hilt_compile::Binding;
 use hilt_compile::batch::{Region, Taken, are_equal};
-use hilt_core::{Backend, Cancel, Device, LaunchError, Result, Tensor, Tensors, error};
+use hilt_core::{Backend, Cancel, Device, LaunchError, Result, Tensor, Tensors, ensure, error};
 use hilt_cpu::Cpu;
 use smallvec::SmallVec;
 
 use crate::Context;
+use crate::execute::own_bytes;
 use crate::plan::Batched;
 
 /// The costs between which the runs of a separate region are shared out between the threads. Below, all of them
@@ -70,12 +71,21 @@ impl Outputs<'_> {
     }
 }
 
+/// What each run may hold from one region to the next.
+#[derive(Clone, Copy)]
+pub(super) struct Allowance {
+    pub bytes: usize,
+    /// The segment's outputs are the runs' results, which must all be held in any case.
+    pub gives_results: bool,
+}
+
 pub(super) struct Stack<'a> {
     pub context: &'a Context,
     pub backend: &'a dyn Backend,
     pub device: Device,
     pub batched: &'a Batched,
     pub runs: usize,
+    pub allowance: Allowance,
 }
 
 impl Stack<'_> {
@@ -104,6 +114,20 @@ impl Stack<'_> {
         self.batched.results.iter().map(result).collect::<Result<_>>().map(Outputs)
     }
 
+    /// An error if so many `runs` may not hold these `outputs` of `region`.
+    fn weigh(&self, region: &Region, outputs: &mut Tensors, runs: usize) -> Result<()> {
+        let Allowance { bytes, gives_results } = self.allowance;
+        let is_result = |register| gives_results && self.batched.results.contains(&register);
+        let large = outputs.iter_mut().zip(&region.outputs).filter(|(tensor, _)| tensor.nbytes() > bytes / 8);
+        let held = own_bytes(large.filter(|(_, output)| !is_result(output.0)).map(|(tensor, _)| tensor));
+        ensure!(
+            held / runs <= bytes,
+            ResourceExhausted,
+            "the runs' values are too large to hold all at once"
+        );
+        Ok(())
+    }
+
     /// What `then` makes of the binding of `region` for `inputs`.
     fn bound<T>(
         &self,
@@ -122,10 +146,10 @@ impl Stack<'_> {
         let inputs = |run: usize| given.iter().map(|value| value.of(run)).collect::<SmallVec<[_; 8]>>();
         let outputs: Vec<OnceLock<Tensors>> = (0..self.runs).map(|_| OnceLock::new()).collect();
         let task = |run: usize, cancel: &Cancel| {
-            let own = self.bound(region, &inputs(run), cancel, |binding, inputs| {
+            let mut own = self.bound(region, &inputs(run), cancel, |binding, inputs| {
                 binding.executable.run(inputs, cancel)
-            });
-            own.map(|own| _ = outputs[run].set(own))
+            })?;
+            self.weigh(region, &mut own, 1).map(|()| _ = outputs[run].set(own))
         };
         let cost =
             self.bound(region, &inputs(0), cancel, |binding, _| Ok(binding.cost.saturating_add(REGION)))?;
@@ -148,7 +172,7 @@ impl Stack<'_> {
                 None => sets.push(vec![run]),
             }
         }
-        let (mut outputs, most_scratch) = (Vec::new(), SPARES * self.backend.target().spare_bytes());
+        let (mut outputs, most_bytes) = (Vec::new(), SPARES * self.backend.target().spare_bytes());
         while let Some(set) = sets.pop() {
             let input = |(value, &(_, taken)): (&&Value, &(usize, Taken))| match (value, taken) {
                 (Value::Stacked(stack), Taken::Stacked) if set.len() == self.runs => Ok(stack.clone()),
@@ -158,18 +182,19 @@ impl Stack<'_> {
             let inputs = given.iter().zip(&region.inputs).map(|each| input(each).map(Cow::Owned));
             let inputs = inputs.collect::<Result<Vec<_>>>()?;
             let computed = self.bound(region, &inputs, cancel, |binding, inputs| {
-                match binding.scratch.div_ceil(most_scratch).min(set.len()) {
+                match binding.bytes.div_ceil(most_bytes).min(set.len()) {
                     0 | 1 => binding.executable.run(inputs, cancel).map(Ok),
                     parts => Ok(Err(parts)),
                 }
             });
-            let tensors = match computed? {
+            let mut tensors = match computed? {
                 Ok(tensors) => tensors,
                 Err(parts) => {
                     sets.extend(set.chunks(set.len() / parts).map(<[usize]>::to_vec));
                     continue;
                 }
             };
+            self.weigh(region, &mut tensors, set.len())?;
             let value = |(tensor, &(_, is_stacked))| {
                 if is_stacked { Value::Stacked(tensor) } else { Value::Shared(tensor) }
             };

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use hilt_core::{Cancel, ErrorKind, Result, Tensor, Tensors};
 
-use super::regions::Stack;
+use super::regions::{Allowance, Stack};
 use crate::Context;
 use crate::plan::Kernels;
 
@@ -14,11 +14,12 @@ const CACHED_WEIGHTS: usize = 1 << 20;
 const LEAST_RUNS: usize = 4;
 
 /// The outputs of `kernels` for each of `runs`. A run that gets none must compute its own: it gains nothing by company,
-/// or it was in a stack that failed, and only alone does it get the error that is its own.
+/// its values are too large, or it was in a stack that failed, and only alone does it get the error that is its own.
 pub(super) fn compute(
     context: &Context,
     kernels: &Kernels,
     runs: &[&[Tensor]],
+    allowance: Allowance,
     cancel: &Cancel,
 ) -> Result<Vec<Option<Tensors>>> {
     let mut outputs = vec![None; runs.len()];
@@ -45,8 +46,14 @@ pub(super) fn compute(
             if range.len() < 2 {
                 return Ok(());
             }
-            let stack =
-                Stack { context, backend, device: segment.device, batched: &batched, runs: range.len() };
+            let stack = Stack {
+                context,
+                backend,
+                device: segment.device,
+                batched: &batched,
+                runs: range.len(),
+                allowance,
+            };
             match stack.run(&inputs[range], cancel) {
                 Ok(computed) => _ = stacks[part].set(computed),
                 Err(error) if error.is_stop() || error.kind() == ErrorKind::Internal => return Err(error),

@@ -202,6 +202,9 @@ impl<'a> Frame<'a> {
                 if let Some(observer) = executor.observer {
                     observer.end_stage(plan, stage, &outputs);
                 }
+                if let Some(seat) = executor.seat {
+                    seat.weigh(&stage.work, &mut outputs);
+                }
                 if !executor.dequeued.is_empty() {
                     let inputs = stage.inputs.iter().map(|input| read(input, feeds, registers));
                     executor.follow(stage, inputs, &mut outputs, cause);

@@ -29,7 +29,7 @@ pub(crate) use laps::{Lap, Laps};
 pub(crate) use observer::{Access, Observed, Observer, Patience, Place, Shared, Spent};
 use rustc_hash::FxHashMap;
 pub(crate) use sandbox::Sandbox;
-pub(crate) use seat::{Meeting, Seat};
+pub(crate) use seat::{Meeting, Seat, own_bytes};
 
 use crate::Context;
 use crate::plan::PlanCache;

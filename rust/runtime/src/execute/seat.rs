@@ -17,6 +17,11 @@ pub(crate) struct Meeting {
 }
 
 impl Meeting {
+    /// Whether these kernels are the last stage of `plan`.
+    pub fn ends(&self, plan: &Arc<Plan>) -> bool {
+        Arc::ptr_eq(&self.plan, plan) && self.stage + 1 == plan.stages.len()
+    }
+
     pub fn kernels(&self) -> &Kernels {
         match &self.plan.stages[self.stage].work {
             Work::Kernels(kernels) => kernels,
@@ -25,8 +30,19 @@ impl Meeting {
     }
 }
 
+/// The bytes that `tensors` alone keep alive.
+pub(crate) fn own_bytes<'a>(tensors: impl Iterator<Item = &'a mut Tensor>) -> usize {
+    tensors.map(|tensor| if tensor.is_sole_owner() { tensor.nbytes() } else { 0 }).sum()
+}
+
 #[derive(Default)]
 pub(crate) struct Seat {
+    /// The most bytes from one stage with which the run still waits for others.
+    allowance: usize,
+    /// Whether variables change during the batch, so that each run may hold a value of its own.
+    has_writes: bool,
+    /// It has passed its allowance, and goes on alone, so that not all the runs hold so much at once.
+    is_heavy: Cell<bool>,
     has_turn: Cell<bool>,
     /// A frame has stopped for the batch, rather than for a queue, so the frames around it stop too.
     has_stopped: Cell<bool>,
@@ -37,6 +53,23 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
+    pub fn new(allowance: usize, has_writes: bool) -> Seat {
+        Seat { allowance, has_writes, ..Seat::default() }
+    }
+
+    pub fn allowance(&self) -> usize {
+        self.allowance
+    }
+
+    /// Notes what the run holds now that a stage has given these `outputs`.
+    pub(super) fn weigh(&self, work: &Work, outputs: &mut Tensors) {
+        let bytes = match work {
+            Work::Effect(_) if self.has_writes => outputs.iter().map(Tensor::nbytes).sum(),
+            _ => own_bytes(outputs.iter_mut()),
+        };
+        self.is_heavy.set(self.is_heavy.get() || bytes > self.allowance);
+    }
+
     /// Says, before the run goes on, whether the runs before it have had all their effects.
     pub fn give_turn(&self, has_turn: bool) {
         self.has_turn.set(has_turn);
@@ -78,8 +111,13 @@ impl Seat {
         match self.answer.take() {
             Some((address, outputs)) if address == std::ptr::from_ref(kernels).addr() => Poll::Ready(outputs),
             // A queue has let an earlier stage go on meanwhile.
-            Some(other) => Poll::Ready(self.answer.replace(Some(other)).and(None)),
-            None if inputs.iter().any(|input| kernels.is_elsewhere(input)) => Poll::Ready(None),
+            Some(other) => {
+                self.answer.set(Some(other));
+                Poll::Ready(None)
+            }
+            None if self.is_heavy.get() || inputs.iter().any(|input| kernels.is_elsewhere(input)) => {
+                Poll::Ready(None)
+            }
             None => {
                 let inputs = inputs.iter().copied().cloned().collect();
                 self.meeting.set(Some(Meeting { plan: plan.clone(), stage, inputs }));

@@ -133,6 +133,12 @@ impl PlanCache {
         Ok(())
     }
 
+    /// For each result of the latest plan, the name of each axis that is as long as a named axis of a feed.
+    pub fn axis_names(&self) -> Vec<Vec<Option<String>>> {
+        let names = |plan: &Plan| plan.results.iter().map(|result| plan.axis_names(result)).collect();
+        lock(&self.plans).entries().first().map_or_else(Vec::new, |plan| names(plan))
+    }
+
     /// A plan that is not kept.
     pub fn build(
         &self,

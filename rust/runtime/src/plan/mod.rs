@@ -21,7 +21,7 @@ use std::sync::Arc;
 pub(crate) use batching::Batched;
 pub(crate) use cache::{PlanCache, stand_in};
 use hilt_compile::Listing;
-use hilt_core::{Device, Error, Fact, Prim, Shape, Tensor};
+use hilt_core::{Device, Dim, Error, Fact, Prim, Shape, Tensor};
 use hilt_graph::trace::{Outline, ValueId};
 use hilt_graph::{Branch, Effect, Function, Graph, Node, NodeId, Target, TensorId};
 pub(crate) use kernels::Kernels;
@@ -216,6 +216,19 @@ impl Plan {
     /// The feeds on whose values its guards rest.
     pub fn deciding_feeds(&self) -> &[usize] {
         &self.guards_hold.by_value
+    }
+
+    fn axis_names(&self, source: &Source) -> Vec<Option<String>> {
+        let fact = match source {
+            Source::Constant(_) => None,
+            Source::Feed(index) => Some(&self.outline.entry(self.outline.feed(*index)).fact),
+            Source::Register(index) => self.listing.fact(self.registers[*index]),
+        };
+        let name = |&dim: &Dim| {
+            let (symbol, _) = dim.terms().next().filter(|term| dim == Dim::symbol(term.0))?;
+            Some(self.outline.symbols.source(symbol)?.1?.to_owned())
+        };
+        fact.and_then(|fact| fact.dims.as_ref()).map_or_else(Vec::new, |dims| dims.iter().map(name).collect())
     }
 
     /// `error`, with the node of entry `id` and the `facts` of its inputs.
