@@ -17,13 +17,15 @@ from hilt.ray._handle import RemoteHandle
 from hilt.ray._stream import Stream
 
 PINNED = Path(__file__).parent / "fixtures" / "api.txt"
-MODULES = ["hilt", "hilt.debug", "hilt.compat.v1", "hilt.onnx_backend", "hilt.ray"]
+MODULES = ["hilt", "hilt.debug", "hilt.compat.v1", "hilt.onnx_backend", "hilt.onnxruntime", "hilt.ray"]
 # Only Hilt makes these, so their constructors are no promise.
 MADE_BY_HILT = {
     "BackendRep",
     "Context",
     "DType",
+    "NodeArg",
     "Operation",
+    "OrtValue",
     "RemoteHandle",
     "Stream",
     "Tensor",
