@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 import decoder_costs
 import decoders
 import footprint
+import forest
 import handle_step
 import loading
 import many
@@ -64,6 +65,8 @@ RACES: dict[str, Callable[[], Workload]] = {
     "users-q4": users.users_q4,
     "beams": whisper.beams,
     "ocr": models.ocr,
+    "forest": forest.one_row,
+    "forest-10000": forest.many_rows,
 }
 # Each takes the number of rounds, which those that are not timings ignore.
 COSTS: dict[str, Callable[[int], Iterator[Row]]] = {

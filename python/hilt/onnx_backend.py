@@ -27,6 +27,8 @@ def _fed(value: Any, declared: onnx.TypeProto) -> Any:
 def _fetched(value: Any, declared: onnx.TypeProto) -> Any:
     if declared.HasField("optional_type"):
         return _fetched(value[0], declared.optional_type.elem_type) if value else None
+    if isinstance(value, dict):
+        return value
     if isinstance(value, list):
         return [_fetched(item, declared.sequence_type.elem_type) for item in value]
     array = np.asarray(value, object if isinstance(value, bytes) else None)
@@ -120,7 +122,9 @@ class Backend(base.Backend):
             for name, value in feeds.items()
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-        opset = helper.make_opsetid(node.domain, kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
+        is_ml = node.domain == onnx.defs.ONNX_ML_DOMAIN
+        newest = onnx.defs.onnx_ml_opset_version() if is_ml else onnx.defs.onnx_opset_version()
+        opset = helper.make_opsetid(node.domain, kwargs.pop("opset_version", newest))
         model = helper.make_model(helper.make_graph([node], "node", infos, outputs), opset_imports=[opset])
         return cls.prepare(model, device, **kwargs).run(feeds)
 

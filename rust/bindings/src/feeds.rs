@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use crate::errors::{Failure, Outcome};
 use crate::graph::GraphBase;
 use crate::tensors::{EagerBase, PyHandle};
-use crate::{arrays, dlpack, process};
+use crate::{arrays, dicts, dlpack, process};
 
 pub(crate) type Feeds = SmallVec<[Feed; 4]>;
 
@@ -101,6 +101,9 @@ pub(crate) fn convert(value: &Bound<'_, PyAny>, dtype: Option<DType>) -> Outcome
     }
     let direct = match dtype {
         Some(DType::Resource) if value.is_exact_instance_of::<PyList>() => Some(sequence(value, true)?),
+        Some(DType::Resource) if value.is_instance_of::<PyDict>() => {
+            Some(dicts::from_python(value.cast().map_err(PyErr::from)?)?)
+        }
         Some(dtype) => arrays::borrow(value, dtype)?.or_else(|| plain(value, dtype)),
         None => [DType::I32, DType::F32, DType::Bool].into_iter().find_map(|dtype| plain(value, dtype)),
     };

@@ -7,11 +7,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 use smallvec::SmallVec;
 
-use crate::arrays;
 use crate::errors::Outcome;
 use crate::graph::GraphBase;
 use crate::nests::{Contents, Nesting};
 use crate::tensors::PyHandle;
+use crate::{arrays, dicts};
 
 pub(crate) type Fetches = SmallVec<[Fetch; 8]>;
 
@@ -47,6 +47,7 @@ fn to_python(py: Python<'_>, result: Option<Fetched>) -> Outcome<Bound<'_, PyAny
             let items = items.into_iter().map(|item| to_python(py, Some(item)));
             PyList::new(py, items.collect::<Outcome<Vec<_>>>()?)?.into_any()
         }
+        Some(Fetched::Maps(maps)) => dicts::to_python(py, &maps)?,
         _ => py.None().into_bound(py),
     })
 }

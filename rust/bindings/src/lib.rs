@@ -5,6 +5,7 @@ mod arrays;
 mod call_lock;
 mod context;
 mod debug;
+mod dicts;
 mod dlpack;
 mod eager;
 mod errors;

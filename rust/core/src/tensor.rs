@@ -62,6 +62,13 @@ impl Tensor {
         Ok(Tensor(Arc::new(View { dtype, layout: Layout::dense(shape), buffer: Arc::new(buffer) })))
     }
 
+    /// As [`Tensor::build`], for elements of one type.
+    pub fn build_as<T: Scalar>(shape: &[usize], fill: impl FnOnce(&mut [T]) -> Result<()>) -> Result<Tensor> {
+        Tensor::build(T::DTYPE, shape, |bytes| {
+            fill(if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) })
+        })
+    }
+
     /// As [`Tensor::build`], in one pass over memory: `fill` is given each chunk in turn, with its offset.
     pub fn build_in_chunks(
         dtype: DType,
@@ -274,6 +281,16 @@ impl Tensor {
         // SAFETY: a dense layout that fits its buffer covers exactly these initialised bytes.
         (self.0.layout.is_dense() && !self.0.dtype.is_object() && self.is_readable())
             .then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.nbytes()) })
+    }
+
+    /// The elements in place, or an error unless they are dense, readable and of this type.
+    pub fn as_slice<T: Scalar>(&self) -> Result<&[T]> {
+        ensure!(self.0.dtype == T::DTYPE, InvalidType, "expected {}, but got {}", T::DTYPE, self.0.dtype);
+        match self.as_bytes() {
+            _ if self.0.layout.is_empty() => Ok(&[]),
+            Some(bytes) => Ok(bytemuck::cast_slice(bytes)),
+            None => Err(error!(Internal, "{self:?} is not dense on the host")),
+        }
     }
 
     /// The elements in row-major order. `bool` is read as `u8`.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use hilt_core::prim::{Elementwise, Program};
-use hilt_core::{Cancel, Fact, Result, Tensor, Tensors, ensure};
+use hilt_core::{Backend, Cancel, Fact, Result, Tensor, Tensors, ensure};
 
 /// Something that reads or changes a session's state.
 #[derive(Clone, Debug)]
@@ -49,6 +49,8 @@ pub struct Hosted<'a> {
     pub read: &'a dyn Fn(&Tensor) -> Result<Tensor>,
     /// Long work looks whether it must stop.
     pub cancel: &'a Cancel<'a>,
+    /// The CPU, which runs tasks [side by side](Backend::side_by_side).
+    pub threads: &'a dyn Backend,
 }
 
 impl Hosted<'_> {

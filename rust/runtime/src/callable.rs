@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use hilt_core::{Cancel, Device, Error, Fact, List, Result, Tensor, Tensors, ensure, error};
+use hilt_core::{Cancel, Device, Error, Fact, List, Maps, Result, Tensor, Tensors, ensure, error};
 use hilt_graph::effect::VariableOp;
 use hilt_graph::trace::is_small;
 use hilt_graph::{NodeId, Op, Target, TensorId};
@@ -50,6 +50,8 @@ pub enum Fetched {
     Handle(TensorHandle),
     /// The items of a [`List`].
     List(Vec<Fetched>),
+    /// A map, or a sequence of them.
+    Maps(Maps),
     /// A node has run.
     Nothing,
 }
@@ -255,6 +257,8 @@ impl Context {
         if let Some(list) = List::within(&tensor) {
             let items = list.to_vec().into_iter().map(|item| self.hand_over(item, cancel));
             return items.collect::<Result<_>>().map(Fetched::List);
+        } else if let Some(maps) = Maps::within(&tensor) {
+            return Ok(Fetched::Maps(maps.clone()));
         }
         Ok(match handle_in(&tensor) {
             Some(handle) => Fetched::Handle(handle),

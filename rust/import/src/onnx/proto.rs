@@ -188,8 +188,18 @@ pub struct Type {
     pub tensor_type: Option<TensorType>,
     #[prost(message, optional, boxed, tag = "4")]
     pub sequence_type: Option<Box<Container>>,
+    #[prost(message, optional, boxed, tag = "5")]
+    pub map_type: Option<Box<Map>>,
     #[prost(message, optional, boxed, tag = "9")]
     pub optional_type: Option<Box<Container>>,
+}
+
+#[derive(Clone, Message)]
+pub struct Map {
+    #[prost(int32, tag = "1")]
+    pub key_type: i32,
+    #[prost(message, optional, tag = "2")]
+    pub value_type: Option<Type>,
 }
 
 #[derive(Clone, Message)]

@@ -40,7 +40,16 @@ pub fn typed(kind: &proto::Type) -> Result<(Fact, Option<Holder>)> {
         (.., Some(optional)) => {
             inner(optional).map(|(item, holder)| Holder::Optional(item, holder.map(Box::new)))?
         }
-        _ => return Err(error!(Unimplemented, "only tensors, sequences and optionals are supported")),
+        _ => {
+            let map = kind
+                .map_type
+                .as_ref()
+                .and_then(|map| Some((map.key_type, map.value_type.as_ref()?.tensor_type.as_ref()?)));
+            let (keys, values) = map.ok_or_else(|| {
+                error!(Unimplemented, "only tensors, sequences, optionals and maps of scalars are supported")
+            })?;
+            Holder::Map(dtype(keys.into())?, dtype(values.elem_type.into())?)
+        }
     };
     Ok((Fact::shaped(DType::Resource, &[]), Some(holder.loosened())))
 }

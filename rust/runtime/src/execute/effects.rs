@@ -104,7 +104,8 @@ impl<'a> Executor<'a> {
             }
             _ => devices.to_host(tensor, self.cancel),
         };
-        let results = function.0(&Hosted { operands, read: &read, cancel: self.cancel })?;
+        let results =
+            function.0(&Hosted { operands, read: &read, cancel: self.cancel, threads: &devices.cpu })?;
         results.iter().zip(effect.results.iter()).try_for_each(|(result, fact)| fact.check(result))?;
         Ok(results)
     }

@@ -9,6 +9,7 @@ mod heads;
 mod indexing;
 mod losses;
 mod microsoft;
+mod ml;
 mod norms;
 mod packing;
 mod pools;
@@ -128,11 +129,12 @@ pub struct Domain {
 pub static STANDARD: Domain = Domain { name: "ai.onnx", opsets: 7..=29, tables: TABLES };
 /// onnxruntime takes a file that does not import this domain, and its optimiser may leave the import out.
 static MICROSOFT: Domain = Domain { name: "com.microsoft", opsets: 0..=1, tables: microsoft::TABLES };
+static ML: Domain = Domain { name: "ai.onnx.ml", opsets: 1..=5, tables: ml::TABLES };
 
 impl Domain {
     /// The domain called `name`, if Hilt has that `opset` of it.
     pub fn find(name: &str, opset: i64) -> Result<&'static Domain> {
-        let found = [&STANDARD, &MICROSOFT].into_iter().find(|domain| domain.name == name);
+        let found = [&STANDARD, &MICROSOFT, &ML].into_iter().find(|domain| domain.name == name);
         let domain = found.ok_or_else(|| error!(Unimplemented, "{UNKNOWN_OP}"))?;
         match domain.opsets.contains(&opset) {
             true => Ok(domain),

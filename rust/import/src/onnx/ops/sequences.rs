@@ -14,6 +14,8 @@ pub enum Holder {
     Sequence(Fact),
     /// One like this, which may be a holder itself.
     Optional(Fact, Option<Box<Holder>>),
+    /// A map from keys of one dtype to values of another.
+    Map(DType, DType),
 }
 
 impl Holder {
@@ -25,6 +27,7 @@ impl Holder {
                 Fact::new(item.dtype, None),
                 inner.as_ref().map(|inner| Box::new(inner.loosened())),
             ),
+            Holder::Map(..) => self.clone(),
         }
     }
 }
