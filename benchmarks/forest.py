@@ -1,4 +1,4 @@
-"""A random forest of 500 trees, as skl2onnx exports it by default: with a dict of probabilities for each row."""
+"""A random forest of 500 trees, as skl2onnx exports it by default: with a dict for each row."""
 
 from functools import partial
 from itertools import cycle, islice

@@ -93,7 +93,8 @@ def page(outcomes):
         listed(filter(is_known, names)),
         "## Not supported",
         listed(name for name in names if not is_known(name)),
-        "Nor is any other domain, unless the model defines its operators as functions.",
+        "[The ONNX page](onnx.md) lists the operators of `ai.onnx.ml` and `com.microsoft`. Any other\n"
+        "domain is refused, unless the model defines its operators as functions.",
         "## The node suite",
         f"Of the {len(outcomes):,} cases in onnx {onnx.__version__.rpartition('.')[0]}, "
         f"{counts['passed']:,} pass on the CPU and {counts['unimplemented']} raise `UnimplementedError`.\n"

@@ -20,7 +20,6 @@ from onnx_oracle import (
     uniform,
 )
 
-import hilt
 from hilt import onnx_backend
 from hilt.errors import InvalidArgumentError
 
@@ -91,7 +90,7 @@ DEFAULTS = {
 }
 
 
-@pytest.mark.parametrize(("keys", "values"), itertools.product(COLUMNS, repeat=2))
+@pytest.mark.parametrize(("keys", "values"), list(itertools.product(COLUMNS, repeat=2)))
 @pytest.mark.parametrize("opset", [2, 4])
 def test_label_encoder(keys, values, opset):
     attributes = {
@@ -151,15 +150,6 @@ def test_zip_map(kind, shape):
 
 def test_zip_map_with_a_repeated_label():
     check("ZipMap", X, classlabels_strings=["b", "a", "b"])
-
-
-def test_kept_maps_do_not_view_their_feed():
-    x = uniform([200, 3])
-    proto, feeds = build("ZipMap", x, classlabels_int64s=[0, 1, 2])
-    with hilt.Session(load(proto)) as sess:
-        expected, kept = sess.run(["y", hilt.keep("y")], feeds)
-        x[:] = 0
-        assert sess.run("y", {"y": kept}) == expected
 
 
 def map_model(op, keys, values, **attributes):

@@ -110,10 +110,14 @@ def test_svm_regressor(kernel, degree, one_class):
     check("SVMRegressor", data([40, 4]), n_supports=5, one_class=one_class, ulps=64, **attributes)
 
 
-def test_distances_far_from_the_origin():
+@pytest.mark.parametrize("spread", [0, 1000])
+def test_distances_far_from_the_origin_and_between_clusters(spread):
     attributes = machine(3, "RBF") | labels(int, 3)
-    attributes["support_vectors"] = [x + 1e5 for x in attributes["support_vectors"]]
-    check("SVMClassifier", data([20, 4]) + np.float32(1e5), ulps=16, **attributes)
+    places = np.float32(1e5 + spread * np.arange(6))[:, None]
+    attributes["support_vectors"] = (uniform([6, 4]) + places).ravel().tolist()
+    check("SVMClassifier", uniform([6, 4], seed=1) + places, ulps=16, **attributes)
+    x = array([[INF, 0, 0, 0], [INF, -INF, 0, 0], [NAN, 0, 0, 0], [1e30, 0, 0, 0]])
+    check("SVMClassifier", x, **attributes)
 
 
 LINEAR = {"coefficients": weights(12), "intercepts": weights(3), **labels(int, 3)}

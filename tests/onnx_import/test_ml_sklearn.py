@@ -1,5 +1,7 @@
 """scikit-learn's estimators as skl2onnx exports them, against onnxruntime."""
 
+import asyncio
+
 import numpy as np
 import pytest
 from ml_oracle import assert_matches
@@ -118,3 +120,18 @@ def test_dicts_in_and_out():
     )
     fed = DictionaryType(StringTensorType([1]), FloatTensorType([1]))
     compare(to_onnx(pipeline, initial_types=[("X", fed)]), *filter(None, rows[:20]))
+
+
+@pytest.mark.parametrize("name", ["forest", "logistic", "svm with probabilities"])
+def test_a_batch_of_runs(name):
+    proto = to_onnx(CLASSIFIERS[name]().fit(X, TARGETS["three names"]), X[:1])
+    graph, oracle = load(proto), onnxruntime_session(proto)
+    runs = [{"X": X[start : start + count]} for start, count in enumerate([1, 1, 1, 4, 4])]
+
+    async def together(sess):
+        return await asyncio.gather(*(sess.run_async(list(graph.outputs), feeds) for feeds in runs))
+
+    with hilt.Session(graph) as sess:
+        for feeds, values in zip(runs, asyncio.run(together(sess)), strict=True):
+            for value, expected in zip(values, oracle.run(None, feeds), strict=True):
+                assert_matches(value, expected, ulps=256)

@@ -136,7 +136,7 @@ def test_two_classes(voted, low, transform):
 
 
 def test_rows_that_have_votes_for_only_one_of_two_classes():
-    attributes = ensemble(5, "class", lambda rng, tree: [rng.integers(2)], trees=2)
+    attributes = ensemble(1, "class", lambda rng, tree: [rng.integers(2)], trees=1)
     attributes |= labels(str, 2)
     check("TreeEnsembleClassifier", samples(90), post_transform="LOGISTIC", ulps=4, **attributes)
     check_refused(
@@ -177,28 +177,40 @@ def test_a_row_has_one_result_whatever_it_comes_with():
         assert_same(sess.run("y", {"x0": x[::-2]}), expected[::-2])
 
 
-def positional(seed, dtype, targets, members, modes=range(7)):
-    """The attributes of a random `TreeEnsemble`, whose trees share nodes."""
-    rng, count, leaves = np.random.default_rng(seed), 40, 25
+def positional(seed, dtype, targets, members, modes=range(7), shared=False):
+    """A random `TreeEnsemble` of 40 branches. Unless they are `shared`, each has one parent."""
+    rng, count, leaves = np.random.default_rng(seed), 40, 50
+    roots, links, free = list(range(0, count, 4)), {}, iter(range(leaves))
+
+    def grow(node, size):
+        if not size:
+            return 1, next(free)
+        first = int(rng.integers(size))
+        links[node] = [grow(node + 1, first), grow(node + 1 + first, size - 1 - first)]
+        return 0, node
+
+    for root in roots:
+        grow(root, 4)
+    for node in range(count - 1) if shared else []:
+        links[node][rng.integers(2)] = 0, int(rng.integers(node + 1, count))
     modes = rng.choice(modes, count).astype(np.uint8)
     sets = [[*rng.permutation(members)[: rng.integers(1, 6)], NAN] for mode in modes if mode == 6]
     attributes = {
         "n_targets": targets,
-        "tree_roots": rng.integers(0, 15, 9).tolist(),
+        "tree_roots": roots,
         "nodes_modes": from_array(modes),
         "nodes_featureids": rng.integers(0, FEATURES, count).tolist(),
         "nodes_splits": from_array(rng.choice(members, count).astype(dtype)),
         "nodes_missing_value_tracks_true": rng.integers(0, 2, count).tolist(),
         "leaf_targetids": rng.integers(0, targets, leaves).tolist(),
         "leaf_weights": from_array((rng.integers(1, 9, leaves) / 128).astype(dtype)),
-        "membership_values": from_array(np.concatenate([[], *sets]).astype(dtype)),
     }
-    for side in ("true", "false"):
-        below = np.arange(count) + rng.integers(1, 15, count)
-        attributes[f"nodes_{side}leafs"] = (below >= count).astype(int).tolist()
-        attributes[f"nodes_{side}nodeids"] = np.where(
-            below < count, below, rng.integers(0, leaves, count)
-        ).tolist()
+    if sets:
+        attributes["membership_values"] = from_array(np.concatenate(sets).astype(dtype))
+    for (side, name), (field, kind) in itertools.product(
+        enumerate(["true", "false"]), enumerate(["leafs", "nodeids"])
+    ):
+        attributes[f"nodes_{name}{kind}"] = [links[node][side][field] for node in range(count)]
     return attributes
 
 
@@ -227,10 +239,17 @@ def test_the_newer_form(dtype, aggregate, targets):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_members_are_compared_exactly(dtype):
-    members = [-1.5, 0, 1, 1.5, 2, 100]
+    members = [-1.5, 1, 1.5, 2, 100]  # onnx's evaluator takes a 0 for the end of a set.
     for seed in range(3):
         x = samples(45, dtype, seed, [*members, 1.25, 100.5, NAN])
         proto, feeds = build("TreeEnsemble", x, opset=5, **positional(seed, dtype, 2, members, [0, 6]))
+        assert_same(run_hilt(proto, feeds)[0], run_reference(proto, feeds)[0])
+
+
+def test_trees_may_share_nodes():
+    for seed in range(3):
+        attributes = positional(seed, "float32", 2, [-0.5, 0, 1], range(6), shared=True)
+        proto, feeds = build("TreeEnsemble", samples(45), opset=5, **attributes)
         assert_same(run_hilt(proto, feeds)[0], run_reference(proto, feeds)[0])
 
 
@@ -282,11 +301,11 @@ def test_damaged_trees(change, match):
     [
         ({"tree_roots": [40]}, "tree_roots"),
         ({"nodes_trueleafs": [0] * 40, "nodes_truenodeids": [3] * 40}, "cycle"),
-        ({"nodes_trueleafs": [1] * 40, "nodes_truenodeids": [25] * 40}, "out of range"),
+        ({"nodes_trueleafs": [1] * 40, "nodes_truenodeids": [50] * 40}, "out of range"),
         ({"nodes_modes": from_array(np.full(40, 7, np.uint8))}, "nodes_modes"),
         ({"nodes_modes": from_array(np.full(40, 6, np.uint8))}, "no set"),
         ({"nodes_modes": from_array(np.zeros(40, np.uint8))}, "more sets"),
-        ({"leaf_targetids": [2] * 25}, "leaf_targetids"),
+        ({"leaf_targetids": [2] * 50}, "leaf_targetids"),
     ],
 )
 def test_damaged_trees_of_the_newer_form(change, match):

@@ -1,58 +1,16 @@
 //! Support vector machines, as libsvm has them. One without support vectors is a linear model.
 
 mod coupling;
+mod kernel;
 
 use hilt_core::prim::Reduction;
 use hilt_core::{DType, Result, Tensor, ensure, error};
 use hilt_graph::{Rule, Val};
+use kernel::Kernel;
 
 use super::linear::products;
 use super::scores::{Transform, best, labelled, opposites};
-use super::{Site, floats, for_each_row, having, matrix, rows, tables, vector};
-
-#[derive(Clone, Copy)]
-enum Kind {
-    Linear,
-    Polynomial,
-    Radial,
-    Sigmoid,
-}
-
-#[derive(Clone, Copy)]
-struct Kernel {
-    kind: Kind,
-    gamma: f64,
-    offset: f64,
-    degree: f64,
-}
-
-impl Kernel {
-    fn of(site: &mut Site) -> Result<Kernel> {
-        use Kind::*;
-        let kinds = [("LINEAR", Linear), ("POLY", Polynomial), ("RBF", Radial), ("SIGMOID", Sigmoid)];
-        let kind = site.choice("kernel_type", &kinds)?;
-        match site.attrs.or::<Vec<f64>>("kernel_params", Vec::new())?[..] {
-            [] => Ok(Kernel { kind, gamma: 0.0, offset: 0.0, degree: 0.0 }),
-            [gamma, offset, degree] => Ok(Kernel { kind, gamma, offset, degree }),
-            _ => Err(error!(InvalidArgument, "kernel_params must be gamma, coef0 and degree")),
-        }
-    }
-
-    /// Its value for each row of `x` with each row of `vectors`.
-    fn between<'a>(self, x: Val<'a>, vectors: &Tensor) -> Val<'a> {
-        let scaled = || products(x, vectors) * self.gamma + self.offset;
-        match self.kind {
-            Kind::Linear => products(x, vectors),
-            Kind::Polynomial => scaled().pow(x.trace.number(self.degree, DType::F32)),
-            Kind::Sigmoid => scaled().tanh(),
-            // Distances from a product would cancel badly for features that are far from zero.
-            Kind::Radial => {
-                let gaps = having(x, vectors.shape()[1]).unsqueeze(&[1]) - x.trace.constant(vectors.clone());
-                ((gaps * gaps).reduce(Reduction::Sum, &[2]) * -self.gamma).exp()
-            }
-        }
-    }
-}
+use super::{Site, floats, for_each_row, matrix, rows, tables, vector};
 
 /// The first entry of the attribute `rho`, which is all that a model of one score reads.
 fn intercept(site: &mut Site) -> Result<f64> {
@@ -60,9 +18,8 @@ fn intercept(site: &mut Site) -> Result<f64> {
 }
 
 fn regressor(site: &mut Site) -> Result<Rule> {
-    let (kernel, count) = (Kernel::of(site)?, site.attrs.or("n_supports", 0)?);
-    let (vectors, coefficients) = (floats(site, "support_vectors")?, floats(site, "coefficients")?);
-    let vectors = (count > 0).then(|| matrix(&vectors, count, "support_vectors")).transpose()?;
+    let count = site.attrs.or("n_supports", 0)?;
+    let (kernel, coefficients) = (Kernel::of(site, count)?, floats(site, "coefficients")?);
     ensure!(
         count == 0 || count == coefficients.len(),
         "each of the {count} support vectors needs a coefficient"
@@ -72,8 +29,7 @@ fn regressor(site: &mut Site) -> Result<Rule> {
     ensure!(Transform::of(site)?.over(1) == Transform::None, Unimplemented, "PROBIT is not supported");
     let rule = Rule::new(1..=1, move |args| {
         let x = rows(args[0])?;
-        let score =
-            products(vectors.as_ref().map_or(x, |vectors| kernel.between(x, vectors)), &coefficients) + rho;
+        let score = products(kernel.as_ref().map_or(x, |kernel| kernel.apply(x)), &coefficients) + rho;
         Ok(if is_one_class {
             score.greater(0.0).select(x.trace.number(1.0, DType::F32), -1.0)
         } else {
@@ -103,7 +59,6 @@ fn linear_classifier(site: &mut Site, labels: Tensor, has_probabilities: bool) -
 /// A contest between each two classes. A class's rivals are all the others, in order.
 struct Contests {
     kernel: Kernel,
-    vectors: Tensor,
     /// How many of the vectors are each class's.
     counts: Vec<usize>,
     /// For each vector, a column with its weight against each rival.
@@ -114,28 +69,19 @@ struct Contests {
 }
 
 impl Contests {
-    fn new(site: &mut Site, kernel: Kernel, counts: Vec<usize>, vectors: &[f32]) -> Result<Contests> {
-        let (classes, total) =
-            (counts.len(), counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count)));
-        let (vectors, rho) = (matrix(vectors, total, "support_vectors")?, floats(site, "rho")?);
+    fn new(site: &mut Site, kernel: Kernel, counts: Vec<usize>) -> Result<Contests> {
+        let (classes, total, rho) = (counts.len(), counts.iter().sum::<usize>(), floats(site, "rho")?);
         let coefficients = matrix(&floats(site, "coefficients")?, classes - 1, "coefficients")?;
         ensure!(coefficients.shape()[1] == total, "each support vector needs {} coefficients", classes - 1);
         ensure!(rho.len() == classes * (classes - 1) / 2, "rho must have a value for each two classes");
         let place = |class: usize, rival: usize| (class * (classes - 1) + rival) as i64;
         let places = coupling::pairs(classes).map(|(a, b)| (place(a, b - 1), place(b, a))).unzip();
-        Ok(Contests {
-            kernel,
-            vectors,
-            counts,
-            coefficients,
-            rho: vector(&rho)?,
-            places: <[_; 2]>::from(places),
-        })
+        Ok(Contests { kernel, counts, coefficients, rho: vector(&rho)?, places: <[_; 2]>::from(places) })
     }
 
     /// The score of each, which is positive if its first class wins.
     fn scores<'a>(&self, x: Val<'a>) -> Val<'a> {
-        let (trace, kernels, mut end) = (x.trace, self.kernel.between(x, &self.vectors), 0);
+        let (trace, kernels, mut end) = (x.trace, self.kernel.apply(x), 0);
         let coefficients = trace.constant(self.coefficients.clone());
         let share = |&count: &usize| {
             let [start, stop] = [end, end + count].map(|at| trace.int(at as i64));
@@ -161,19 +107,20 @@ impl Contests {
 }
 
 fn classifier(site: &mut Site, labels: Tensor) -> Result<Rule> {
-    let (kernel, vectors, classes) = (Kernel::of(site)?, floats(site, "support_vectors")?, labels.shape()[0]);
+    let classes = labels.shape()[0];
     let (slopes, offsets) = (vector(&floats(site, "prob_a")?)?, vector(&floats(site, "prob_b")?)?);
     let (counts, has_probabilities) =
         (site.attrs.or("vectors_per_class", Vec::new())?, slopes.shape() != [0]);
     ensure!(slopes.shape() == offsets.shape(), "prob_a and prob_b must have as many values");
-    if counts.iter().all(|&count| count == 0) {
+    let total = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
+    let Some(kernel) = Kernel::of(site, total)? else {
         return linear_classifier(site, labels, has_probabilities);
-    }
+    };
     ensure!(
         classes > 1 && counts.len() == classes,
         "vectors_per_class must be for two or more labelled classes"
     );
-    let (contests, given) = (Contests::new(site, kernel, counts, &vectors)?, Transform::of(site)?);
+    let (contests, given) = (Contests::new(site, kernel, counts)?, Transform::of(site)?);
     ensure!(
         !has_probabilities || slopes.shape() == contests.rho.shape(),
         "prob_a must have as many values as rho"
