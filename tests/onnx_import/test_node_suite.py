@@ -24,7 +24,7 @@ def test_every_case_passes_or_is_refused_and_the_manual_says_so():
         for name, text in outcomes.items()
         if text not in ("passed", "unimplemented") and not reason(name)
     } == {}
-    assert list(outcomes.values()).count("passed") >= 2050
+    assert list(outcomes.values()).count("passed") >= 2150
     assert Path(__file__).parents[2].joinpath("docs/onnx-operators.md").read_text() == node_suite.page(
         outcomes
     )

@@ -48,6 +48,18 @@ def test_sparse_constants(indices, shape):
     agree(proto)
 
 
+@pytest.mark.parametrize("count", [0, 2**20 + 1])
+def test_sparse_constants_with_no_indices_or_many_narrow_ones(count):
+    values, indices = np.arange(count, dtype="float32"), np.arange(count, dtype="int32") * 2
+    tensor = helper.make_sparse_tensor(*map(numpy_helper.from_array, [values, indices]), [2 * count + 2])
+    if not count:
+        tensor.ClearField("indices")
+    expected = np.zeros(2 * count + 2, "float32")
+    expected[indices] = values
+    proto = model([node("Constant", "", "y", sparse_value=tensor)], [], [declare("y")])
+    np.testing.assert_array_equal(run_hilt(proto, {})[0], expected)
+
+
 @pytest.mark.parametrize("indices", [[1, 100], [-1, 2], [[0, 2], [1, 0]], [1], [[1], [2]]])
 def test_bad_sparse_indices(indices):
     with pytest.raises(InvalidArgumentError, match=r"an index is outside|cannot be the indices"):

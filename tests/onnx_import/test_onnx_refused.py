@@ -267,8 +267,6 @@ def test_an_unknown_attribute_is_not_ignored(case):
         (Case("LSTM", *LSTM, hidden_size=2, activations=["Sigmoid", "Wobble", "Tanh"]), 18, "Wobble"),
         (Case("LSTM", *LSTM, hidden_size=2, layout=2), 18, "layout"),
         (Case("Cast", X, to=TensorProto.COMPLEX64), 18, "Cast"),
-        (Case("Cast", X, to=TensorProto.STRING), 18, "strings"),
-        (Case("Cast", array([b"1"], object), to=TensorProto.FLOAT), 18, "strings"),
         (Case("LSTM", *(x.astype("float64") for x in LSTM), hidden_size=2), 18, "float64"),
         (Case("Gemm", *[data((2, 2), "uint32")] * 2, alpha=-1.0), 18, "alpha"),
         # These were attributes in earlier opsets.

@@ -117,6 +117,32 @@ impl<'a> Val<'a> {
         }
     }
 
+    /// This matrix with each row averaged with the rows of `updates` that `positions` put there. Integers are
+    /// rounded down. No sum overflows.
+    pub fn average_rows(self, positions: Self, updates: Self) -> Self {
+        let dtype = self.typed("numbers", DType::is_number).dtype();
+        let wide = match dtype {
+            _ if dtype.is_unsigned() => DType::U64,
+            _ if dtype.is_int() => DType::I64,
+            _ => dtype.widened(),
+        };
+        let sums = |each: Self| each.then(Prim::Scatter(Reduction::Sum), &[positions, self.dim(0)]);
+        let ones = self.trace.int(1).broadcast(positions.shape()).unsqueeze(&[1]);
+        let (counts, own) = ((sums(ones) + 1.0).cast(wide), self.cast(wide));
+        let updates = updates.typed(dtype.name(), |given| given == dtype).cast(wide);
+        let means = if dtype.is_int() {
+            let divisors = counts.gather(positions, 0, 0, false);
+            let remainders = own.floor_mod(counts) + sums(updates.floor_mod(divisors));
+            own.floor_div(counts) + sums(updates.floor_div(divisors)) + remainders.floor_div(counts)
+        } else {
+            const SHRINK: f64 = 1.0 / (1u64 << 48) as f64;
+            let plain = (own + sums(updates)) / counts;
+            let shrunk = (own * SHRINK + sums(updates * SHRINK)) / counts;
+            counts.equal(1.0).select(own, plain.abs().less(f64::INFINITY).select(plain, shrunk / SHRINK))
+        };
+        means.cast(dtype)
+    }
+
     /// Gathers each row from its last update, or else from itself.
     fn put_rows(self, positions: Self, updates: Self) -> Self {
         let rows = self.dim(0);

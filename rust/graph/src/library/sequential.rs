@@ -77,7 +77,36 @@ pub fn unique<'a>(x: Val<'a>, along: Option<i64>, sorted: bool) -> Result<Vec<Va
     Ok([vec![x.gather(found[0], axis, 0, false)], found].concat())
 }
 
+/// Along the last axis of `float64`s. The sum is kept as a share of the largest term, less that term's own 1.
+fn running_log_sums(call: &Hosted) -> Result<Tensor> {
+    let x = (call.read)(&call.operands[0])?;
+    let mut values = x.to_vec::<f64>()?;
+    for row in values.chunks_mut(x.shape().last().map_or(1, |&len| len.max(1))) {
+        let (mut largest, mut others) = (f64::NEG_INFINITY, 0.0);
+        for (index, value) in row.iter_mut().enumerate() {
+            if index % 4096 == 0 {
+                call.cancel.check()?;
+            }
+            if *value > largest {
+                (others, largest) = ((others + 1.0) * (largest - *value).exp(), *value);
+            } else if !value.is_infinite() {
+                others += (*value - largest).exp();
+            }
+            *value = largest + others.ln_1p();
+        }
+    }
+    Tensor::from_slice(x.shape(), &values)
+}
+
 impl<'a> Val<'a> {
+    /// The logarithms of the running sums of exponentials along `axis`, without overflow.
+    pub fn log_cumsum_exp(self, axis: usize) -> Result<Self> {
+        let last = self.rank_at_least(axis + 1, "the input")? - 1;
+        let rows = self.typed("floats", DType::is_float).cast(DType::F64).move_axis(axis, last)?;
+        let sums = Val::hosted(&[rows], rows.fact_like(DType::F64, &[])?, running_log_sums);
+        sums.reshape(rows.shape()).cast(self.dtype()).move_axis(last, axis)
+    }
+
     /// The one result of `function` on the host, which is like `fact`. There must be an operand.
     pub fn hosted(
         operands: &[Self],

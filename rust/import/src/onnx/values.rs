@@ -163,14 +163,15 @@ fn read(proto: &proto::Tensor, source: &Source) -> Result<Tensor> {
     unpacked(dtype, &shape, &external_bytes(proto, source)?)
 }
 
-/// As [`constant`], for a tensor that is zero wherever it is not given.
+/// As [`constant`], for a tensor that is zero, or empty, wherever it is not given.
 pub fn sparse(proto: &proto::Sparse, source: &Source) -> Result<(Op, Option<Fact>)> {
-    let (Some(values), Some(indices)) = (&proto.values, &proto.indices) else {
-        return Err(error!(InvalidArgument, "a sparse tensor needs values and indices"));
-    };
-    let (values, indices, shape) = (read(values, source)?, read(indices, source)?, shape(&proto.dims)?);
+    let values =
+        proto.values.as_ref().ok_or_else(|| error!(InvalidArgument, "a sparse tensor needs values"))?;
+    let (values, shape) = (read(values, source)?, shape(&proto.dims)?);
+    // One that is all zeros need have no indices.
+    let indices =
+        proto.indices.as_ref().map_or_else(|| Tensor::empty(DType::I64, &[0]), |own| read(own, source))?;
     let (dtype, count, given) = (values.dtype(), checked_len(&shape)?, values.layout().len());
-    ensure!(!dtype.is_object(), Unimplemented, "sparse strings are not supported");
     let sizes = match *indices.shape() {
         [len] if len == given => &[count][..],
         [len, rank] if len == given && rank == shape.len() && rank > 0 => &shape[..],
@@ -181,11 +182,21 @@ pub fn sparse(proto: &proto::Sparse, source: &Source) -> Result<(Op, Option<Fact
             Some(position * size + usize::try_from(at).ok().filter(|&at| at < size)?)
         })
     };
-    let indices = if indices.dtype() == DType::I64 { indices.to_vec() } else { indices.to_ints() }?;
+    let indices = match indices.dtype() {
+        DType::I64 => indices.to_vec()?,
+        DType::I32 => indices.to_vec::<i32>()?.into_iter().map(i64::from).collect(),
+        _ => indices.to_ints()?,
+    };
     let positions: Option<Vec<usize>> = indices.chunks(sizes.len()).map(position).collect();
     let positions = positions.ok_or_else(|| error!(InvalidArgument, "an index is outside {shape:?}"))?;
     let (fact, size) = (Fact::shaped(dtype, &shape), dtype.size());
     let dense = move || {
+        if dtype.is_object() {
+            Tensor::check_object_shape(&shape)?;
+            let mut strings = vec![Arc::new(Vec::new()) as Element; count];
+            values.objects().zip(&positions).for_each(|(value, &position)| strings[position] = value.clone());
+            return Tensor::from_objects(dtype, &shape, strings);
+        }
         Tensor::build(dtype, &shape, |bytes| {
             let values = values.as_bytes().unwrap_or_default().chunks(size).zip(&positions);
             values.for_each(|(value, position)| bytes[position * size..][..size].copy_from_slice(value));

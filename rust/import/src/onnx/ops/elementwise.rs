@@ -17,8 +17,11 @@ fn pow<'a>(base: Val<'a>, exponent: Val<'a>) -> Val<'a> {
 }
 
 fn cast(x: Val, dtype: DType, saturate: bool, rounding: Rounding) -> Result<Val> {
-    let converts_text = dtype.is_object() != x.dtype().is_object();
-    ensure!(!converts_text, Unimplemented, "casts to and from strings are not supported");
+    let x = match (x.dtype().is_object(), dtype.is_object()) {
+        (false, true) => return x.to_text(8, ["NaN", "INF", "-INF"]),
+        (true, false) => x.leading_numbers(dtype)?,
+        _ => x,
+    };
     Ok(if dtype.is_small() && dtype != x.dtype() {
         x.encoded(dtype, saturate, rounding)
     } else {
@@ -66,7 +69,7 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
         "BitwiseAnd" | "BitwiseOr" | "BitwiseXor" => same_as(op_type)?,
         "Not" | "And" | "Or" | "Xor" => same_as(&format!("Logical{op_type}"))?,
         "Add" => same_as("AddV2")?,
-        "StringConcat" => Rule::binary(|x, y| x.typed("strings", |dtype| dtype == DType::String) + y),
+        "StringConcat" => Rule::binary(|x, y| x.strings() + y),
         "LessOrEqual" => same_as("LessEqual")?,
         "GreaterOrEqual" => same_as("GreaterEqual")?,
         "BitwiseNot" => same_as("Invert")?,

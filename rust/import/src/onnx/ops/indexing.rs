@@ -16,7 +16,25 @@ fn gather_elements<'a>(x: Val<'a>, indices: Val<'a>, axis: usize) -> Result<Val<
     x.move_axis(axis, last)?.gather(indices.move_axis(axis, last)?, last, last, true).move_axis(last, axis)
 }
 
-fn scatter_elements<'a>(args: &Args<'a>, axis: usize, reduction: Option<Reduction>) -> Result<Val<'a>> {
+/// What a scatter does with the entries that are already there.
+#[derive(Clone, Copy)]
+enum Merge {
+    Replace,
+    Reduce(Reduction),
+    Mean,
+}
+
+impl Merge {
+    fn scatter<'a>(self, rows: Val<'a>, positions: Val<'a>, updates: Val<'a>) -> Val<'a> {
+        match self {
+            Merge::Replace => rows.scatter_rows(positions, updates, None),
+            Merge::Reduce(kind) => rows.scatter_rows(positions, updates, Some(kind)),
+            Merge::Mean => rows.average_rows(positions, updates),
+        }
+    }
+}
+
+fn scatter_elements<'a>(args: &Args<'a>, axis: usize, reduction: Merge) -> Result<Val<'a>> {
     let (x, rank) = (args[0], args[0].rank()?);
     let indices = args[1].of_rank(rank, "the indices must have the rank of the data");
     let updates = args[2].check(args[2].shape().same_sizes(indices.shape()), "each index needs one update");
@@ -25,10 +43,10 @@ fn scatter_elements<'a>(args: &Args<'a>, axis: usize, reduction: Option<Reductio
         position * size + if along == axis { indices.wrapped(size) } else { counted() }.in_range(size)
     });
     let [column, updates] = [x, updates].map(|all| all.flat().unsqueeze(&[1]));
-    Ok(column.scatter_rows(positions.flat(), updates, reduction).reshape(x.shape()))
+    Ok(reduction.scatter(column, positions.flat(), updates).reshape(x.shape()))
 }
 
-fn scatter_nd<'a>(args: &Args<'a>, reduction: Option<Reduction>) -> Result<Val<'a>> {
+fn scatter_nd<'a>(args: &Args<'a>, reduction: Merge) -> Result<Val<'a>> {
     let (shape, depth) = (args[0].shape(), args[1].dim(-1).demand_one()?);
     ensure!(depth <= args[0].rank()? as i64, "{depth} coordinates are too many for {}", args[0].fact());
     let (outer, inner) = (shape.part(0, depth), shape.part(depth, i64::MAX));
@@ -39,7 +57,7 @@ fn scatter_nd<'a>(args: &Args<'a>, reduction: Option<Reduction>) -> Result<Val<'
         args[0].resized(&[outer.product(), inner.product()]),
         updates.resized(&[positions.size(), inner.product()]),
     );
-    Ok(rows.scatter_rows(positions.flat(), updates, reduction).reshape(shape))
+    Ok(reduction.scatter(rows, positions.flat(), updates).reshape(shape))
 }
 
 /// Writes each batch's update along `axis` from its own start.
@@ -62,8 +80,14 @@ fn write_cache<'a>(args: &Args<'a>, axis: usize, circular: bool) -> Result<Val<'
 
 pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
     use Reduction::*;
-    let reductions =
-        [("none", None), ("add", Some(Sum)), ("mul", Some(Prod)), ("max", Some(Max)), ("min", Some(Min))];
+    let reductions = [
+        ("none", Merge::Replace),
+        ("add", Merge::Reduce(Sum)),
+        ("mul", Merge::Reduce(Prod)),
+        ("max", Merge::Reduce(Max)),
+        ("min", Merge::Reduce(Min)),
+        ("mean", Merge::Mean),
+    ];
     let attrs = &mut site.attrs;
     Ok(Some(match op_type {
         "Gather" => {

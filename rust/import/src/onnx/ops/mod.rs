@@ -3,10 +3,12 @@
 mod arrays;
 mod attention;
 mod conv;
+mod early;
 mod elementwise;
 mod gguf;
 mod heads;
 mod indexing;
+mod linear_attention;
 mod losses;
 mod microsoft;
 mod norms;
@@ -23,6 +25,7 @@ mod sequences;
 mod sequential;
 mod signal;
 mod small;
+mod text;
 
 use std::ops::RangeInclusive;
 
@@ -96,6 +99,7 @@ fn unsupported(attribute: &str, value: impl std::fmt::Debug) -> Error {
 type Table = fn(&str, &mut Site) -> Result<Option<Rule>>;
 
 const TABLES: &[Table] = &[
+    early::rule,
     elementwise::rule,
     arrays::rule,
     products::rule,
@@ -108,6 +112,7 @@ const TABLES: &[Table] = &[
     packing::rule,
     gguf::rule,
     attention::rule,
+    linear_attention::rule,
     recurrent::rule,
     resize::rule,
     sampling::rule,
@@ -116,7 +121,16 @@ const TABLES: &[Table] = &[
     random::rule,
     sequences::rule,
     sequential::rule,
+    text::rule,
 ];
+
+/// ONNX's own `op_type` as `opset` has it, with those of the site's attributes that it takes.
+fn standard(op_type: &str, opset: i64, site: &mut Site) -> Result<Rule> {
+    let own = std::mem::replace(&mut site.opset, opset);
+    let rule = TABLES.iter().find_map(|table| table(op_type, site).transpose());
+    site.opset = own;
+    rule.ok_or_else(|| error!(Unimplemented, "{UNKNOWN_OP}"))?
+}
 
 /// A set of operators.
 pub struct Domain {
@@ -125,7 +139,7 @@ pub struct Domain {
     tables: &'static [Table],
 }
 
-pub static STANDARD: Domain = Domain { name: "ai.onnx", opsets: 7..=29, tables: TABLES };
+pub static STANDARD: Domain = Domain { name: "ai.onnx", opsets: 1..=29, tables: TABLES };
 /// onnxruntime takes a file that does not import this domain, and its optimiser may leave the import out.
 static MICROSOFT: Domain = Domain { name: "com.microsoft", opsets: 0..=1, tables: microsoft::TABLES };
 

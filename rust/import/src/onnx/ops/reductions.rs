@@ -98,6 +98,10 @@ pub(super) fn rule(op_type: &str, site: &mut Site) -> Result<Option<Rule>> {
             let same = if op_type == "CumSum" { "Cumsum" } else { "Cumprod" };
             return hilt_graph::ops::find(same, &mut site.attrs);
         }
+        "LogCumSumExp" => {
+            let given = site.attrs.or("axis", 0)?;
+            Rule::new(1..=1, move |args| args[0].log_cumsum_exp(axis(given, args[0].rank()?)?))
+        }
         "TopK" => {
             let (given, largest) = (site.attrs.or("axis", -1)?, site.attrs.or("largest", true)?);
             // Sorted is one of the orders that are allowed without it.

@@ -12,9 +12,9 @@ mod operands;
 mod qlinear;
 
 use hilt_core::{Result, error};
-use hilt_graph::{Args, Rule, Val};
+use hilt_graph::{Args, Val};
 
-use super::{Site, Table, UNKNOWN_OP};
+use super::{Table, standard};
 
 pub(super) const TABLES: &[Table] = &[
     attention::rule,
@@ -25,15 +25,9 @@ pub(super) const TABLES: &[Table] = &[
     byte_products::rule,
     qlinear::rule,
     experts::rule,
+    super::linear_attention::microsoft_rule,
+    super::text::microsoft_rule,
 ];
-
-/// ONNX's own `op_type` as `opset` has it, with those of the site's attributes that it takes.
-fn standard(op_type: &str, opset: i64, site: &mut Site) -> Result<Rule> {
-    let own = std::mem::replace(&mut site.opset, opset);
-    let rule = super::TABLES.iter().find_map(|table| table(op_type, site).transpose());
-    site.opset = own;
-    rule.ok_or_else(|| error!(Unimplemented, "{UNKNOWN_OP}"))?
-}
 
 /// An operand that comes after an optional one, so that the rule's arity cannot ask for it.
 fn required<'a>(args: &Args<'a>, index: usize) -> Result<Val<'a>> {
