@@ -286,3 +286,9 @@ def test_a_bad_operand_raises_as_on_the_cpu(device, fn, bad, message):
             run(where, fn, x)
         errors.append(str(raised.value))
     assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32"])
+@pytest.mark.parametrize("op", [hilt.abs, hilt.sign, lambda x: x // 3])
+def test_the_sign_of_an_integer_that_has_just_been_widened(device, dtype, op):
+    compare(device, lambda x: op(hilt.cast(x, "int64")), np.arange(-50, 50, dtype=dtype))

@@ -143,6 +143,10 @@ fn cast(from: DType, to: DType, x: &str) -> String {
             let safe = format!("select({bounded}, {source}(0), bool({above} | is_nan_{source}({x})))");
             format!("select({target}({safe}), {most}, bool({above} & !is_nan_{source}({x})))")
         }
+        // lavapipe takes what it has sign-extended itself for positive, when it compares that with a literal.
+        _ if source == "i32" && to.size() == 8 => {
+            format!("{target}(u64(u32({x}) ^ 0x80000000u) - u64(0x80000000u))")
+        }
         // The width changes first, so that the sign is extended as the source has it.
         _ => narrow(to, format!("{target}({}{}({x}))", &source[..1], &target[1..])),
     }
