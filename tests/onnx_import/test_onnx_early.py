@@ -1,4 +1,4 @@
-"""Opsets before 7. onnxruntime runs few of them, so each form is compared with what it gives for a later one."""
+"""Opsets before 7. onnxruntime runs few of them, so each is compared with a later form."""
 
 import onnx
 import pytest

@@ -98,12 +98,12 @@ def test_functions_without_end_are_refused(body):
 def test_one_error_lists_what_is_missing_with_domains_and_versions():
     proto = parse(
         LOOP.replace("on = Less", "on = own.Fewer").replace(
-            "go = Constant <value = bool {1}> ()", "go = ImageDecoder (n)"
+            "go = Constant <value = bool {1}> ()", "go = MaxRoiPool (n)"
         )
     )
     with pytest.raises(
         UnimplementedError,
-        match=r"Fewer \(domain own, version 3\).*ImageDecoder \(domain ai.onnx, version 18",
+        match=r"Fewer \(domain own, version 3\).*MaxRoiPool \(domain ai.onnx, version 18",
     ):
         run_hilt(proto, {"n": 1, "x": [1], "limit": 1})
 

@@ -1,5 +1,7 @@
 """Operators on strings, against onnxruntime."""
 
+# ruff: noqa: RUF001
+
 import itertools
 import random
 import unicodedata
@@ -103,13 +105,12 @@ def test_every_character_changes_case_as_in_the_c_library(action):
 
 @pytest.mark.parametrize(
     ("locale", "upper", "lower"),
-    [("de_DE.UTF-8", "IIIİÄß", "iıiiäß"), ("en-US", "IIIİÄß", "iıiiäß"), ("tr_TR.UTF-8", "İIIİÄß", "iııiäß")],  # noqa: RUF001
+    [("de_DE.UTF-8", "IIIİÄß", "iıiiäß"), ("en-US", "IIIİÄß", "iıiiäß"), ("tr_TR.UTF-8", "İIIİÄß", "iııiäß")],
 )
 def test_a_locale_need_not_be_installed(locale, upper, lower):
     for action, expected in ("UPPER", upper), ("LOWER", lower):
-        assert run("StringNormalizer", strings(["iıIİäß"]), locale=locale, case_change_action=action) == [
-            expected
-        ]
+        x = strings(["iıIİäß"])
+        assert run("StringNormalizer", x, locale=locale, case_change_action=action) == [expected]
 
 
 def test_what_the_normalizer_refuses():
@@ -184,10 +185,12 @@ def test_padding_is_within_the_limit_of_strings():
 
 
 # Pieces of patterns, many of which mean something else to Rust's or Python's own syntax.
-SYNTAX = r"""a b k é . ^ $ | * + ? *? ( ) ( ) (?: (?i) (?i: (?-i) (?s) (?m) (?U) (?x) (?P<n> (?= (?) (?-) [ ] [^ - && ~~
-    { } {2} {1,} {0,2} {,2} {2,1} {01} {1001} \d \D \s \S \w \W \b \B \A \z \Z \< \_ \- \Q \E \pL \PL \p{Lu} \p{^Ll}
-    \p{Greek} \pC \p{Any} \p{Zl} \p{Nope} [:alpha:] [[:upper:]] [[:^space:]] [a-k] [^k] []a] [\d-a] \141 \0 \1 \8 \x61
-    \x{e9} \x6 \n \v \e \u0061""".split()  # noqa: SIM905
+SYNTAX = r"""
+    a b k é . ^ $ | * + ? *? ( ) ( ) (?: (?i) (?i: (?-i) (?s) (?m) (?U) (?x) (?P<n> (?= (?) (?-) [ ] [^ - &&
+    ~~ { } {2} {1,} {0,2} {,2} {2,1} {01} {1001} \d \D \s \S \w \W \b \B \A \z \Z \< \_ \- \Q \E \pL \PL
+    \p{Lu} \p{^Ll} \p{Greek} \pC \p{Any} \p{Zl} \p{Nope} [:alpha:] [[:upper:]] [[:^space:]] [a-k] [^k] []a]
+    [\d-a] \141 \0 \1 \8 \x61 \x{e9} \x6 \n \v \e \u0061
+""".split()  # noqa: SIM905
 LETTERS = "aabbkKéÉ\u212aλ1٣_ -&]{<\n\v"
 
 
