@@ -225,7 +225,7 @@ def test_the_newer_form(dtype, aggregate, targets):
             positional(seed, dtype, targets, members),
         )
         # onnxruntime computes every transform in float32.
-        transform = seed if dtype == "float32" else 0
+        transform = seed if dtype == "float32" and seed not in (1, 2) else 0
         check(
             "TreeEnsemble",
             x,
@@ -235,6 +235,17 @@ def test_the_newer_form(dtype, aggregate, targets):
             ulps=64 * bool(transform),
             **attributes,
         )
+
+
+def test_transforms_are_numbered_as_specified():
+    """onnxruntime swaps these two, so the oracle is its untransformed scores."""
+    x, attributes = samples(45), positional(0, "float32", 3, [33, 40])
+    proto, feeds = build("TreeEnsemble", x, opset=5, **attributes)
+    (scores,) = onnxruntime_session(proto).run(None, feeds)
+    powers = np.exp(scores.astype(np.float64))
+    for transform, wanted in (1, powers / powers.sum(1, keepdims=True)), (2, powers / (1 + powers)):
+        (actual,) = run_hilt(*build("TreeEnsemble", x, opset=5, post_transform=transform, **attributes))
+        np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

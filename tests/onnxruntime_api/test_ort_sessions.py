@@ -308,3 +308,23 @@ def test_speech_detection_with_arrays_for_its_state():
         states = [state for _, state in results]
         np.testing.assert_allclose(results[1][0], results[0][0], atol=1e-5, strict=True)
     np.testing.assert_allclose(*states, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("labels", ['classlabels_strings = ["a", "é"]', "classlabels_int64s = [4, 7]"])
+def test_maps(labels):
+    key, keys = ("string", ["a", "é"]) if "strings" in labels else ("int64", [4, 7])
+    vocabulary = labels.replace("classlabels_strings", "string_vocabulary").replace(
+        "classlabels_int64s", "int64_vocabulary"
+    )
+    source = model(
+        f"""(map({key}, float) x) => (seq(map({key}, float)) y) {{
+            row = ai.onnx.ml.DictVectorizer<{vocabulary}>(x)
+            y = ai.onnx.ml.ZipMap<{labels}>(row)
+        }}"""
+    )
+
+    def scenario(ort):
+        sess = ort.InferenceSession(source)
+        return described(sess), sess.run(None, {"x": {keys[1]: 0.5}})
+
+    same(scenario)

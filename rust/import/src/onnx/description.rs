@@ -72,6 +72,9 @@ fn notation(kind: &proto::Type) -> Option<String> {
         proto::Type { tensor_type: Some(tensor), .. } => format!("tensor({})", type_name(tensor.elem_type)),
         proto::Type { sequence_type: Some(sequence), .. } => format!("seq({})", within(sequence)?),
         proto::Type { optional_type: Some(optional), .. } => format!("optional({})", within(optional)?),
+        proto::Type { map_type: Some(map), .. } => {
+            format!("map({},{})", type_name(map.key_type), notation(map.value_type.as_ref()?)?)
+        }
         _ => return None,
     })
 }

@@ -19,11 +19,11 @@ pub enum Transform {
 }
 
 impl Transform {
-    /// In the order of onnxruntime's numbers. The specification has 1 and 2 the other way round.
+    /// In the order of the specification's numbers. onnxruntime has 1 and 2 the other way round.
     pub const NAMED: [(&str, Transform); 5] = [
         ("NONE", Transform::None),
-        ("LOGISTIC", Transform::Logistic),
         ("SOFTMAX", Transform::Softmax),
+        ("LOGISTIC", Transform::Logistic),
         ("SOFTMAX_ZERO", Transform::SoftmaxZero),
         ("PROBIT", Transform::Probit),
     ];
