@@ -241,7 +241,7 @@ def test_transforms_are_numbered_as_specified():
     """onnxruntime swaps these two, so the oracle is its untransformed scores."""
     x, attributes = samples(45), positional(0, "float32", 3, [33, 40])
     proto, feeds = build("TreeEnsemble", x, opset=5, **attributes)
-    (scores,) = onnxruntime_session(proto).run(None, feeds)
+    (scores,) = run_onnxruntime(proto, feeds)
     powers = np.exp(scores.astype(np.float64))
     for transform, wanted in (1, powers / powers.sum(1, keepdims=True)), (2, powers / (1 + powers)):
         (actual,) = run_hilt(*build("TreeEnsemble", x, opset=5, post_transform=transform, **attributes))

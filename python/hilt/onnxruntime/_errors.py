@@ -89,7 +89,7 @@ _BAD_ARGUMENT = re.compile(rf'cannot feed |node ".*?" \(({_PICKY})\)')
 _MISSING = re.compile(r"(?P<op>.*?) \(domain (?P<domain>.*?), version \d+(?P<detail>:?)")
 _STANDARD_DOMAINS = ("ai.onnx", "ai.onnx.ml")
 _OTHER_DOMAINS = ("com.microsoft", "ai.onnx.preview", "ai.onnx.preview.training")
-_NEVER_BUILT = ("ImageDecoder",)
+_NEVER_BUILT = ("ImageDecoder", "MaxRoiPool")
 
 
 def status(kind: type[Exception], message: str) -> Exception:

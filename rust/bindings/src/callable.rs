@@ -11,9 +11,9 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::debug::{Timings, timings};
 use crate::errors::{Outcome, guarded};
 use crate::nests::Nesting;
+use crate::profile::{Timings, timings};
 use crate::{feeds, running};
 
 #[inline]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hilt_core::{Cancel, Result, error};
 use hilt_graph::{NodeId, Target, TensorId};
-use hilt_runtime::{Callable, Feed, FeedKind, Fetch, Kernel, Session, Stepper};
+use hilt_runtime::{Callable, Feed, FeedKind, Fetch, Session, Stepper};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use smallvec::smallvec;
@@ -15,23 +15,10 @@ use crate::feeds::{self, FeedDict};
 use crate::fetches;
 use crate::graph::{NodeBase, Position, position};
 use crate::nests::Nesting;
+use crate::profile::{Timings, timings};
 use crate::running;
 use crate::session::SessionBase;
 use crate::tensors::PyHandle;
-
-/// Each kernel's nodes, by name and type, and its device; and each event's kernel, end in seconds and bytes.
-pub(crate) type Timings = (Vec<(Vec<(String, String)>, String)>, Vec<(usize, f64, usize)>);
-
-pub(crate) fn timings(profile: &hilt_runtime::Profile) -> Timings {
-    let describe = |Kernel { nodes, device }: &Kernel| {
-        (
-            nodes.iter().map(|node| (node.name.to_string(), node.op_type.to_string())).collect(),
-            device.short_name(),
-        )
-    };
-    let events = profile.events.iter().map(|&(kernel, end, bytes)| (kernel, end.as_secs_f64(), bytes));
-    (profile.kernels.iter().map(describe).collect(), events.collect())
-}
 
 #[pyclass(frozen, name = "Stepper", module = "hilt._native")]
 pub(crate) struct PyStepper {

@@ -22,6 +22,7 @@ mod nests;
 mod op;
 mod partial;
 mod process;
+mod profile;
 mod running;
 mod session;
 mod step_many;
