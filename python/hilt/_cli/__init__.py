@@ -23,7 +23,8 @@ def main() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: screen.complain("warning", str(message))
     try:
-        return hilt_command.main(prog_name="hilt", standalone_mode=False) or 0
+        expands = sys.argv[1:2] != ["exec"]
+        return hilt_command.main(prog_name="hilt", standalone_mode=False, windows_expand_args=expands) or 0
     except click.ClickException as error:
         error.show()
     except click.Abort:

@@ -17,6 +17,7 @@ import numpy as np
 import hilt
 from hilt import debug
 from hilt._cli import inputs, screen
+from hilt._cli.launch import exec_command
 from hilt._cli.prompt import Prompt
 from hilt.debug import _dump, _explain, _text
 from hilt.debug._report import Report, Statistics
@@ -45,6 +46,9 @@ def hilt_command() -> None:
 
     It exits with 0 if all is well, 1 for a finding (a NaN, a divergence, a missing op), and 2 for a failure.
     """
+
+
+hilt_command.add_command(exec_command)
 
 
 @dataclasses.dataclass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+import sys
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -28,6 +29,17 @@ def _typed(result: Any, tensor: Tensor) -> Any:
     return result.view(tensor.dtype.as_numpy_dtype) if is_coded else result
 
 
+def _require_real(onnxruntime: Any) -> None:
+    stand_in = sys.modules.get("hilt.onnxruntime")
+    if stand_in and onnxruntime.InferenceSession is stand_in.InferenceSession:
+        raise FailedPreconditionError(
+            None,
+            None,
+            "Hilt stands in for onnxruntime in this process, and would be compared with itself: "
+            "run the comparison without `hilt exec` or hilt.onnxruntime.install()",
+        )
+
+
 class OnnxRuntime:
     """A context that warns at its end of the ops that could not be compared."""
 
@@ -40,6 +52,7 @@ class OnnxRuntime:
         except ImportError as error:
             message = f"this comparison needs {error.name}: pip install onnx onnxruntime"
             raise UnavailableError(None, None, message) from None
+        _require_real(onnxruntime)
         self._onnx, self._engine, self._walk = onnx, onnxruntime, walk
         self._source = source = graph._source
         try:
