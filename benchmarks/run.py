@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 import decoder_costs
 import decoders
+import drop_in
 import footprint
 import handle_step
 import loading
@@ -44,6 +45,7 @@ RACES: dict[str, Callable[[], Workload]] = {
     "matmul": stateless.matmul,
     "silero": silero.silero,
     "silero-6.2": silero.silero_6_2,
+    "drop-in": drop_in.silero_wrapper,
     "many": many.many,
     "eager": stateful.eager,
     "queue": stateful.queue,
