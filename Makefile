@@ -6,12 +6,13 @@ DEVICE ?= cuda
 
 BIN := $(CURDIR)/.venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+PACKAGES := PYTHONPATH=$(CURDIR)/python:examples:tests/packages .venv-packages/bin/python
 EMULATOR := $(CURDIR)/target/emulator
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-gpu lint fuzz valgrind bench bench-gpu build clean
+.PHONY: demo test test-gpu test-packages lint fuzz valgrind bench bench-gpu bench-packages build clean
 .NOTPARALLEL:
 
 demo: build
@@ -39,6 +40,13 @@ test-gpu:
 
 bench-gpu:
 	$(PYTHON) benchmarks/gpu.py $(DEVICE)
+
+# Packages that import onnxruntime, run through Hilt and through the real one.
+test-packages: .venv-packages/packages build
+	HILT_TEST_PACKAGES=all $(PACKAGES) -m pytest -v tests/packages
+
+bench-packages: .venv-packages/packages build
+	$(PACKAGES) benchmarks/package_times.py
 
 lint: .venv/test build
 	cargo fmt --all --check
@@ -81,5 +89,10 @@ build: .venv/demo
 	$(BIN)/uv pip install --quiet --group $(@F)
 	touch $@
 
+.venv-packages/packages: pyproject.toml | .venv/bin/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --group $(@F)
+	touch $@
+
 clean:
-	rm -rf .venv .tools dist target fuzz/target python/hilt/_native.*.so
+	rm -rf .venv .venv-packages .tools dist target fuzz/target python/hilt/_native.*.so

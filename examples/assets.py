@@ -11,6 +11,7 @@ Sources and licences:
 - SmolLM2's tokenizer, by Hugging Face, Apache-2.0: https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct
 - Whisper tiny, by OpenAI and exported by Xenova, Apache-2.0: https://huggingface.co/Xenova/whisper-tiny
 - PP-OCR, by PaddlePaddle and exported by RapidOCR, Apache-2.0: https://github.com/RapidAI/RapidOCR
+- A Piper voice trained on LJ Speech, from Rhasspy, MIT: https://huggingface.co/rhasspy/piper-voices
 - musicnn, by Jordi Pons, ISC: https://github.com/jordipons/musicnn
 - Basic Pitch, by Spotify, Apache-2.0: https://github.com/spotify/basic-pitch
 - SleepECG's classifier, BSD-3-Clause: https://github.com/cbrnr/sleepecg
@@ -46,6 +47,7 @@ _SILERO = "silero-vad==6.3"
 _SILERO_6_2 = "silero-vad==6.2.3"
 _MINILM, _OCR = "Xenova/all-MiniLM-L6-v2", "rapidocr==3.10.0"
 _WHISPER = "Xenova/whisper-tiny"
+_PIPER, _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 ASSETS = {
     "minilm": Asset(
@@ -58,6 +60,9 @@ ASSETS = {
     ),
     "minilm_tokenizer": Asset(
         _MINILM, "tokenizer.json", "da0e79933b9ed51798a3ae27893d3c5fa4a201126cef75586296df9b4d2c62a0"
+    ),
+    "minilm_tokenizer_config": Asset(
+        _MINILM, "tokenizer_config.json", "9261e7d79b44c8195c1cada2b453e55b00aeb81e907a6664974b4d7776172ab3"
     ),
     "smollm2_tokenizer": Asset(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -79,6 +84,16 @@ ASSETS = {
     ),
     "whisper_generation": Asset(
         _WHISPER, "generation_config.json", "68ac791fcb4999461a313472125042934656240ba1cba7d1c2627fcbb19ac24c"
+    ),
+    "whisper_vocabulary": Asset(
+        _WHISPER, "vocab.json", "50d6a919f0a0601d56a04eb583c780d18553aa388254ba3158eb6a00f13e2c1a"
+    ),
+    "whisper_added_tokens": Asset(
+        _WHISPER, "added_tokens.json", "ce949fe720c14311cb6c446e69cfe340dc669d7b006077a6feed6ae571dd7e88"
+    ),
+    "piper_voice": Asset(_PIPER, _VOICE, "6f52a751e2349abe7a76735eb09dc1875298c77ea2342ffd2fef79ff81b87f22"),
+    "piper_config": Asset(
+        _PIPER, f"{_VOICE}.json", "141d612cc0a95ed7efc1ca936b845c2364967f2e9217c5dbfcf69fc4d6c65860"
     ),
     "ocr_detector": Asset(
         _OCR,
