@@ -46,6 +46,7 @@ test-packages: .venv-packages/packages build
 	HILT_TEST_PACKAGES=all $(PACKAGES) -m pytest -v tests/packages
 
 bench-packages: .venv-packages/packages build
+	$(PACKAGES) -m compileall -q python/hilt
 	$(PACKAGES) benchmarks/package_times.py
 
 lint: .venv/test build
@@ -91,7 +92,7 @@ build: .venv/demo
 
 .venv-packages/packages: pyproject.toml | .venv/bin/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --group $(@F)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --group $(@F)
 	touch $@
 
 clean:

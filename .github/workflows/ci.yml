@@ -45,6 +45,7 @@ jobs:
           python -m pip install --upgrade pip
           python -m pip install --group demo dist/*.whl
           python examples/vad.py
+          hilt exec -c "import onnxruntime; assert onnxruntime.__name__ == 'hilt.onnxruntime'"
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}

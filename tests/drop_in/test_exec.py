@@ -114,7 +114,7 @@ def test_a_signal_reaches_the_program(number, status):
         "import onnxruntime.capi._pybind_state; assert onnxruntime.capi.__name__.startswith('hilt.')",
         "import importlib; assert importlib.import_module('onnxruntime').__name__ == 'hilt.onnxruntime'",
         "import importlib.util; assert 'hilt' in importlib.util.find_spec('onnxruntime').origin",
-        "import importlib.util; assert importlib.util.find_spec('onnxruntime.capi').name.startswith('hilt.')",
+        "import importlib.util; assert 'hilt' in importlib.util.find_spec('onnxruntime.capi').origin",
         "import hilt.onnxruntime; hilt.onnxruntime.install()",
     ],
 )
