@@ -13,6 +13,7 @@ import decoder_costs
 import decoders
 import drop_in
 import footprint
+import forest
 import handle_step
 import loading
 import many
@@ -66,6 +67,8 @@ RACES: dict[str, Callable[[], Workload]] = {
     "users-q4": users.users_q4,
     "beams": whisper.beams,
     "ocr": models.ocr,
+    "forest": forest.one_row,
+    "forest-10000": forest.many_rows,
 }
 # Each takes the number of rounds, which those that are not timings ignore.
 COSTS: dict[str, Callable[[int], Iterator[Row]]] = {

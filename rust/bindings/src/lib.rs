@@ -6,6 +6,7 @@ mod call_lock;
 mod callable;
 mod context;
 mod debug;
+mod dicts;
 mod dlpack;
 mod eager;
 mod errors;
