@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 import decoder_costs
 import decoders
+import drop_in
 import footprint
 import forest
 import handle_step
@@ -45,6 +46,7 @@ RACES: dict[str, Callable[[], Workload]] = {
     "matmul": stateless.matmul,
     "silero": silero.silero,
     "silero-6.2": silero.silero_6_2,
+    "drop-in": drop_in.silero_wrapper,
     "many": many.many,
     "eager": stateful.eager,
     "queue": stateful.queue,
