@@ -113,6 +113,15 @@ def test_categories():
         check(make_pipeline(columns, linear_model.LogisticRegression()), x, CLASSES, **types)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_missing_number_is_no_category(dtype):
+    encoder = preprocessing.OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    known, fed = dtype([[0], [1], [2]]), dtype([[np.nan], [0], [2]])
+    graph = load(to_onnx(encoder.fit(known), known[:1]))
+    (encoded,) = hilt.Session(graph).run(list(graph.outputs), {"X": fed})
+    np.testing.assert_array_equal(encoded, encoder.transform(fed))
+
+
 def test_dicts_in_and_out():
     rows = [{f"f{index}": float(value) for index, value in enumerate(row) if value > 0} for row in X]
     pipeline = make_pipeline(DictVectorizer(sparse=False), DecisionTreeClassifier(random_state=0)).fit(

@@ -88,6 +88,8 @@ def test_wrong_runs_fail_whether_or_not_a_right_one_came_first(kind, outputs, fe
         ("(string[N] x) => (string[N] y) {y = Identity(x)}", np.array(["é", ""])),
         ("(string[N] x) => (string[N] y) {y = Identity(x)}", np.array(["a", "bc"], object)),
         ("(string[N] x) => (string[N] y) {y = Identity(x)}", ["a", "bc"]),
+        ("(string[N] x) => (string[N] y) {y = Identity(x)}", np.array(["a", None, np.nan, 3], object)),
+        ("(float[N] x, int64[2] s) => (float[A, B] y) <int64[2] s = {1, 2}> {y = Reshape(x, s)}", X[0]),
         ("(string x) => (string y) {y = Identity(x)}", np.array("a")),
         ("(bool x) => (bool y) {y = Not(x)}", np.array(True)),
         ("(int64 x) => (int64 y) {y = Neg(x)}", np.array(3, np.longlong)),
@@ -219,6 +221,9 @@ def test_a_subclass_and_its_providers():
 )
 def test_wrong_providers(arguments):
     both_raise(ValueError, lambda ort: ort.InferenceSession(AFFINE, enable_fallback=0, **arguments))
+    with pytest.warns(UserWarning, match="falling back"):
+        used = ours.InferenceSession(AFFINE, **arguments).get_providers()
+    assert used == onnxruntime.InferenceSession(AFFINE, **arguments).get_providers()
 
 
 def test_runs_on_another_thread():
@@ -275,7 +280,7 @@ def test_profiles(tmp_path):
 def test_the_first_run_finds_its_plan():
     sess = ours.InferenceSession(AFFINE)
     assert sess.hilt_session.stats().plans_built == 1
-    sess.run(None, {"x": X}), sess.run(["total", "y"], {"x": X[:1]})
+    sess.run(None, {"x": X}), sess.run(["total", "y"], {"x": X[:1]}), sess.run(["y"], {"x": X})
     assert sess.hilt_session.stats().plans_built == 1
 
 
@@ -328,3 +333,22 @@ def test_maps(labels):
         return described(sess), sess.run(None, {"x": {keys[1]: 0.5}})
 
     same(scenario)
+
+
+def test_outputs_may_be_named_by_an_iterator():
+    same(lambda ort: [ort.InferenceSession(AFFINE).run(map(str, ["total"]), {"x": X}) for _ in range(2)])
+
+
+def test_a_description_is_the_callers_own():
+    sess = ours.InferenceSession(AFFINE)
+    sess.get_outputs().reverse()
+    names = [output.name for output in sess.get_outputs()]
+    assert dict(zip(names, sess.run(None, {"x": X}), strict=True))["total"].shape == ()
+
+
+def test_only_the_path_to_the_outputs_runs_if_that_is_asked():
+    source = model("(float[N, 2] x, int64[1] i) => (float[N, 2] y, float[] z) {y = Neg(x) z = Gather(x, i)}")
+    feeds, options = {"x": X, "i": np.array([9])}, ours.RunOptions()
+    both_raise("InvalidArgument", lambda ort: ort.InferenceSession(source).run(["y"], feeds))
+    options.only_execute_path_to_fetches = True
+    np.testing.assert_array_equal(ours.InferenceSession(source).run(["y"], feeds, options), [-X])

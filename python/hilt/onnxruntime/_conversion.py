@@ -32,7 +32,11 @@ def to_feed(value: Any, name: str, kind: str, session: Session) -> Any:
     if isinstance(value, np.ndarray):
         if _types.notation(value.dtype) != kind:
             raise _mismatch(name, _types.notation(value.dtype), kind)
-        return value
+        if value.dtype != object:
+            return value
+        # pandas has `None` or NaN for a missing string, and models are fitted on what `str` makes of those.
+        items = [item if isinstance(item, str | bytes) else str(item) for item in value.flat]
+        return np.array(items, object).reshape(value.shape)
     if isinstance(value, dict) and kind.startswith("map("):
         return value
     if isinstance(value, list):
@@ -50,7 +54,7 @@ def to_feed(value: Any, name: str, kind: str, session: Session) -> Any:
 
 def to_result(value: Any, kind: str) -> Any:
     """Returns what onnxruntime gives for `value`, which Hilt has given for an output of type `kind`."""
-    if "map(" in kind:
+    if "map(" in kind or isinstance(value, dict):
         return value
     if (item := _types.within(kind, "optional")) is not None:
         return to_result(value[0], item) if value else None

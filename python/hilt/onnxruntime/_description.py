@@ -91,11 +91,18 @@ def output_kind(declared: Declaration, tensor: Tensor) -> str:
 
 
 def output_shape(
-    declared: Declaration, tensor: Tensor, names: list[str | None], options: SessionOptions
+    declared: Declaration,
+    tensor: Tensor,
+    names: list[str | None],
+    options: SessionOptions,
+    has_defaults: bool,
 ) -> tuple[_Size, ...]:
-    """Merges what is declared with the inferred sizes and `names`. What they disagree on is unknown."""
+    """Merges what is declared with the inferred sizes and `names`. What they disagree on is unknown.
+
+    If the model `has_defaults` that may be overridden, inference may rest on those, and a declaration wins.
+    """
     stated = _fixed(declared, options)
-    if tensor.dtype is resource or tensor.shape.rank is None:
+    if tensor.dtype is resource or tensor.shape.rank is None or (has_defaults and declared.shape is not None):
         return tuple(stated)
     inferred = tensor.shape.as_list()
     if declared.shape is None:

@@ -44,7 +44,7 @@ class IOBinding:
     """The values that `InferenceSession.run_with_iobinding` reads and writes."""
 
     def __init__(self, session: InferenceSession) -> None:
-        self._runner = session._runner
+        self._runner = session._sess
         self._inputs: dict[str, OrtValue] = {}
         self._outputs: dict[str, OrtValue] = {}
         # The outputs whose memory the caller has given, so that their shapes are fixed.
@@ -74,7 +74,7 @@ class IOBinding:
         """Binds a value, such as an output of any session, without a copy."""
         if name not in self._runner.input_kinds:
             raise RuntimeError(f"Failed to find input name in the mapping: {name!r}")
-        self._inputs[name] = ortvalue
+        self._inputs[name] = _checked(ortvalue)
 
     def bind_output(
         self,
@@ -97,7 +97,7 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Asks for an output to be written into a value of its type and shape."""
-        self._outputs[name] = ortvalue
+        self._outputs[name] = _checked(ortvalue)
         self._preallocated.add(name)
 
     def get_outputs(self) -> list[OrtValue]:
@@ -132,7 +132,7 @@ class IOBinding:
         is_tensor = {name: kinds.get(name, "").startswith("tensor") for name in bound}
         kept = tuple(name for name, value in bound.items() if value._device != CPU and is_tensor[name])
         try:
-            results = self._runner.run(list(bound), self._inputs, options, kept)
+            results = self._runner.run(tuple(bound), self._inputs, options, kept)
         except _RUN_ERRORS as error:
             raise RuntimeError(f"Error in execution: {error}") from error
         made = {
@@ -151,6 +151,12 @@ class IOBinding:
                 bound[name].update_inplace(value)
             else:
                 bound[name] = value
+
+
+def _checked(value: OrtValue) -> OrtValue:
+    if not isinstance(value, OrtValue):
+        raise AttributeError(f"expected an OrtValue, but got {type(value).__name__}")
+    return value
 
 
 def _fits(value: OrtValue, place: OrtValue) -> bool:

@@ -21,6 +21,9 @@ _REFUSED_ENTRIES = ("session.model_external_initializers_file_folder_path", "ep.
 class _Choice(enum.IntEnum):
     __str__ = enum.Enum.__str__
 
+    def __bool__(self) -> bool:
+        return True
+
 
 class ExecutionMode(_Choice):
     """Whether onnxruntime runs independent nodes at once. Hilt spreads each kernel over its threads."""

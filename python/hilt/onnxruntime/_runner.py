@@ -26,24 +26,34 @@ _NEVER = _native.StopFlag()
 
 
 class _Call:
-    """The runs that have the same names of outputs and inputs."""
+    """The runs that have the same names of outputs and inputs.
+
+    Like onnxruntime, it computes all the outputs unless it is `pruned`, so that one plan serves any choice.
+    """
 
     def __init__(
-        self, runner: Runner, outputs: Sequence[str], given: Collection[str], kept: Collection[str]
+        self,
+        runner: Runner,
+        outputs: Sequence[str],
+        given: Collection[str],
+        kept: Collection[str],
+        pruned: bool,
     ) -> None:
-        # In the model's order, so that the caller's order costs no other plan.
-        fetched = [name for name in runner.output_kinds if name in outputs]
+        fetched = [name for name in runner.output_kinds if name in outputs or not pruned]
         self.names = [name for name in runner.input_kinds if name in given or name in runner.required]
         fetches = [_native.keep(name) if name in kept else name for name in fetched]
         self.compute: Any = runner.session.make_callable(fetches, self.names)
-        self.kinds = [runner.input_kinds[name] for name in self.names]
-        # The dtype of each array that needs no more checks than Hilt's own.
+        # For each input, the dtype of the arrays that need no more checks than Hilt's own.
         self.dtypes = [
-            None if name in runner.fixed else _types.from_notation(runner.input_kinds[name])
+            None
+            if name in runner.fixed or runner.input_kinds[name] == "tensor(string)"
+            else _types.from_notation(runner.input_kinds[name])
             for name in self.names
         ]
+        # For each output, its position among the results, and its type unless it is kept.
+        positions = {name: position for position, name in enumerate(fetched)}
         self.results = [
-            (fetched.index(name), None if name in kept else runner.output_kinds[name]) for name in outputs
+            (positions[name], None if name in kept else runner.output_kinds[name]) for name in outputs
         ]
         self.gives_numbers = fetches == list(outputs) and all(
             _types.from_notation(runner.output_kinds[name]) not in (None, np.dtype(object))
@@ -83,14 +93,18 @@ class Runner:
             self.session._context().seed_unseeded(settings.seed)
         self._profiler = profiler
         self._calls: dict[tuple[Any, ...], _Call] = {}
-        self._whole = _Call(self, list(self.output_kinds), (), ())
+        self._whole = _Call(self, list(self.output_kinds), (), (), pruned=False)
         names = dict(zip(self.output_kinds, self._whole.compute._prepare(), strict=False))
         self.outputs = [
             NodeArg(
                 each.name,
                 self.output_kinds[each.name],
                 _description.output_shape(
-                    each, graph.get_tensor_by_name(each.name), names.get(each.name, []), options
+                    each,
+                    graph.get_tensor_by_name(each.name),
+                    names.get(each.name, []),
+                    options,
+                    bool(model.overridable),
                 ),
             )
             for each in model.outputs
@@ -105,29 +119,28 @@ class Runner:
         ]:
             raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(names)}).")
 
-    def _call(self, outputs: Sequence[str] | None, feeds: Mapping[str, Any], kept: Collection[str]) -> _Call:
+    def _call(
+        self, outputs: Sequence[str], feeds: Mapping[str, Any], kept: Collection[str], pruned: bool
+    ) -> _Call:
         self.check_given(feeds.keys())
-        if isinstance(outputs, str | bytes) or not all(
-            isinstance(name, str) for name in (*(outputs or ()), *feeds)
-        ):
-            raise TypeError(
-                "output_names must be a list of names, and input_feed a dict with names as its keys"
-            )
+        if not all(isinstance(name, str) for name in (*outputs, *feeds)):
+            raise TypeError("the names of outputs and inputs must be strings")
         for name in feeds:
             if name not in self.input_kinds:
                 raise status(
                     InvalidArgument, f"Invalid input name: {name!r}; the model has {list(self.input_kinds)}"
                 )
-        for name in outputs or ():
+        for name in outputs:
             if name not in self.output_kinds:
                 raise status(
                     InvalidArgument, f"Invalid output name: {name!r}; the model has {list(self.output_kinds)}"
                 )
         if len(self._calls) >= _MOST_CALLS:
             self._calls.clear()
-        return _Call(self, list(outputs or (each.name for each in self.outputs)), feeds.keys(), kept)
+        return _Call(self, outputs or [each.name for each in self.outputs], feeds.keys(), kept, pruned)
 
-    def _feed(self, value: Any, name: str, kind: str) -> Any:
+    def _feed(self, value: Any, name: str) -> Any:
+        kind = self.input_kinds[name]
         if value is None and not kind.startswith("optional"):
             raise status(Fail, f"Missing Input: {name}")
         feed = _conversion.to_feed(value, name, kind, self.session)
@@ -140,7 +153,7 @@ class Runner:
 
     def run(
         self,
-        outputs: Sequence[str] | None,
+        outputs: tuple[str, ...],
         feeds: Mapping[str, Any],
         options: RunOptions | None,
         kept: tuple[str, ...] = (),
@@ -150,15 +163,18 @@ class Runner:
             feeds = {
                 name: value for name, value in feeds.items() if value is not None or name in self.required
             }
-        key = (type(outputs), kept, tuple(outputs or ()), *feeds.keys())
+        if options is not None and not isinstance(options, RunOptions):
+            raise TypeError(f"run_options must be RunOptions, not {type(options).__name__}")
+        pruned = options is not None and options.only_execute_path_to_fetches
+        key = (outputs, kept, pruned, *feeds.keys())
         if (call := self._calls.get(key)) is None:
-            call = self._calls[key] = self._call(outputs, feeds, kept)
+            call = self._calls[key] = self._call(outputs, feeds, kept, pruned)
         values = list(map(feeds.get, call.names))
         try:
             for index, dtype in enumerate(call.dtypes):
                 value = values[index]
                 if type(value) is not ndarray or value.dtype is not dtype:
-                    values[index] = self._feed(value, call.names[index], call.kinds[index])
+                    values[index] = self._feed(value, call.names[index])
             if options is None and self._profiler is None:
                 results = call.compute(*values)
             else:
@@ -173,8 +189,6 @@ class Runner:
         ]
 
     def _run_watched(self, call: _Call, values: list[Any], options: RunOptions | None) -> Any:
-        if not isinstance(options, RunOptions | None):
-            raise TypeError(f"run_options must be RunOptions, not {type(options).__name__}")
         profiler, start = self._profiler, time.perf_counter()
         stop = _NEVER if options is None else options._stop
         results, timings = call.compute._call_until(values, stop, profiler is not None and profiler.is_on)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,20 @@ def _load(source: str | bytes) -> tuple[Graph, Description]:
     return graph, graph._description
 
 
+def _names(output_names: Iterable[str] | None) -> tuple[str, ...]:
+    if not output_names:
+        return ()
+    if isinstance(output_names, str):
+        raise TypeError(f"output_names must be a list of names, such as [{output_names!r}]")
+    return tuple(output_names)
+
+
 class InferenceSession:
     """An ONNX model, from a path or from bytes, that is ready to run. Many threads may run it at once.
 
     It runs on the device of the first of `providers` that this machine has, and otherwise on the CPU. A model
-    with an operator that Hilt lacks raises here. Other keywords tune onnxruntime, and have no effect.
+    with an operator that Hilt lacks raises here. Malformed providers are a warning, or with
+    `enable_fallback=0` a `ValueError`. Other keywords tune onnxruntime, and have no effect.
     """
 
     def __init__(
@@ -69,33 +79,39 @@ class InferenceSession:
         self._model_path = source if isinstance(source, str) else None
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = options = sess_options._copy() if sess_options else SessionOptions()
-        self._profiler = profiler = (
+        self.__profiler = profiler = (
             Profiler(options.profile_file_prefix) if options.enable_profiling else None
         )
         start = time.perf_counter()
-        self._graph, self._description = _load(source)
+        self.__graph, self.__description = _load(source)
         if profiler:
             profiler.add_phase("model_loading_uri" if self._model_path else "model_loading_array", start)
-        self._place(providers, provider_options)
+        try:
+            self.__place(providers, provider_options)
+        except ValueError as error:
+            if not int(kwargs.get("enable_fallback", 1)):
+                raise
+            warnings.warn(f"{error}; falling back to the CPU", stacklevel=2)
+            self.__place(None, None)
         if copy := options.optimized_model_filepath:
             _write_copy(source, copy)
         if profiler:
             weakref.finalize(self, profiler.end)
 
-    def _place(self, providers: Providers, provider_options: ProviderOptions) -> None:
+    def __place(self, providers: Providers, provider_options: ProviderOptions) -> None:
         (device, usable), start = _providers.choose(providers, provider_options), time.perf_counter()
         try:
-            self._runner = Runner(self._graph, self._description, device, self._sess_options, self._profiler)
+            self._sess = Runner(self.__graph, self.__description, device, self._sess_options, self.__profiler)
         except OpError as error:
             raise _errors.at_load(error) from error
         self._provider_options = usable
-        if self._profiler:
-            self._profiler.add_phase("session_initialization", start)
+        if self.__profiler:
+            self.__profiler.add_phase("session_initialization", start)
 
     @property
     def hilt_session(self) -> Session:
         """The `hilt.Session` behind it, for streams, handles and the debugger."""
-        return self._runner.session
+        return self._sess.session
 
     def run(
         self,
@@ -104,7 +120,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """Returns the named outputs, by default all. An array must have its input's own dtype."""
-        return self._runner.run(output_names, input_feed, run_options)
+        return self._sess.run(_names(output_names), input_feed, run_options)
 
     def run_async(
         self,
@@ -115,9 +131,8 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Runs on another thread, and there calls `callback(results, user_data, error or "")`."""
-        runner, feeds = self._runner, dict(input_feed)
+        runner, names, feeds = self._sess, _names(output_names), dict(input_feed)
         runner.check_given(feeds.keys())
-        names = list(output_names) if isinstance(output_names, list) else output_names
 
         def work() -> None:
             try:
@@ -138,9 +153,9 @@ class InferenceSession:
         for name, value in input_dict_ort_values.items():
             if not isinstance(value, OrtValue):
                 raise AttributeError(f"input {name!r} is a {type(value).__name__}, not an OrtValue")
-        runner = self._runner
-        results = runner.run(output_names, input_dict_ort_values, run_options)
-        names = output_names or [each.name for each in runner.outputs]
+        runner = self._sess
+        names = _names(output_names) or tuple(each.name for each in runner.outputs)
+        results = runner.run(names, input_dict_ort_values, run_options)
         return [
             OrtValue(result, runner.output_kinds[name]) for name, result in zip(names, results, strict=True)
         ]
@@ -151,25 +166,25 @@ class InferenceSession:
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         """Runs on the binding's inputs, and leaves the outputs in it."""
-        if iobinding._runner is not self._runner:
+        if iobinding._runner is not self._sess:
             raise ValueError("IOBinding must be used with the session that created it.")
         iobinding._run(run_options)
 
     def get_inputs(self) -> list[NodeArg]:
         """Returns the inputs that have no default."""
-        return self._runner.inputs
+        return list(self._sess.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
         """Returns the outputs."""
-        return self._runner.outputs
+        return list(self._sess.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """Returns the inputs that have a default."""
-        return self._runner.overridable
+        return list(self._sess.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
         """Returns what the file says of the model."""
-        return _description.metadata(self._description)
+        return _description.metadata(self.__description)
 
     def get_session_options(self) -> SessionOptions:
         """Returns a copy of the options that it was made with."""
@@ -181,11 +196,11 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """Returns each provider's options."""
-        return self._provider_options
+        return {name: dict(options) for name, options in self._provider_options.items()}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         """Moves the model to the first of `providers` that this machine has."""
-        self._place(providers, provider_options)
+        self.__place(providers, provider_options)
 
     def disable_fallback(self) -> None:
         """Does nothing: a run that loses its device is never tried again on another."""
@@ -195,11 +210,11 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """Writes the profile and returns its path, or returns `""` if none is being taken."""
-        return self._profiler.end() if self._profiler else ""
+        return self.__profiler.end() if self.__profiler else ""
 
     def get_profiling_start_time_ns(self) -> int:
         """Returns when profiling began, or 0."""
-        return self._profiler.start_time_ns if self._profiler else 0
+        return self.__profiler.start_time_ns if self.__profiler else 0
 
 
 def _write_copy(source: str | bytes, path: str) -> None:

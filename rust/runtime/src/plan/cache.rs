@@ -133,10 +133,15 @@ impl PlanCache {
         Ok(())
     }
 
-    /// For each result of the latest plan, the name of each axis that is as long as a named axis of a feed.
+    /// For each result of the latest plan, the name of each axis that is as long as a named axis of a feed. A plan
+    /// that rests on guesses says nothing of other runs, and gives none.
     pub fn axis_names(&self) -> Vec<Vec<Option<String>>> {
         let names = |plan: &Plan| plan.results.iter().map(|result| plan.axis_names(result)).collect();
-        lock(&self.plans).entries().first().map_or_else(Vec::new, |plan| names(plan))
+        lock(&self.plans)
+            .entries()
+            .first()
+            .filter(|plan| !plan.outline.has_guards())
+            .map_or_else(Vec::new, |plan| names(plan))
     }
 
     /// A plan that is not kept.

@@ -89,6 +89,9 @@ impl Splitter {
                 let (text, mut from) = (utf8(text)?, 0);
                 while let Some(found) = pattern.longest(text, from)? {
                     cancel.check()?;
+                    if text.len() - found.start < *least {
+                        break;
+                    }
                     let piece = Some(&text[found.clone()]).filter(|piece| is_long_enough(piece, *least));
                     from = if piece.is_some() { found.end } else { after(text, found.start) };
                     pieces.extend(piece.map(str::as_bytes));

@@ -20,6 +20,10 @@ fn cast(x: Val, dtype: DType, saturate: bool, rounding: Rounding) -> Result<Val>
     let x = match (x.dtype().is_object(), dtype.is_object()) {
         (false, true) => return x.to_text(8, ["NaN", "INF", "-INF"]),
         (true, false) => x.leading_numbers(dtype)?,
+        // Exporters cast categories and labels, and rely on NaN being none of them, as on x86.
+        _ if matches!((x.dtype(), dtype), (DType::F32 | DType::F64, DType::I32 | DType::I64)) => {
+            x.equal(x).select(x, f64::NEG_INFINITY)
+        }
         _ => x,
     };
     Ok(if dtype.is_small() && dtype != x.dtype() {
