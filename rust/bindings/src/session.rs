@@ -15,7 +15,7 @@ use crate::running;
 use crate::step_many::step_many;
 use crate::stream::PyStream;
 use crate::tensors::PyHandle;
-use crate::ticket::{Owner, Ticket};
+use crate::ticket::Ticket;
 
 #[pyclass(frozen, subclass, module = "hilt._native")]
 pub(crate) struct SessionBase {
@@ -62,7 +62,7 @@ impl SessionBase {
             let (callable, context) = (self.session.callable(&flat, &given.ids)?, self.session.context());
             let feeds = feeds::convert_all(&callable, &given.values)?.into_iter();
             let job = running::upload(fetches.py(), context, || Job::new(callable, feeds))?;
-            Ok(Ticket::new(context.clone(), job, Owner::Run(nesting)))
+            Ok(Ticket::new(context.clone(), job, nesting))
         })
     }
 

@@ -100,6 +100,25 @@ impl PyStream {
     }
 }
 
+/// A step whose stream's lock is held.
+struct AwaitedStep {
+    stream: Py<PyStream>,
+    before: Stream,
+}
+
+impl Owner for AwaitedStep {
+    fn answer<'py>(&self, py: Python<'py>, results: Results) -> Outcome<Bound<'py, PyAny>> {
+        let (next, results) = self.before.after(results)?;
+        let answer = self.stream.get().answer(py, results)?;
+        self.stream.get().move_to(next);
+        Ok(answer)
+    }
+
+    fn release(&self) {
+        self.stream.get().call_lock.release();
+    }
+}
+
 #[pymethods]
 impl PyStream {
     /// Runs one step, and returns the fetches. After `timeout` seconds it raises `DeadlineExceededError`.
@@ -150,7 +169,11 @@ impl PyStream {
             let feeds = feeds::convert_all(&callable, &given.values)?.into_iter();
             let job = running::upload(slf.py(), context, || Job::new(callable, stream.feeds(feeds)?))?;
             held.keep();
-            Ok(Some(Ticket::new(context.clone(), job, Owner::Stream(slf.clone().unbind(), stream))))
+            Ok(Some(Ticket::new(
+                context.clone(),
+                job,
+                AwaitedStep { stream: slf.clone().unbind(), before: stream },
+            )))
         })
     }
 

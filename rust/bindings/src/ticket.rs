@@ -8,12 +8,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hilt_core::{Cancel, Result, ensure, error, lock};
-use hilt_runtime::{Context, Finished, Job, Member, Stream, run_together};
+use hilt_runtime::{Context, Finished, Job, Member, Results, run_together};
 use pyo3::prelude::*;
 
 use crate::errors::{Outcome, guarded};
 use crate::nests::Nesting;
-use crate::stream::PyStream;
 use crate::{process, running};
 
 /// The cost of about as long as it takes to hand work to a thread and be told of its end.
@@ -21,10 +20,19 @@ const HANDING_OVER: usize = 1 << 20;
 /// The least time between two reports of progress.
 const REPORT_INTERVAL: Duration = Duration::from_millis(40);
 
-pub(crate) enum Owner {
-    /// A stream, whose lock is held, and how it stands.
-    Stream(Py<PyStream>, Stream),
-    Run(Nesting),
+/// What a ticket's work is done for.
+pub(crate) trait Owner: Send + Sync {
+    /// The answer to its caller. A stream moves too.
+    fn answer<'py>(&self, py: Python<'py>, results: Results) -> Outcome<Bound<'py, PyAny>>;
+
+    /// Gives up any lock that it holds. It is called once.
+    fn release(&self) {}
+}
+
+impl Owner for Nesting {
+    fn answer<'py>(&self, py: Python<'py>, results: Results) -> Outcome<Bound<'py, PyAny>> {
+        self.fill(py, results)
+    }
 }
 
 enum State {
@@ -39,15 +47,15 @@ enum State {
 pub(crate) struct Ticket {
     context: Arc<Context>,
     job: Job,
-    owner: Owner,
+    owner: Box<dyn Owner>,
     state: Mutex<State>,
     is_abandoned: AtomicBool,
     is_released: AtomicBool,
 }
 
 impl Ticket {
-    pub fn new(context: Arc<Context>, job: Job, owner: Owner) -> Ticket {
-        let state = Mutex::new(State::Waiting);
+    pub fn new(context: Arc<Context>, job: Job, owner: impl Owner + 'static) -> Ticket {
+        let (owner, state) = (Box::new(owner), Mutex::new(State::Waiting));
         Ticket { context, job, owner, state, is_abandoned: false.into(), is_released: false.into() }
     }
 
@@ -111,15 +119,7 @@ impl Ticket {
         guarded(|| {
             let (results, receipt) = finished?;
             running::warn_of_fallbacks(py, &self.context)?;
-            let answer = match &self.owner {
-                Owner::Run(nesting) => nesting.fill(py, results)?,
-                Owner::Stream(stream, before) => {
-                    let (next, results) = before.after(results)?;
-                    let answer = stream.get().answer(py, results)?;
-                    stream.get().move_to(next);
-                    answer
-                }
-            };
+            let answer = self.owner.answer(py, results)?;
             receipt.accept();
             Ok(answer)
         })
@@ -137,8 +137,8 @@ impl Ticket {
     /// The same, and lets other calls change its stream.
     fn release(&self) {
         self.abandon();
-        if let (Owner::Stream(stream, _), false) = (&self.owner, self.is_released.swap(true, Relaxed)) {
-            stream.get().call_lock.release();
+        if !self.is_released.swap(true, Relaxed) {
+            self.owner.release();
         }
     }
 }
