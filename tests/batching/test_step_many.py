@@ -301,7 +301,12 @@ def test_threads_that_step_the_same_streams_in_opposite_orders_take_turns(sess):
         for stream in chosen * rounds:
             seen[stream].append(stream.step(fed)[0])
 
-    jobs = [(together, streams[:5]), (together, streams[:0:-1]), (apart, streams[2:4])]
+    jobs = [
+        (together, streams[:5]),
+        (together, streams[:0:-1]),
+        (together, streams[::-2]),
+        (apart, streams[2:4]),
+    ]
     threads = [threading.Thread(target=job, args=[chosen], daemon=True) for job, chosen in jobs]
     for thread in threads:
         thread.start()
@@ -315,7 +320,7 @@ def test_threads_that_step_the_same_streams_in_opposite_orders_take_turns(sess):
 def test_large_temporaries_are_not_all_alive_at_once():
     """Each stream has one of 36 MB, and the batch would have 2.3 GB."""
     program = """if True:
-        import resource, numpy as np, hilt
+        import numpy as np, hilt
         with hilt.Graph().as_default() as graph:
             x = hilt.placeholder(hilt.float32, [None])
             square = x[:, None] * x
@@ -324,7 +329,7 @@ def test_large_temporaries_are_not_all_alive_at_once():
         fed = {sess.stream(sums): {x: np.full(3000, index % 2, np.float32)} for index in range(64)}
         zeros, ones, *_ = sess.step_many(fed).values()
         print(int(zeros[0]), int(ones[0]), sess.stats().batched_steps)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10)
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     results, mebibytes = done.stdout.splitlines()
@@ -347,7 +352,7 @@ def test_large_temporaries_are_not_all_alive_at_once():
 def test_large_values_are_not_held_for_all_streams_at_once(fetch, wanted):
     """Each stream has one of 8 MB, and the batch would have 1 GB."""
     program = f"""if True:
-        import resource, numpy as np, hilt
+        import numpy as np, hilt
         with hilt.Graph().as_default() as graph:
             x, k = hilt.placeholder(hilt.float32, [1, 1024]), hilt.placeholder(hilt.int32, [])
             table = hilt.Variable(np.zeros((1024, 2048), np.float32))
@@ -358,7 +363,7 @@ def test_large_values_are_not_held_for_all_streams_at_once(fetch, wanted):
         rows = [np.full((1, 1024), 1 + (index < 127), np.float32) for index in range(128)]
         fed = {{sess.stream(fetch): {{x: row, k: index}} for index, row in enumerate(rows)}}
         *_, last = sess.step_many(fed).values()
-        print(int(last), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        print(int(last), int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10)
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     result, mebibytes = done.stdout.split()

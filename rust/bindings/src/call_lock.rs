@@ -24,6 +24,8 @@ type Holder = (ThreadId, u64);
 #[derive(Default)]
 struct State {
     holder: Option<Holder>,
+    /// The holder is a coroutine, which cannot let go until its thread is free.
+    is_kept: bool,
     /// The calls that wait, in order. The lock is handed to the first, or a busy thread would take it again.
     waiting: VecDeque<(u64, Holder)>,
     /// The number of the last call that has had to wait.
@@ -59,7 +61,7 @@ impl CallLock {
         if state.holder.is_some_and(|holder| holder.1 == thread.1) {
             return Err(otherwise(&mut state));
         }
-        state.holder = Some(thread);
+        (state.holder, state.is_kept) = (Some(thread), false);
         Ok(CallGuard(self))
     }
 
@@ -120,10 +122,16 @@ impl CallLock {
         }
     }
 
+    /// Whether a guard has been [kept](CallGuard::keep).
+    pub fn is_kept(&self) -> bool {
+        lock(&self.state).is_kept
+    }
+
     /// Ends the call of a guard that was [kept](CallGuard::keep).
     #[inline]
     pub fn release(&self) {
         let mut state = lock(&self.state);
+        state.is_kept = false;
         state.waiting.retain(|(_, thread)| thread.1 == generation());
         state.holder = state.waiting.pop_front().map(|(_, thread)| thread);
         let (is_handed, wakers) = (state.holder.is_some(), std::mem::take(&mut state.wakers));
@@ -146,6 +154,7 @@ impl CallLock {
 impl CallGuard<'_> {
     /// Leaves the lock held, for a call that outlives this one.
     pub fn keep(self) {
+        lock(&self.0.state).is_kept = true;
         std::mem::forget(self);
     }
 }

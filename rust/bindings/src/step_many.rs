@@ -29,24 +29,29 @@ fn blame(streams: &Streams, index: usize, failure: impl Into<Failure>) -> Failur
     Failure::Python(error.value(py).setattr("stream", &streams[index]).err().unwrap_or(error))
 }
 
-/// The locks of all `streams`. None is held while another is waited for, as two calls may want them in any order.
+/// The locks of all `streams`. If it must wait, it takes them in the order of their addresses, as every such call does.
 fn lock_all<'a>(
     py: Python<'_>,
     streams: &'a Streams,
     timeout: &mut Option<Duration>,
 ) -> Outcome<Vec<CallGuard<'a>>> {
-    let mut guards = Vec::with_capacity(streams.len());
-    while let Some(stream) = streams.get(guards.len()) {
-        let lock = &stream.get().call_lock;
-        if let Some(guard) = lock.try_acquire(None) {
-            guards.push(guard);
-            continue;
+    let lock = |index: usize| &streams[index].get().call_lock;
+    if let Some(guards) = (0..streams.len()).map(|index| lock(index).try_acquire(None)).collect() {
+        return Ok(guards);
+    }
+    let (mut order, mut guards) = (Vec::from_iter(0..streams.len()), Vec::with_capacity(streams.len()));
+    order.sort_by_key(|&index| streams[index].as_ptr());
+    while let Some(&index) = order.get(guards.len()) {
+        // A coroutine's thread may itself be waiting for one of those that are held here.
+        let starts_again = lock(index).is_kept() && !guards.is_empty();
+        if starts_again {
+            guards.clear();
         }
-        let index = std::mem::take(&mut guards).len();
-        lock.acquire(py, timeout).map_err(|failure| match failure {
+        let guard = lock(index).acquire(py, timeout).map_err(|failure| match failure {
             Failure::Hilt(error) => blame(streams, index, error),
             interrupt => interrupt,
         })?;
+        guards.extend((!starts_again).then_some(guard));
     }
     Ok(guards)
 }

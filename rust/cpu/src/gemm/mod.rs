@@ -40,6 +40,8 @@ const STRIP: usize = 6 << 10;
 const BLOCK: usize = 64 << 10;
 /// The deepest block, which goes with the lowest tile.
 const MAX_DEPTH: usize = STRIP / 6;
+/// The deepest block of encoded weights, whatever the tile. Rounding errors grow with the terms of one sum.
+const ENCODED_DEPTH: usize = 512;
 /// Unpacked rows are far apart, and the processor follows only so many streams.
 const UNPACKED_DEPTH_BLOCK: usize = 16;
 /// Up to this depth, the far-apart columns of a transposed strip stay in cache, and are read where they are.
@@ -188,16 +190,21 @@ impl Gemm {
         let scale = launch.epilogue.as_ref().and_then(|epilogue| factor(&epilogue.program));
         let epilogue = if scale.is_some() { Epilogue::default() } else { Epilogue::new(isa, launch)? };
         let weights = Weights::of(&launch.prim, &launch.inputs[1].layout);
-        let gemm =
-            Gemm { packed: launch.inputs[1].is_packed(), scale, epilogue, ..Gemm::new(isa, rows, weights) };
+        let is_encoded = encoding_of(launch).is_some_and(|encoding| *encoding != Encoding::WIDE);
+        let blocked = Gemm::blocked(isa, rows, weights, if is_encoded { ENCODED_DEPTH } else { MAX_DEPTH });
+        let gemm = Gemm { packed: launch.inputs[1].is_packed(), scale, epilogue, ..blocked };
         let encoding =
             encoding_of(launch).filter(|encoding| **encoding != Encoding::WIDE || gemm.is_lightly_used());
         Ok(Gemm { encoded: encoding.map(|encoding| Encoded::new(&gemm, encoding.clone())), ..gemm })
     }
 
     pub fn new(isa: InstructionSet, rows: usize, weights: Weights) -> Gemm {
+        Gemm::blocked(isa, rows, weights, MAX_DEPTH)
+    }
+
+    fn blocked(isa: InstructionSet, rows: usize, weights: Weights, deepest: usize) -> Gemm {
         let (tiles, depth) = (Tiles::new(isa), weights.rows.len());
-        let depth_block = blocks(depth, STRIP / tiles.height)
+        let depth_block = blocks(depth, deepest.min(STRIP / tiles.height))
             .next()
             .map_or(0, |first| first.len())
             .max(1)
