@@ -90,7 +90,7 @@ def test_a_handle_fed_to_another_actor_does_not_pass_through_the_caller(sess, ot
     np.testing.assert_array_equal(handle.numpy(), value)
 
 
-def test_after_10000_steps_no_dead_handle_is_held_and_memory_is_flat(sileros):
+def test_after_many_steps_no_dead_handle_is_held_and_memory_is_flat(sileros):
     def steps(order, count):
         state = ZEROS
         for index in range(count):
@@ -103,7 +103,8 @@ def test_after_10000_steps_no_dead_handle_is_held_and_memory_is_flat(sileros):
         return np.array([models.process(session._link).memory_info().rss for session in sileros])
 
     gc.collect()
-    warm = memory_after(2_000)
+    # An actor grows by 1 to 2 MB over its first 8,000 steps or so, and then stops.
+    warm = memory_after(8_000)
     # A state kept from each step would take 4 MB in each actor.
     assert (memory_after(8_000) - warm).max() < 2 * 2**20
     assert [len(session._link.claims) for session in sileros] == [0, 0]
