@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -83,16 +84,23 @@ def test_a_dropped_function_frees_its_traces_at_once():
 
 
 def test_a_dropped_session_frees_variables_that_eager_ops_have_used():
-    with hilt.Graph().as_default() as graph:
-        size = hilt.placeholder(hilt.int32, [1])
-        w = hilt.Variable(hilt.ones(size), validate_shape=False)
-    sess = hilt.Session(graph)
-    sess.run(w.initializer, {size: [16 << 20]})
-    with hilt.Context.from_session(sess):
-        assert w.is_initialized()
-    before = psutil.Process().memory_info().rss
-    del sess
-    assert before - psutil.Process().memory_info().rss > 48 << 20
+    # In a new process, as an allocator that has large free blocks uses those, and keeps them.
+    program = """if True:
+        import gc, hilt, psutil
+        gc.disable()
+        with hilt.Graph().as_default() as graph:
+            size = hilt.placeholder(hilt.int32, [1])
+            w = hilt.Variable(hilt.ones(size), validate_shape=False)
+        sess = hilt.Session(graph)
+        sess.run(w.initializer, {size: [16 << 20]})
+        with hilt.Context.from_session(sess):
+            assert w.is_initialized()
+        before = psutil.Process().memory_info().rss
+        del sess
+        print(before - psutil.Process().memory_info().rss)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert int(done.stdout) > 48 << 20
 
 
 @pytest.mark.parametrize(
