@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from decoder_files import LLAMA, SMOLLM2, Decoder, exported
-from fused_llama import Export
+from fused_llama import Export, transposed_weights
 from race import Array
 
 _PRODUCTS = ("MatMul", "Gemm", "MatMulNBits")
@@ -16,7 +16,10 @@ def token_bytes(decoder: Decoder, model: Path, seen: int) -> int:
     import onnx
 
     graph = onnx.load(model).graph
-    operands = {name for node in graph.node if node.op_type in _PRODUCTS for name in node.input}
+    turned = transposed_weights(graph)
+    operands = {
+        turned.get(name, name) for node in graph.node if node.op_type in _PRODUCTS for name in node.input
+    }
     weights = (onnx.numpy_helper.to_array(own) for own in graph.initializer if own.name in operands)
     return sum(map(_held_bytes, weights)) + sum(part.nbytes for part in decoder.cache(seen).values())
 

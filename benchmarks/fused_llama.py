@@ -30,18 +30,29 @@ class Export:
 
         self.graph, self.array = onnx.load(path).graph, onnx.numpy_helper.to_array
         self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
+        # The output layer may read the embedding, transposed.
+        self.turned = transposed_weights(self.graph)
         # The exporter numbers a product's weights, but names the node after its module.
         self.matrices = {
-            node.name.removesuffix("/MatMul"): self.tensors[node.input[1]]
+            node.name.removesuffix("/MatMul"): node.input[1]
             for node in self.graph.node
-            if node.op_type == "MatMul" and node.input[1] in self.tensors
+            if node.op_type == "MatMul" and (node.input[1] in self.tensors or node.input[1] in self.turned)
         }
 
     def weight(self, module: str) -> Array:
         return self.array(self.tensors[f"{module}.weight"])
 
     def matrix(self, module: str) -> Array:
-        return self.array(self.matrices[module])
+        name = self.matrices[module]
+        matrix: Array = self.array(self.tensors[self.turned.get(name, name)])
+        return matrix.T if name in self.turned else matrix
+
+
+def transposed_weights(graph: Any) -> dict[str, str]:
+    """Return the initializer behind each value that is the transpose of one."""
+    stored = {tensor.name for tensor in graph.initializer}
+    turns = (node for node in graph.node if node.op_type == "Transpose" and node.input[0] in stored)
+    return {node.output[0]: node.input[0] for node in turns}
 
 
 def write(export: Path, llama: Llama, path: Path) -> None:
