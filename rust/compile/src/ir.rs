@@ -90,7 +90,7 @@ impl Ir {
     }
 
     /// The live entries, each after its operands, and otherwise in the order of the trace.
-    pub fn order(&self) -> Vec<ValueId> {
+    pub(crate) fn order(&self) -> Vec<ValueId> {
         let (mut order, mut is_seen) = (Vec::new(), vec![false; self.entries.len()]);
         let mut stack: Vec<(ValueId, usize)> = Vec::new();
         for first in (0..self.traced).filter(|&id| self.is_live(id)) {

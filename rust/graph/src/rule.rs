@@ -139,7 +139,7 @@ impl Rule {
     }
 
     /// An error unless these operands, given as present or not, are enough and not too many.
-    pub fn check_arity(&self, present: &[bool]) -> Result<()> {
+    pub(crate) fn check_arity(&self, present: &[bool]) -> Result<()> {
         let (least, most, given) = (*self.arity.start(), *self.arity.end(), present.len());
         ensure!(given <= most, "expected at most {most} inputs, but got {given}");
         let required = if most == Rule::ANY { least.max(given) } else { least };

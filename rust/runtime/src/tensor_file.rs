@@ -79,7 +79,7 @@ pub struct Contents {
 }
 
 /// The tensors called `names` in these bytes of a file, or without names all of them.
-pub fn decode(bytes: &[u8], names: Option<&[String]>) -> Result<Contents> {
+fn decode(bytes: &[u8], names: Option<&[String]>) -> Result<Contents> {
     let damaged = |cause| {
         error!(DataLoss, "it is damaged, or is not a safetensors file: {}", format!("{cause}").escape_debug())
     };

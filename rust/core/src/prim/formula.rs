@@ -19,7 +19,7 @@ pub struct Formula {
 
 impl Formula {
     /// Its value for operands of these `shapes`.
-    pub fn evaluate(&self, shapes: &[&[usize]]) -> Result<Tensor> {
+    pub(crate) fn evaluate(&self, shapes: &[&[usize]]) -> Result<Tensor> {
         let size = |symbol: Symbol| {
             let ((_, axis), shape) =
                 self.symbols.iter().zip(shapes).find(|((known, _), _)| *known == symbol)?;

@@ -61,7 +61,7 @@ impl Operand {
     }
 
     /// Whether it is laid out as `other` is, wherever each may be.
-    pub fn is_like(&self, other: &Operand) -> bool {
+    pub(crate) fn is_like(&self, other: &Operand) -> bool {
         let is_held_alike = match (&self.place, &other.place) {
             (Place::Packed(a), Place::Packed(b)) => a.0.encoding == b.0.encoding,
             _ => self.is_packed() == other.is_packed(),

@@ -10,7 +10,7 @@ use crate::Val;
 
 impl<'a> Val<'a> {
     /// Whether it is of `uint8` or `int8`.
-    pub fn is_bytes(self) -> bool {
+    pub(crate) fn is_bytes(self) -> bool {
         matches!(self.dtype(), DType::U8 | DType::I8)
     }
 

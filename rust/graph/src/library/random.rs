@@ -25,7 +25,7 @@ impl<'a> Draw<'a> {
     }
 
     /// An independent source. A value takes up to two, so this is the `count`th that shares none.
-    pub fn later(self, count: u32) -> Self {
+    fn later(self, count: u32) -> Self {
         Draw { skip: self.skip + 2 * count, ..self }
     }
 
@@ -62,7 +62,7 @@ impl<'a> Draw<'a> {
     }
 
     /// Truths, of which the share `rate` is false. It is a `float32` or a `float64` in `[0, 1)`.
-    pub fn survivors(self, rate: Val<'a>) -> Val<'a> {
+    pub(crate) fn survivors(self, rate: Val<'a>) -> Val<'a> {
         self.word(false).greater_equal((rate * WORDS).ceil().cast(U32))
     }
 

@@ -250,7 +250,7 @@ impl<'a> Val<'a> {
     }
 
     /// The same with `fill` for those.
-    pub fn span_with(self, axis: usize, start: Self, size: Self, fill: Self) -> Self {
+    pub(crate) fn span_with(self, axis: usize, start: Self, size: Self, fill: Self) -> Self {
         let widths = [-start, start + size - self.dim(axis as i64)].map(|width| width.max(0.0));
         let start = start.max(0.0);
         self.pad(axis, widths, PadMode::Constant, fill).slice(axis, start, start + size, 1)

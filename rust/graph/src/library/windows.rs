@@ -74,7 +74,7 @@ impl<'a> Val<'a> {
     }
 
     /// Each window, padded with `fill`, becomes a row of a matrix product with one batch for each group.
-    pub fn conv_by(
+    pub(crate) fn conv_by(
         self,
         weights: Self,
         conv: &Conv,

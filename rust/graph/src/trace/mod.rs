@@ -158,7 +158,7 @@ impl Trace {
     }
 
     /// Whether it is for shapes alone, and nothing that it records will run.
-    pub fn is_inferring(&self) -> bool {
+    pub(crate) fn is_inferring(&self) -> bool {
         self.inferring
     }
 
@@ -251,7 +251,7 @@ impl Trace {
     }
 
     /// Applies `prim`.
-    pub fn apply<'a>(&'a self, prim: Prim, operands: &[Val<'a>]) -> Val<'a> {
+    pub(crate) fn apply<'a>(&'a self, prim: Prim, operands: &[Val<'a>]) -> Val<'a> {
         match operands.iter().map(|x| x.dtype()).find(|dtype| dtype.is_half()) {
             Some(half) => self.apply_to_halves(prim, operands, half),
             None => self.apply_as_is(prim, operands),

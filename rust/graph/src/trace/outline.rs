@@ -63,7 +63,7 @@ pub(super) struct Guards {
 }
 
 impl Guards {
-    pub fn guess(&mut self, entries: &[Entry], id: ValueId) -> Result<Option<Tensor>> {
+    pub(crate) fn guess(&mut self, entries: &[Entry], id: ValueId) -> Result<Option<Tensor>> {
         let Some((feeds, traffic)) = &mut self.feeds else { return Ok(None) };
         let is_hidden = |feed: &Tensor| feed.may_decide() && !feed.is_readable();
         if feeds.iter().any(is_hidden) {
@@ -93,7 +93,7 @@ impl Guards {
     }
 
     /// Adds a guard that `id` is true, if it follows from the feeds' shapes and integers and is true now, or is `hoped`.
-    pub fn assume(&mut self, entries: &[Entry], id: ValueId, hoped: bool) -> bool {
+    pub(crate) fn assume(&mut self, entries: &[Entry], id: ValueId, hoped: bool) -> bool {
         let guard = (id, vec![1]);
         if self.made.contains(&guard) {
             return true;

@@ -82,7 +82,7 @@ impl<'a> Val<'a> {
 
     /// Itself, with the gradient of `formula`, which has the same value and is traced only when that is
     /// needed.
-    pub fn differentiated_as(self, formula: impl FnOnce() -> Self) -> Self {
+    pub(crate) fn differentiated_as(self, formula: impl FnOnce() -> Self) -> Self {
         if self.step.is_none() { self } else { self.trace.track(None, &[formula()], self.id()) }
     }
 }

@@ -52,7 +52,7 @@ impl<const BINDINGS: usize> Kernels<BINDINGS> {
     }
 
     /// Works out sizes, views, memory and kernels for `inputs`. An error's tag is the entry to blame.
-    pub fn bind(
+    fn bind(
         &self,
         context: &Context,
         inputs: &[&Tensor],

@@ -178,7 +178,7 @@ impl Ref<Variable> {
     }
 
     /// An error unless it could hold `value`.
-    pub fn check(&self, value: &Tensor) -> Result<()> {
+    fn check(&self, value: &Tensor) -> Result<()> {
         self.fact.check(value).map_err(|error| error.about(self.label()))
     }
 

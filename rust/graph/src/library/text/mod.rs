@@ -83,17 +83,6 @@ impl Val<'_> {
         Fact::declared(dtype, Some(dims))
     }
 
-    /// Each string as `function` changes it.
-    pub fn map_strings(
-        self,
-        function: impl Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync + 'static,
-    ) -> Result<Self> {
-        Ok(Val::hosted(&[self.strings()], self.fact_like(DType::String, &[])?, move |call| {
-            let strings = each(&call.operands[0], call.cancel, |string| function(string).map(element))?;
-            Tensor::from_objects(DType::String, call.operands[0].shape(), strings)
-        }))
-    }
-
     /// Whether each string passes `test`.
     pub fn test_strings(self, test: impl Fn(&[u8]) -> Result<bool> + Send + Sync + 'static) -> Result<Self> {
         Ok(Val::hosted(&[self.strings()], self.fact_like(DType::Bool, &[])?, move |call| {

@@ -83,7 +83,7 @@ impl Pattern {
     }
 
     /// Of the matches that start first, at `from` or later, the longest.
-    pub fn longest(&self, text: &str, from: usize) -> Result<Option<Range<usize>>> {
+    pub(crate) fn longest(&self, text: &str, from: usize) -> Result<Option<Range<usize>>> {
         if from > text.len() {
             return Ok(None);
         }
