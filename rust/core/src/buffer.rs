@@ -60,9 +60,15 @@ impl Buffer {
         Ok(Buffer { filled: usize::MAX.into(), ptr, bytes, owner })
     }
 
-    /// The same, with half as much again to spare for [`Buffer::claim`].
+    /// The same, with [room to spare](Buffer::bytes_with_room) for [`Buffer::claim`].
     pub fn with_room(bytes: usize, pool: Option<&Arc<Pool>>) -> Result<Buffer> {
-        Ok(Buffer::allocate(bytes + bytes / 2, pool)?.filled_to(bytes))
+        Ok(Buffer::allocate(Buffer::bytes_with_room(bytes), pool)?.filled_to(bytes))
+    }
+
+    /// What is allocated for a growing state of `bytes`, on any device.
+    #[inline]
+    pub fn bytes_with_room(bytes: usize) -> usize {
+        bytes + bytes / 2
     }
 
     /// This buffer, of which all but the first `bytes` may be [claimed](Buffer::claim).

@@ -119,6 +119,13 @@ impl Layout {
         order
     }
 
+    /// That order, for a result of `rank` that is computed from it row by row. `None` unless it has that rank, is stored,
+    /// and has its last axis innermost.
+    pub fn order_by_rows(&self, rank: usize) -> Option<Shape> {
+        let order = self.memory_order();
+        (self.is_stored() && self.rank() == rank && order.last() == Some(&(rank - 1))).then_some(order)
+    }
+
     /// The lowest and the highest position, if there are elements.
     fn ends(&self) -> (i128, i128) {
         let (mut low, mut high) = (self.offset as i128, self.offset as i128);

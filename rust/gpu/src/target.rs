@@ -45,9 +45,7 @@ impl Target for Shaders {
             Prim::Gather { .. } if operands[0].is_packed() => Some((1..shape.len()).chain([0]).collect()),
             // The heads are then joined again by a view.
             Prim::Composite(Composite::Attention { .. } | Composite::Rotary) => {
-                let (x, order) = (&operands[0].layout, operands[0].layout.memory_order());
-                (x.is_stored() && x.rank() == shape.len() && order.last() == Some(&(x.rank() - 1)))
-                    .then_some(order)
+                operands[0].layout.order_by_rows(shape.len())
             }
             _ => None,
         }

@@ -74,9 +74,9 @@ impl<D: Driver> Shared<D> {
         self.take(if bytes <= SMALL_SCRATCH { &self.scratch } else { &self.pool }, bytes)
     }
 
-    /// A buffer that is to be filled to `bytes`, with half as much again to spare if the device has that.
+    /// A buffer that is to be filled to `bytes`, with room to spare if the device has that.
     pub(super) fn with_room(&'static self, bytes: usize) -> Result<Arc<Buffer>> {
-        let memory = self.allocate(bytes + bytes / 2).or_else(|_| self.allocate(bytes))?;
+        let memory = self.allocate(Buffer::bytes_with_room(bytes)).or_else(|_| self.allocate(bytes))?;
         let size = memory.bytes;
         Ok(Arc::new(Buffer::on_device(Box::new(memory), size, None)?.filled_to(bytes)))
     }
