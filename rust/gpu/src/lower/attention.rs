@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::build::{Builder, MAX_NODES};
 use super::dispatch::Job;
-use super::expr::{Expr, Input};
+use super::expr::{Expr, Input, may_loop};
 use super::view::View;
 use crate::kernel::{Form, MAX_KEYS, Node, TILE};
 use crate::target::SPARE_BYTES;
@@ -126,19 +126,14 @@ impl Builder {
     fn fuses(&self, attention: &Attention) -> bool {
         let (rank, [queries, keys, depth, width]) = attention.sizes();
         let steps = || attention.programs.iter().flatten().flat_map(|(program, _)| &program.steps);
-        let is_simple = |op| {
-            use Elementwise::*;
-            !matches!(op, Sin | Cos | Pow | FloorMod | Erf)
-        };
-        let is_of_floats = |(program, others): &(&Program, Vec<Expr>)| {
+        let is_simple = |(program, others): &(&Program, Vec<Expr>)| {
             let dtypes = program.dtypes([DType::F32].into_iter().chain(others.iter().map(Expr::dtype)));
-            let results = |dtypes: SmallVec<[DType; 16]>| dtypes.into_iter().skip(program.inputs);
             dtypes.is_ok_and(|all| {
-                program.steps.iter().zip(results(all)).all(|(step, dtype)| !step.op.can_fail(dtype))
+                let mut steps = program.steps.iter().zip(&all[program.inputs..]);
+                steps.all(|(step, &dtype)| !step.op.can_fail(dtype) && !may_loop(step.op, dtype))
             })
         };
-        let is_one_formula = steps().all(|step| is_simple(step.op))
-            && attention.programs.iter().flatten().all(is_of_floats)
+        let is_one_formula = attention.programs.iter().flatten().all(is_simple)
             && attention.programs[1].as_ref().is_none_or(|(program, _)| program.only_mends())
             && attention.operands().map(|x| x.nodes.len()).sum::<usize>() + steps().count() + 4 <= MAX_NODES
             && attention.operands().map(Expr::buffers).sum::<usize>() <= self.max_buffers();

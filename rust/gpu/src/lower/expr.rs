@@ -51,6 +51,17 @@ pub(super) struct Expr {
     pub costly: bool,
 }
 
+/// Whether a step that gives `dtype` may run a loop of its own, of up to some hundred turns.
+pub(super) fn may_loop(op: Elementwise, dtype: DType) -> bool {
+    use Elementwise::*;
+    match op {
+        Sin | Cos | Pow => true,
+        FloorMod => dtype.is_float(),
+        Erf => dtype == DType::F64,
+        _ => false,
+    }
+}
+
 fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
     list.iter().position(|known| *known == item).unwrap_or_else(|| {
         list.push(item);
@@ -176,13 +187,11 @@ impl Expr {
         self.nodes.iter().filter(|(node, _)| matches!(node, Node::Reduce(..))).count()
     }
 
-    /// How many of its steps may run a loop of their own, of up to some hundred turns.
+    /// How many of its steps [may loop](may_loop).
     pub fn loops(&self) -> usize {
-        use Elementwise::*;
         let loops = |(node, dtype): &&(Node, DType)| match node {
-            Node::Apply(Sin | Cos | Pow, _) | Node::Random(..) => true,
-            Node::Apply(FloorMod, _) => dtype.is_float(),
-            Node::Apply(Erf, _) => *dtype == DType::F64,
+            Node::Apply(op, _) => may_loop(*op, *dtype),
+            Node::Random(..) => true,
             _ => false,
         };
         self.nodes.iter().filter(loops).count()
