@@ -58,6 +58,11 @@ pub struct Hosted<'a> {
 }
 
 impl Hosted<'_> {
+    /// All the operands, on the host.
+    pub fn read_all(&self) -> Result<Tensors> {
+        self.operands.iter().map(self.read).collect()
+    }
+
     /// `items` along a new first axis: where they all are, or else on the host.
     pub fn stack(&self, items: &[Tensor]) -> Result<Tensor> {
         match items.windows(2).all(|pair| pair[0].gpu() == pair[1].gpu()) {

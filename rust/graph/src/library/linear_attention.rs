@@ -113,7 +113,7 @@ impl Token<'_> {
 
 /// Each head goes through all its steps while its state is in the cache.
 fn recur(call: &Hosted, decays: bool, corrects: bool, history: bool) -> Result<Tensors> {
-    let operands = call.operands.iter().map(call.read).collect::<Result<Vec<_>>>()?;
+    let operands = call.read_all()?;
     let (&[batch, steps, heads, readers, depth], &[.., width]) = (operands[0].shape(), operands[2].shape())
     else {
         return Err(error!(Internal, "the queries or the values have the wrong rank"));

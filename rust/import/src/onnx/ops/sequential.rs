@@ -10,7 +10,7 @@ use crate::elimination::determinant;
 
 /// The operands are the boxes as their low and high corners, the scores, and the three limits.
 fn suppress(call: &Hosted) -> Result<Tensors> {
-    let operands = call.operands.iter().map(call.read).collect::<Result<Tensors>>()?;
+    let operands = call.read_all()?;
     let floats = |index: usize| operands[index].as_slice::<f32>();
     let (boxes, scores, limits) = (floats(0)?, floats(1)?, floats(2)?);
     let (classes, count, mut chosen) = (call.operands[1].shape()[1], call.operands[1].shape()[2], Vec::new());

@@ -70,7 +70,5 @@ pub fn computed<'a>(
     body: impl Fn(&[Tensor], &Hosted) -> Result<Tensors> + Send + Sync + 'static,
 ) -> Vec<Val<'a>> {
     let operands: Vec<_> = operands.iter().map(|operand| operand.rounded()).collect();
-    trace.on_host(&operands, results, move |call| {
-        body(&call.operands.iter().map(call.read).collect::<Result<Tensors>>()?, call)
-    })
+    trace.on_host(&operands, results, move |call| body(&call.read_all()?, call))
 }

@@ -1,7 +1,7 @@
 //! Projective transforms of channels-last images. They run on the host, as four gathers of single pixels take
 //! several times as long. Each step is rounded as in TensorFlow, so both choose the same pixels and bytes.
 
-use hilt_core::{DType, Result, Scalar, Tensor, Tensors, UNKNOWN, ensure, error};
+use hilt_core::{DType, Result, Scalar, Tensor, UNKNOWN, ensure, error};
 use hilt_graph::effect::Hosted;
 use hilt_graph::{Args, Rule, Val};
 
@@ -110,7 +110,7 @@ fn warp<T: Scalar>(
     fill: Fill,
     sample: impl Fn(&Image<T>, f32, f32, &mut [T]) + Sync,
 ) -> Result<Tensor> {
-    let operands = call.operands.iter().map(call.read).collect::<Result<Tensors>>()?;
+    let operands = call.read_all()?;
     let [batch, height, width, channels] = [0, 1, 2, 3].map(|axis| operands[0].shape()[axis]);
     let (pixels, outside) = (operands[0].as_slice::<T>()?, operands[3].as_slice::<T>()?);
     let (transforms, sizes) =

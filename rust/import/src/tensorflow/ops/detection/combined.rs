@@ -75,7 +75,7 @@ impl Image<'_> {
 /// The operands are the boxes, the scores, the most detections of a class and of an image, and the most overlap
 /// and the least score. Gives a row for each detection, of its box, score and class, and each image's count.
 fn detect(call: &Hosted) -> Result<Tensors> {
-    let operands = call.operands.iter().map(call.read).collect::<Result<Tensors>>()?;
+    let operands = call.read_all()?;
     let (batch, count, sets, classes) = match (operands[0].shape(), operands[1].shape()) {
         (&[batch, count, sets, 4], &[images, rows, classes])
             if (images, rows) == (batch, count) && (sets == 1 || sets == classes) =>

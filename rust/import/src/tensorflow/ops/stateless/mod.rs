@@ -7,7 +7,7 @@ mod distributions;
 mod philox;
 
 use distributions::Distribution;
-use hilt_core::{DType, Fact, Result, Tensor, Tensors, UNKNOWN, checked_len, ensure, error};
+use hilt_core::{DType, Fact, Result, Tensor, UNKNOWN, checked_len, ensure, error};
 use hilt_graph::effect::Hosted;
 use hilt_graph::{Rule, Val};
 pub use philox::check_algorithm;
@@ -25,7 +25,7 @@ fn drawn<'a>(
 ) -> Val<'a> {
     let count = source.len();
     Val::hosted(&[source, operands].concat(), result, move |call| {
-        let all = call.operands.iter().map(call.read).collect::<Result<Tensors>>()?;
+        let all = call.read_all()?;
         body(Philox::new(&all[..count])?, &all[count..], call)
     })
 }
