@@ -1,10 +1,11 @@
 //! Ops that check, measure and rearrange tensors.
 
-use hilt_core::{DType, Fact, Prim, Result, Tensor, UNKNOWN, ensure, error};
+use hilt_core::{DType, Fact, Prim, Result, Tensor, ensure, error};
 use hilt_graph::library::inverse;
 use hilt_graph::library::{PadMode, absent, axis, unique};
 use hilt_graph::{Args, Attr, Rule, Val};
 
+use super::host::some;
 use super::{Use, apply};
 use crate::tensorflow::values;
 
@@ -112,7 +113,7 @@ fn bitcast(x: Val, dtype: DType) -> Result<Val> {
         std::cmp::Ordering::Equal => shape,
         std::cmp::Ordering::Greater => trace.concat(&[shape, trace.ints(&[width / wanted])], 0),
     };
-    let flat = Val::hosted(&[x], Fact::new(dtype, Some([UNKNOWN][..].into())), move |call| {
+    let flat = Val::hosted(&[x], some(dtype), move |call| {
         let x = (call.read)(&call.operands[0])?;
         let bytes = x.as_bytes().ok_or_else(|| error!(InvalidType, "{x:?} is not made of plain bytes"))?;
         Tensor::from_bytes(dtype, &[bytes.len() / dtype.size()], bytes)

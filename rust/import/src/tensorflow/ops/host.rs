@@ -2,7 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use hilt_core::{DType, Dim, Element, Fact, Result, Tensor, Tensors, checked_len, ensure, error};
+use hilt_core::{
+    DType, Dim, Element, Fact, MAX_RANK, Result, Tensor, Tensors, UNKNOWN, checked_len, ensure, error,
+};
 use hilt_graph::effect::Hosted;
 use hilt_graph::library::text::element;
 use hilt_graph::trace::Trace;
@@ -29,6 +31,34 @@ pub fn sized(dtype: DType, dims: &[Dim]) -> Fact {
     Fact::new(dtype, Some(dims.into()))
 }
 
+/// A vector of any length.
+pub fn some(dtype: DType) -> Fact {
+    sized(dtype, &[UNKNOWN])
+}
+
+/// A dense result. If no tensor can have these sizes, it is left to a run to say so.
+pub fn dense(dtype: DType, dims: Option<Vec<Dim>>) -> Fact {
+    Fact::declared(dtype, dims.map(Into::into)).unwrap_or(Fact::new(dtype, None))
+}
+
+/// The size of `axis`, if it is a number.
+pub fn dim(fact: &Fact, axis: usize) -> Dim {
+    fact.dims.as_ref().and_then(|dims| dims.get(axis)).map_or(UNKNOWN, |dim| dim.without_symbols())
+}
+
+/// What is known of the sizes that a vector states. A negative one is unknown.
+pub fn stated(sizes: &Fact) -> Option<Vec<Dim>> {
+    sizes.shape().filter(|shape| matches!(shape[..], [..=MAX_RANK]))?;
+    Some(sizes.each()?.into_iter().map(|size| Dim::declared(size.to_declared())).collect())
+}
+
+/// An empty list with room for a number of items that comes from data.
+pub fn room<T>(len: usize) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    list.try_reserve_exact(len).map_err(|_| error!(ResourceExhausted, "no memory for {len} items"))?;
+    Ok(list)
+}
+
 /// A tensor of empty strings, of which `fill` changes some. Like [`Tensor::build`], it fails without memory.
 pub fn build_objects(
     dtype: DType,
@@ -48,6 +78,18 @@ pub fn integers(tensor: &Tensor) -> Result<Vec<i64>> {
         DType::I32 => Ok(tensor.as_slice::<i32>()?.iter().map(|&value| value.into()).collect()),
         _ => Err(error!(InvalidType, "expected int32 or int64, but got {tensor:?}")),
     }
+}
+
+/// A scalar that is not negative, and is called `name`.
+pub fn size(scalar: &Tensor, name: &str) -> Result<i64> {
+    ensure!(scalar.shape().is_empty(), "{name} must be a scalar, but is {scalar:?}");
+    let size = integers(scalar)?[0];
+    ensure!(size >= 0, "{name} cannot be negative, but is {size}");
+    Ok(size)
+}
+
+pub fn vector(values: &[i64]) -> Result<Tensor> {
+    Tensor::from_slice(&[values.len()], values)
 }
 
 /// `values` as a tensor of `int32` or `int64`.

@@ -7,7 +7,7 @@ use hilt_core::{DType, Dim, Dims, Fact, Result, Tensor, Tensors, UNKNOWN, ensure
 use hilt_graph::effect::Hosted;
 use hilt_graph::{Rule, Val};
 
-use super::Use;
+use super::{Use, host};
 use crate::tensorflow::known::{Items, Kind, both};
 use crate::tensorflow::list::TensorList;
 use crate::tensorflow::values;
@@ -119,9 +119,7 @@ impl Use<'_> {
 
     /// What is known of the shape that an input stands for.
     fn stated(&self, input: usize) -> Option<Dims> {
-        let fact = &self.inputs.get(input)?.0;
-        fact.shape().filter(|shape| matches!(shape[..], [..=hilt_core::MAX_RANK]))?;
-        Some(fact.each()?.into_iter().map(|size| Dim::declared(size.to_declared())).collect())
+        host::stated(&self.inputs.get(input)?.0).map(Dims::from_iter)
     }
 
     /// A new list, with the shape that input `stated` gives its items and maybe some like `held`.

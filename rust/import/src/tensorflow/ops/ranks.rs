@@ -4,9 +4,8 @@ use hilt_core::{DType, Fact, Result, Tensor, Tensors, ensure};
 use hilt_graph::{Attrs, Rule, library};
 
 use super::Use;
-use super::host::{from_integers, hosted, integers, sized};
-use super::sparse::moving::room;
-use super::sparse::tensor::{dim, strides};
+use super::host::{dim, from_integers, hosted, integers, room, sized};
+use super::sparse::tensor::strides;
 
 /// It is exact, as on TensorFlow's CPU.
 fn approximate_top_k(attrs: &mut Attrs) -> Result<Rule> {

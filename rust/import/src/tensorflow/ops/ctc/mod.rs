@@ -9,7 +9,7 @@ use hilt_core::{Cancel, DType, Fact, Result, Scalar, Tensor, Tensors, UNKNOWN, e
 use hilt_graph::Rule;
 use hilt_graph::effect::Hosted;
 
-use super::host::{hosted, integers, sized};
+use super::host::{dim, hosted, integers, sized, vector};
 use super::{Use, parallel};
 
 /// The type of the logits, in which scores are summed so that close paths are ranked as TensorFlow ranks them.
@@ -102,8 +102,8 @@ fn sparse(rows: &[&[i64]]) -> Result<[Tensor; 3]> {
     let longest = rows.iter().map(|labels| labels.len()).max().unwrap_or(0);
     Ok([
         Tensor::from_slice(&[values.len(), 2], places.collect::<Vec<[i64; 2]>>().as_flattened())?,
-        Tensor::from_slice(&[values.len()], &values)?,
-        Tensor::from_slice(&[2], &[rows.len() as i64, longest as i64])?,
+        vector(&values)?,
+        vector(&[rows.len() as i64, longest as i64])?,
     ])
 }
 
@@ -165,7 +165,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
     let merges = site.attrs.or("merge_repeated", matches!(search, Search::Beam { .. }))?;
     let decoder = Decoder { search, paths, merges };
     let results = move |facts: &[Fact]| {
-        let batch = facts[0].dims.as_ref().and_then(|dims| dims.get(1).copied()).unwrap_or(UNKNOWN);
+        let batch = dim(&facts[0], 1);
         let parts = [&[UNKNOWN, 2.into()][..], &[UNKNOWN], &[2.into()]];
         let parts = parts.into_iter().flat_map(|dims| vec![sized(DType::I64, dims); paths]);
         Ok(parts.chain([sized(facts[0].dtype, &[batch, (paths as i64).into()])]).collect())

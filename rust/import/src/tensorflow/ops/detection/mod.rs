@@ -5,13 +5,13 @@ mod combined;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use hilt_core::{DType, Fact, Result, Tensor, Tensors, UNKNOWN, ensure};
+use hilt_core::{DType, Fact, Result, Tensor, Tensors, ensure};
 use hilt_graph::Rule;
 use hilt_graph::effect::Hosted;
 use hilt_graph::library::overlap;
 
 use super::Use;
-use super::host::{hosted, integers, sized};
+use super::host::{hosted, integers, some};
 
 /// An integer that is ordered as `score` is.
 fn rank(score: f32) -> i32 {
@@ -87,7 +87,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         "NonMaxSuppressionV4" => (5, &[0, 2]),
         "NonMaxSuppressionV5" => (6, &[0, 1, 2]),
         "NonMaxSuppressionWithOverlaps" => {
-            let results = |_: &[Fact]| Ok(vec![sized(DType::I32, &[UNKNOWN])]);
+            let results = |_: &[Fact]| Ok(vec![some(DType::I32)]);
             return Ok(Some(hosted(5..=5, 1, results, suppress_by_overlaps)));
         }
         "CombinedNonMaxSuppression" => return combined::rule(site).map(Some),
@@ -104,7 +104,7 @@ pub(super) fn rule(op_type: &str, site: &mut Use) -> Result<Option<Rule>> {
         let limits = [(2, 0.0), (3, allowed), (4, f32::MIN.into()), (5, 0.0)].map(|(index, default)| {
             args.get(index).map_or(trace.number(default, DType::F32), |limit| limit.only().cast(DType::F32))
         });
-        let facts = [DType::I32, DType::F32].map(|dtype| Fact::new(dtype, Some([UNKNOWN][..].into())));
+        let facts = [DType::I32, DType::F32].map(some);
         let found = trace.on_host(
             &[trace.concat(&[a.min(b), a.max(b)], 1), scores, trace.vector(&limits)],
             &facts,

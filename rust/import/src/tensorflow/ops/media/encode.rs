@@ -8,9 +8,7 @@ use hilt_graph::library::text::element;
 use png::{BitDepth, ColorType, DeflateCompression, Encoder};
 
 use super::limits::check_pixels;
-use crate::tensorflow::ops::host::{build_objects, hosted, sized};
-use crate::tensorflow::ops::sparse::moving::room;
-use crate::tensorflow::ops::sparse::tensor::size;
+use crate::tensorflow::ops::host::{build_objects, hosted, room, size, sized};
 
 const WAV_HEADER: usize = 44;
 

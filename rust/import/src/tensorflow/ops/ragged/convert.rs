@@ -7,11 +7,9 @@ use hilt_graph::Rule;
 
 use super::splits::Splits;
 use crate::tensorflow::ops::Use;
-use crate::tensorflow::ops::host::{computed, hosted, integers};
+use crate::tensorflow::ops::host::{computed, dense, dim, hosted, integers, size, stated, vector};
 use crate::tensorflow::ops::sparse::moving::{Run, flat, placed};
-use crate::tensorflow::ops::sparse::tensor::{
-    dense, dense_shape, dim, parts, per_axis, size, stated, strides, unravel, vector,
-};
+use crate::tensorflow::ops::sparse::tensor::{dense_shape, parts, per_axis, strides, unravel};
 
 /// One ragged axis.
 struct Partition {

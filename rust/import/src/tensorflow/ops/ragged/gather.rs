@@ -6,8 +6,7 @@ use hilt_core::{DType, Result, Tensor, Tensors, ensure};
 use hilt_graph::Rule;
 
 use super::splits::Splits;
-use crate::tensorflow::ops::host::{computed, integers};
-use crate::tensorflow::ops::sparse::tensor::some;
+use crate::tensorflow::ops::host::{computed, integers, some};
 
 fn total(spans: &[Range<usize>]) -> usize {
     spans.iter().fold(0, |total, span| total.saturating_add(span.len()))

@@ -4,8 +4,7 @@ use hilt_core::{DType, Fact, Result, Scalar, Tensor, Tensors, ensure, error};
 use hilt_graph::Rule;
 
 use super::splits::Splits;
-use crate::tensorflow::ops::host::hosted;
-use crate::tensorflow::ops::sparse::tensor::some;
+use crate::tensorflow::ops::host::{hosted, some};
 
 trait Step: Scalar + Default {
     /// The length of a range that is not empty, unless it is no number.

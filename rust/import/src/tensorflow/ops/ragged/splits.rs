@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use hilt_core::{DType, Result, Tensor, ensure};
 
-use crate::tensorflow::ops::host::{from_integers, integers};
-use crate::tensorflow::ops::sparse::moving::room;
+use crate::tensorflow::ops::host::{from_integers, integers, room};
 
 /// They start at zero, and never descend.
 #[derive(Clone)]

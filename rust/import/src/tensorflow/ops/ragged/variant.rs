@@ -8,8 +8,7 @@ use hilt_core::{DType, Element, Fact, Object, Result, Tensor, Tensors, UNKNOWN, 
 use hilt_graph::Rule;
 
 use super::splits::Splits;
-use crate::tensorflow::ops::host::hosted;
-use crate::tensorflow::ops::sparse::tensor::some;
+use crate::tensorflow::ops::host::{hosted, some};
 
 #[derive(Clone)]
 struct Ragged {

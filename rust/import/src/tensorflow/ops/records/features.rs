@@ -6,7 +6,8 @@ use hilt_graph::Attrs;
 use super::batch::{Batch, Occurrence};
 use super::column::Column;
 use super::wire::Value;
-use crate::tensorflow::ops::host::sized;
+use crate::tensorflow::ops::host::{sized, some};
+use crate::tensorflow::ops::sparse::tensor::parts;
 use crate::tensorflow::values;
 
 /// The tensors that a feature becomes.
@@ -90,12 +91,11 @@ impl Feature {
             let rest = between.iter().copied().chain(item.iter().map(|&size| known_size(size)));
             Fact::new(dtype, batch.map(|batch| batch.iter().copied().chain(rest).collect()))
         };
-        let vector = |dtype| sized(dtype, &[UNKNOWN]);
         match &self.form {
             Form::Sparse => {
                 let rank =
                     batch.map_or(UNKNOWN, |batch| known_size(batch.len() + 1 + usize::from(self.is_list)));
-                vec![sized(DType::I64, &[UNKNOWN, rank]), vector(self.dtype), sized(DType::I64, &[rank])]
+                parts(self.dtype, rank)
             }
             Form::Fixed(item) => vec![batched(self.dtype, &[], item)],
             Form::Padded(item) => vec![batched(self.dtype, &[UNKNOWN], item)],
@@ -103,7 +103,7 @@ impl Feature {
             Form::Ragged(splits) => {
                 let examples = batch.and_then(|batch| batch.first().map_or(Some(1), Dim::size));
                 let outer = sized(*splits, &[examples.map_or(UNKNOWN, |count| known_size(count + 1))]);
-                [vector(self.dtype), outer].into_iter().chain(self.is_list.then(|| vector(*splits))).collect()
+                [some(self.dtype), outer].into_iter().chain(self.is_list.then(|| some(*splits))).collect()
             }
         }
     }

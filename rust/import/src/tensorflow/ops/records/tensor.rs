@@ -8,8 +8,7 @@ use prost::encoding::{WireType, decode_varint, encode_key, encode_varint, encode
 
 use crate::budget::{self, Part};
 use crate::tensorflow::ops::Use;
-use crate::tensorflow::ops::host::{build_objects, hosted, sized};
-use crate::tensorflow::ops::sparse::moving::room;
+use crate::tensorflow::ops::host::{build_objects, hosted, room, sized};
 use crate::tensorflow::{proto, values};
 
 /// The last value that is listed stands for all the rest, so a few bytes may declare any size.

@@ -4,12 +4,10 @@ use hilt_core::{DType, Fact, Result, Tensor, Tensors, UNKNOWN, ensure, error};
 use hilt_graph::Rule;
 use hilt_graph::library::axis;
 
-use super::moving::{Run, picked, placed, room};
-use super::tensor::{
-    Sparse, dim, parts, per_axis, position, rank, size, sizes, some, strides, unravel, vector,
-};
+use super::moving::{Run, picked, placed};
+use super::tensor::{Sparse, parts, per_axis, position, rank, sizes, strides, unravel};
 use crate::tensorflow::ops::Use;
-use crate::tensorflow::ops::host::{hosted, integers, sized};
+use crate::tensorflow::ops::host::{dim, hosted, integers, room, size, sized, some, vector};
 
 /// `(indices, shape, new_shape)`, of which one size may be -1.
 fn reshape(operands: &[Tensor]) -> Result<Tensors> {

@@ -8,9 +8,9 @@ use hilt_graph::{Args, Rule, Val};
 
 use super::math::by_groups;
 use super::moving::{flat, picked, placed};
-use super::tensor::{Sparse, dense_shape, parts, size, some, vector};
+use super::tensor::{Sparse, dense_shape, parts};
 use crate::tensorflow::ops::Use;
-use crate::tensorflow::ops::host::{computed, integers, sized};
+use crate::tensorflow::ops::host::{computed, integers, size, sized, some, vector};
 use crate::tensorflow::ops::ragged::splits::Splits;
 
 /// How the first operands make a tensor.

@@ -9,10 +9,9 @@ use hilt_graph::Rule;
 use hilt_graph::library::text::element;
 use hilt_graph::library::text::hash::{concatenated, fingerprint, keyed};
 
-use super::moving::room;
-use super::tensor::{Sparse, parts, size, some, vector};
+use super::tensor::{Sparse, parts};
 use crate::tensorflow::ops::Use;
-use crate::tensorflow::ops::host::{from_integers, hosted, integers};
+use crate::tensorflow::ops::host::{from_integers, hosted, integers, room, size, some, vector};
 use crate::tensorflow::ops::ragged::splits::Splits;
 
 const SEPARATOR: &[u8] = b"_X_";

@@ -5,9 +5,9 @@ use hilt_core::{DType, Fact, Prim, Result, Tensor, Tensors, UNKNOWN, ensure, err
 use hilt_graph::{Args, Rule, Val};
 
 use super::moving::{Run, placed};
-use super::tensor::{Sparse, dense, dense_shape, dim, position, size, sizes, some, stated, strides};
+use super::tensor::{Sparse, dense_shape, position, sizes, strides};
 use crate::tensorflow::ops::Use;
-use crate::tensorflow::ops::host::{computed, integers, sized};
+use crate::tensorflow::ops::host::{computed, dense, dim, integers, size, sized, some, stated};
 
 /// `(indices, shape, values, default)`. One value may stand for all, and indices of one axis may lack it.
 fn densified(operands: &[Tensor], is_ordered: bool) -> Result<Tensor> {

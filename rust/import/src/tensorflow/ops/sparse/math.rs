@@ -9,9 +9,9 @@ use hilt_graph::{Args, Rule, Val};
 
 use super::dense::to_dense;
 use super::moving::{Run, picked, placed};
-use super::tensor::{Sparse, parts, rank, some, vector};
+use super::tensor::{Sparse, parts, rank};
 use crate::tensorflow::ops::Use;
-use crate::tensorflow::ops::host::{computed, integers};
+use crate::tensorflow::ops::host::{computed, integers, some, vector};
 
 /// Merges two ordered tensors: the indices that either has, each one's values there, and whether both have them.
 fn merged(operands: &[Tensor]) -> Result<Tensors> {

@@ -1,6 +1,6 @@
 //! Moving values of any dtype on the host.
 
-use hilt_core::{Element, Layout, Result, Tensor, ensure, error};
+use hilt_core::{Layout, Result, Tensor, ensure};
 
 use crate::tensorflow::ops::host::build_objects;
 
@@ -38,14 +38,6 @@ fn copy_bytes<const SIZE: usize>(target: &mut [u8], values: &[u8], fill: &[u8], 
     copy(target.as_chunks_mut::<SIZE>().0, values.as_chunks().0, fill.as_chunks().0, runs);
 }
 
-fn objects(dense: &Tensor) -> &[Element] {
-    dense.as_objects().unwrap_or_default()
-}
-
-fn bytes(dense: &Tensor) -> &[u8] {
-    dense.as_bytes().unwrap_or_default()
-}
-
 /// A tensor of `shape` with these `runs` of `values`, which must lie within both. Elsewhere it has `fill` over
 /// and over, or zeros.
 pub fn placed(shape: &[usize], values: &Tensor, fill: Option<&Tensor>, runs: Runs) -> Result<Tensor> {
@@ -55,11 +47,13 @@ pub fn placed(shape: &[usize], values: &Tensor, fill: Option<&Tensor>, runs: Run
     }
     if dtype.is_object() {
         return build_objects(dtype, shape, |target| {
-            copy(target, objects(values), fill.map_or(&[], objects), runs);
+            let fill = fill.and_then(Tensor::as_objects).unwrap_or_default();
+            copy(target, values.as_objects().unwrap_or_default(), fill, runs);
             Ok(())
         });
     }
-    let fill = fill.map(bytes).filter(|fill| fill.iter().any(|&byte| byte != 0)).unwrap_or_default();
+    let fill =
+        fill.and_then(Tensor::as_bytes).filter(|fill| fill.iter().any(|&byte| byte != 0)).unwrap_or_default();
     Tensor::build(dtype, shape, |target| {
         let copy = match dtype.size() {
             1 => copy_bytes::<1>,
@@ -67,7 +61,7 @@ pub fn placed(shape: &[usize], values: &Tensor, fill: Option<&Tensor>, runs: Run
             4 => copy_bytes::<4>,
             _ => copy_bytes::<8>,
         };
-        copy(target, bytes(values), fill, runs);
+        copy(target, values.as_bytes().unwrap_or_default(), fill, runs);
         Ok(())
     })
 }
@@ -76,13 +70,6 @@ pub fn placed(shape: &[usize], values: &Tensor, fill: Option<&Tensor>, runs: Run
 pub fn picked(values: &Tensor, entries: &[usize]) -> Result<Tensor> {
     let mut runs = entries.iter().enumerate().map(|(to, &from)| Run::one(from, to));
     placed(&[entries.len()], values, None, &mut runs)
-}
-
-/// An empty list with room for a number of items that comes from data.
-pub fn room<T>(len: usize) -> Result<Vec<T>> {
-    let mut list = Vec::new();
-    list.try_reserve_exact(len).map_err(|_| error!(ResourceExhausted, "no memory for {len} items"))?;
-    Ok(list)
 }
 
 /// A dense tensor as a vector.

@@ -9,10 +9,10 @@ use hilt_core::{
 };
 use hilt_graph::Rule;
 
-use super::moving::{picked, room};
-use super::tensor::{Sparse, parts, strides, unravel, vector};
+use super::moving::picked;
+use super::tensor::{Sparse, parts, strides, unravel};
 use crate::tensorflow::ops::Use;
-use crate::tensorflow::ops::host::{build_objects, hosted, sized};
+use crate::tensorflow::ops::host::{build_objects, hosted, room, sized, vector};
 use crate::tensorflow::ops::records::tensor::{Strings, parsed, parsed_dtype, serialized};
 
 struct Variant(Tensor);

@@ -7,9 +7,9 @@ use hilt_core::{DType, Dim, Result, Tensor, Tensors, UNKNOWN, ensure, error};
 use hilt_graph::{Rule, Val};
 
 use super::moving::{flat, picked};
-use super::tensor::{Sparse, dense, dense_shape, parts, position, rank, strides, unravel, vector};
+use super::tensor::{Sparse, dense_shape, parts, position, rank, strides, unravel};
 use crate::tensorflow::ops::Use;
-use crate::tensorflow::ops::host::computed;
+use crate::tensorflow::ops::host::{computed, dense, vector};
 
 struct Sets {
     /// The sizes of all axes but the last.

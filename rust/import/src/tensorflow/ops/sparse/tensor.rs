@@ -2,7 +2,7 @@
 
 use hilt_core::{DType, Dim, Fact, MAX_RANK, Result, Shape, Tensor, UNKNOWN, checked_len, ensure, error};
 
-use crate::tensorflow::ops::host::{integers, sized};
+use crate::tensorflow::ops::host::{dim, integers, sized, some};
 
 /// Where the entries of a sparse tensor are. They may be in any order, and outside its shape.
 pub struct Sparse {
@@ -100,14 +100,6 @@ pub fn sizes(list: &Tensor) -> Result<Vec<i64>> {
     Ok(sizes)
 }
 
-/// A scalar that is not negative, and is called `name`.
-pub fn size(scalar: &Tensor, name: &str) -> Result<i64> {
-    ensure!(scalar.shape().is_empty(), "{name} must be a scalar, but is {scalar:?}");
-    let size = integers(scalar)?[0];
-    ensure!(size >= 0, "{name} cannot be negative, but is {size}");
-    Ok(size)
-}
-
 /// These `sizes` as the shape of a dense tensor, or an error if none can have it.
 pub fn dense_shape(sizes: &[i64]) -> Result<Shape> {
     let shape: Shape = sizes.iter().map(|&size| size as usize).collect();
@@ -139,37 +131,12 @@ pub fn unravel(mut position: i64, strides: &[i64], index: &mut [i64]) {
     }
 }
 
-pub fn vector(values: &[i64]) -> Result<Tensor> {
-    Tensor::from_slice(&[values.len()], values)
-}
-
-/// The size of `axis`, if it is a number.
-pub fn dim(fact: &Fact, axis: usize) -> Dim {
-    fact.dims.as_ref().and_then(|dims| dims.get(axis)).map_or(UNKNOWN, |dim| dim.without_symbols())
-}
-
 /// The rank of a sparse tensor, by either of its parts that tell it.
 pub fn rank(indices: &Fact, shape: &Fact) -> Dim {
     dim(shape, 0).get().map_or(dim(indices, 1), Dim::from)
 }
 
-/// A vector of any length.
-pub fn some(dtype: DType) -> Fact {
-    sized(dtype, &[UNKNOWN])
-}
-
 /// The three parts of a sparse result.
 pub fn parts(dtype: DType, rank: Dim) -> Vec<Fact> {
     vec![sized(DType::I64, &[UNKNOWN, rank]), some(dtype), sized(DType::I64, &[rank])]
-}
-
-/// What is known of the sizes that a vector states. A negative one is unknown.
-pub fn stated(sizes: &Fact) -> Option<Vec<Dim>> {
-    sizes.shape().filter(|shape| matches!(shape[..], [..=MAX_RANK]))?;
-    Some(sizes.each()?.into_iter().map(|size| Dim::declared(size.to_declared())).collect())
-}
-
-/// A dense result. If no tensor can have these sizes, it is left to a run to say so.
-pub fn dense(dtype: DType, dims: Option<Vec<Dim>>) -> Fact {
-    Fact::declared(dtype, dims.map(Into::into)).unwrap_or(Fact::new(dtype, None))
 }

@@ -2,11 +2,11 @@
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use hilt_core::{DType, Dim, Fact, Result, Tensor, UNKNOWN, ensure, error};
+use hilt_core::{DType, Fact, Result, Tensor, UNKNOWN, ensure, error};
 use hilt_graph::Rule;
 use hilt_graph::library::text::hash::fingerprint;
 
-use super::super::host::{integers, sized};
+use super::super::host::{dim, integers, sized};
 use super::super::values::is_complex;
 use super::{Use, changing, elements, hosted, one, scalar};
 
@@ -44,10 +44,7 @@ fn decode_raw(site: &mut Use, is_padded: bool) -> Result<Rule> {
 }
 
 fn fingerprints() -> Rule {
-    let result = |operands: &[Fact]| {
-        let rows: Dim = operands[0].dims.as_ref().and_then(|dims| dims.first().copied()).unwrap_or(UNKNOWN);
-        Ok(vec![sized(DType::U8, &[rows, 8.into()])])
-    };
+    let result = |operands: &[Fact]| Ok(vec![sized(DType::U8, &[dim(&operands[0], 0), 8.into()])]);
     hosted(2..=2, 1, result, |operands, _| {
         let data = &operands[0];
         ensure!(*scalar(&operands[1], "method")? == *b"farmhash64", "the method must be \"farmhash64\"");

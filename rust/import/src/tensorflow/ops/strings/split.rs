@@ -1,20 +1,18 @@
 //! Cutting strings: into sparse rows of pieces, or at positions.
 
-use hilt_core::{DType, Fact, Result, Tensor, Tensors, UNKNOWN, ensure, error};
+use hilt_core::{DType, Fact, Result, Tensor, Tensors, ensure, error};
 use hilt_graph::library::text::Splitter;
 use hilt_graph::{Rule, Val};
 
-use super::super::host::{integers, sized};
+use super::super::host::integers;
+use super::super::sparse::tensor::parts;
 use super::{
     Strings, Use, counts_characters, elements, hosted, is_space, scalar, starts_character, trim_start,
 };
 
 /// The op that adds each string's pieces with `cut`, which is given it and the separator.
 fn splitting(cut: impl Fn(&[u8], &[u8], &mut Strings) -> Result<()> + Send + Sync + 'static) -> Rule {
-    let results = |_: &[Fact]| {
-        let indices = sized(DType::I64, &[UNKNOWN, 2.into()]);
-        Ok(vec![indices, sized(DType::String, &[UNKNOWN]), Fact::shaped(DType::I64, &[2])])
-    };
+    let results = |_: &[Fact]| Ok(parts(DType::String, 2.into()));
     hosted(2..=2, 3, results, move |operands, call| {
         ensure!(operands[0].shape().len() == 1, "the strings must be a vector, but are {:?}", operands[0]);
         let (strings, separator) = (elements(&operands[0])?, scalar(&operands[1], "separator")?);
