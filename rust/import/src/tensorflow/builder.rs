@@ -3,12 +3,13 @@
 
 use std::collections::HashMap;
 
-use hilt_core::{DType, Error, ErrorKind, Fact, Result};
+use hilt_core::{DType, Error, ErrorKind, Fact, Result, ensure};
 use hilt_graph::effect::Saved;
 use hilt_graph::{Branch, Graph, NewNode, NodeId, Op, Rule, Site, TensorId};
 
 use super::assets::Assets;
 use super::bundle::Key;
+use super::flow::MAX_DEPTH;
 use super::known::{Kind, Known, Made};
 use super::library::Library;
 use super::order::{Flows, Writes};
@@ -43,6 +44,16 @@ impl Place {
     /// The place of a node that does a part of this one's work.
     pub fn part(&self, what: &str) -> Place {
         Place { name: format!("{}/{what}", self.name), is_outermost: false, ..self.clone() }
+    }
+
+    /// An error unless a loop or a call may be here.
+    pub fn check_depth(&self) -> Result<()> {
+        ensure!(
+            self.depth < MAX_DEPTH,
+            Unimplemented,
+            "loops and calls are nested more than {MAX_DEPTH} deep"
+        );
+        Ok(())
     }
 
     pub fn after(mut self, nodes: &[NodeId]) -> Place {

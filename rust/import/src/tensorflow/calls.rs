@@ -4,7 +4,6 @@ use hilt_core::{DType, Fact, Result, Tensor, ensure};
 use hilt_graph::{Attrs, Branch, CondId, NewNode, Op, Rule, TensorId, ops};
 
 use super::builder::{Builder, Place, ids};
-use super::flow::MAX_DEPTH;
 use super::known::{Known, Made};
 use super::loops::Round;
 use super::reader::Reader;
@@ -23,11 +22,7 @@ fn truth() -> Rule {
 impl Builder<'_> {
     /// The results of `function`, and its effects. Its stateful nodes wait for the place's controls.
     fn inline(&mut self, place: &Place, function: &str, args: &[Known]) -> Result<Made> {
-        ensure!(
-            place.depth < MAX_DEPTH,
-            Unimplemented,
-            "loops and calls are nested more than {MAX_DEPTH} deep"
-        );
+        place.check_depth()?;
         let wiring = self.file.library.body(function, args.len())?;
         self.file.library.check_size(function, place.depth)?;
         self.file.library.spend(wiring.nodes.len() + 1)?;

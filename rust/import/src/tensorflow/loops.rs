@@ -6,7 +6,6 @@ use hilt_core::{DType, Fact, Result, ensure};
 use hilt_graph::{Function, Graph, Loop, NewNode, NodeId, Op, Target, TensorId};
 
 use super::builder::{Builder, Place, ids};
-use super::flow::MAX_DEPTH;
 use super::known::{Kind, Known, Made, Reference};
 
 /// One iteration.
@@ -64,11 +63,7 @@ impl Builder<'_> {
     /// starting from the belief that none changes. So weights that are only handed round stay constants, and
     /// sizes stay known.
     pub fn repeat(&mut self, place: &Place, operands: &[Known], body: &Body) -> Result<Made> {
-        ensure!(
-            place.depth < MAX_DEPTH,
-            Unimplemented,
-            "loops and calls are nested more than {MAX_DEPTH} deep"
-        );
+        place.check_depth()?;
         let firsts: Vec<Known> = operands.iter().map(carried).collect();
         let assume = |first: &Known| Assumption {
             fact: self.graph.fact(first.id),
