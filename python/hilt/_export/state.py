@@ -61,8 +61,8 @@ def _copy(use: Use, value: Value) -> None:
 
 def _types(attrs: dict[str, Any]) -> tuple[list[DType], list[TensorShape]]:
     declared = attrs["types"]
-    shapes = [sizes and [None if size < 0 else size for size in sizes] for _, sizes in declared]
-    return [dtypes.from_code(code) for code, _ in declared], list(map(TensorShape, shapes))
+    shapes = [TensorShape._from_native(sizes) for _, sizes in declared]
+    return [dtypes.from_code(code) for code, _ in declared], shapes
 
 
 def _names(attrs: dict[str, Any]) -> dict[str, Any]:

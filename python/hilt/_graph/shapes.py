@@ -95,6 +95,10 @@ class TensorShape:
         sizes = self._native()
         return TensorShapeProto(unknown_rank=sizes is None, dim=[{"size": size} for size in sizes or ()])
 
+    @classmethod
+    def _from_native(cls, sizes: Iterable[int] | None) -> TensorShape:
+        return cls(None if sizes is None else [None if size < 0 else size for size in sizes])
+
     def _native(self) -> tuple[int, ...] | None:
         return None if self._dims is None else tuple(-1 if size is None else size for size in self._dims)
 

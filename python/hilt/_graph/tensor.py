@@ -155,7 +155,7 @@ class GraphTensor(_native.TensorBase, Tensor, members.Element):
         self._op, self._position = op, (op._number, index)
         code, dims = self._declared()
         self._dtype = dtypes.from_code(code)
-        self._shape = TensorShape(dims and [None if size < 0 else size for size in dims])
+        self._shape = TensorShape._from_native(dims)
 
     def _record_for(self, graph: Graph) -> members.Record | None:
         return members.Record(type(graph)._tensor, self._position) if graph is self.graph else None

@@ -30,7 +30,7 @@ class Slot(NamedTuple):
 
 def _typed(declared: _native.Declared) -> tuple[dtypes.DType, TensorShape]:
     code, dims = declared
-    return dtypes.from_code(code), TensorShape(dims and [None if size < 0 else size for size in dims])
+    return dtypes.from_code(code), TensorShape._from_native(dims)
 
 
 def _parts(slot: Slot) -> list[tuple[tuple[str, str], _native.Declared]]:
