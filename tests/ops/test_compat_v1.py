@@ -231,6 +231,27 @@ def test_a_callable_that_accepts_options(tf):
         assert call(7, options=tf.RunOptions(timeout_in_ms=60_000)) == 3
 
 
+@pytest.mark.parametrize("accept_options", [False, True])
+def test_a_callable_counts_its_arguments(accept_options):
+    with v1.Graph().as_default(), v1.Session() as sess:
+        x = v1.placeholder(v1.int32, [])
+        with pytest.raises(TypeError, match="expected 1 arguments, but got 2"):
+            sess.make_callable(x, [x], accept_options)(1, 2)
+
+
+@both
+def test_a_oneof_is_tested_and_cleared_by_its_own_name(tf):
+    attr = tf.AttrValue(i=0)
+    assert attr.HasField("value")
+    for _ in range(2):
+        attr.ClearField("value")
+        assert (attr.HasField("value"), attr.WhichOneof("value"), attr.SerializeToString()) == (
+            False,
+            None,
+            b"",
+        )
+
+
 @both
 def test_a_noise_shape_takes_unknown_sizes_from_the_input(tf):
     with tf.Graph().as_default(), tf.Session() as sess:

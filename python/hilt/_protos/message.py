@@ -91,6 +91,8 @@ class Message:
 
     __slots__ = ("__weakref__", "_absent_from", "_bytes", "_parent", "_unknown", "_values")
     _declared: ClassVar[dict[int, Field]] = {}
+    # The name of the group of its fields that exclude each other, if it has one.
+    _oneof: ClassVar[str | None] = None
     _bytes: Buffer | None
     _values: dict[Field, Any] | None
     _unknown: list[Buffer]
@@ -191,6 +193,11 @@ class Message:
 
         found = [(field, value) for field, value in self._decoded().items() if is_set(field, value)]
         return sorted(found, key=lambda pair: pair[0].number)
+
+    def _if_set(self, name: str) -> Field | None:
+        """The field of this name, or of this oneof, if it is set."""
+        wanted = self.WhichOneof(name) if name == self._oneof else self._field(name).name
+        return next((field for field, _ in self._present() if field.name == wanted), None)
 
     def _write(self, pieces: list[Buffer]) -> int:
         if self._bytes is not None:
@@ -298,20 +305,18 @@ class Message:
         self._become(b"")
 
     def ClearField(self, field_name: str) -> None:
-        """Clears one field."""
-        field = self._field(field_name)
-        if not self.HasField(field_name):
+        """Clears one field, or whichever is set of a group that exclude each other."""
+        if (field := self._if_set(field_name)) is None:
             return
         if field.form in (list, dict):
-            getattr(self, field_name).clear()
+            getattr(self, field.name).clear()
         else:
             self._changed()
             del self._decoded()[field]
 
     def HasField(self, field_name: str) -> bool:
-        """Returns whether a field is set."""
-        wanted = self._field(field_name)
-        return any(field is wanted for field, _ in self._present())
+        """Returns whether a field is set, or one of such a group."""
+        return self._if_set(field_name) is not None
 
     def WhichOneof(self, oneof_group: str) -> str | None:
         """Returns the name of the field that is set, of those that exclude each other."""

@@ -73,6 +73,7 @@ class AttrValue(Message):
         func = Field(9, lambda: NameAttrList, list)
 
     __slots__ = ()
+    _oneof = "value"
     list = Field(1, lambda: AttrValue.ListValue, "oneof")
     s = Field(2, "bytes", "oneof")
     i = Field(3, "int64", "oneof")
@@ -192,6 +193,7 @@ Int64List, FloatList = _list_of("Int64List", "int64"), _list_of("FloatList", "fl
 
 class CollectionDef(Message):
     __slots__ = ()
+    _oneof = "kind"
     node_list = Field(1, lambda: NodeList, "oneof")
     bytes_list = Field(2, lambda: BytesList, "oneof")
     int64_list = Field(3, lambda: Int64List, "oneof")
@@ -217,6 +219,7 @@ class TensorInfo(Message):
         components = Field(2, lambda: TensorInfo, list)
 
     __slots__ = ()
+    _oneof = "encoding"
     name = Field(1, "string", "oneof")
     dtype = Field(2, "dtype")
     tensor_shape = Field(3, lambda: TensorShapeProto)

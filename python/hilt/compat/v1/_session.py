@@ -89,9 +89,12 @@ class Session(hilt.Session):
         plain = super().make_callable(fetches, feed_list)
         if not (accept_options or self._timeout_in_ms):
             return plain
+        keys = list(feed_list or [])
 
         def call(*values: Any, options: RunOptions | None = None, run_metadata: None = None) -> Any:
-            return self.run(fetches, dict(zip(feed_list or [], values, strict=True)), options, run_metadata)
+            if len(values) != len(keys):
+                raise TypeError(f"expected {len(keys)} arguments, but got {len(values)}")
+            return self.run(fetches, dict(zip(keys, values, strict=True)), options, run_metadata)
 
         return call
 
