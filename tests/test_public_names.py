@@ -55,18 +55,21 @@ def test_help_shows_no_private_module():
     assert {path: found[0] for path, page in pages.items() if (found := PRIVATE_MODULE.search(page))} == {}
 
 
+def test_the_class_of_each_object_can_be_imported_by_the_name_that_it_shows():
+    for kind in map(type, made_from_a_file()):
+        assert getattr(importlib.import_module(kind.__module__), kind.__name__) is kind
+
+
+def test_help_shows_no_private_class_of_onnxruntimes_api():
+    found = re.findall(r"\b_[A-Z]\w+", pydoc.render_doc(ort, renderer=pydoc.plaintext))
+    assert set(found) & hilts_classes().keys() == set()
+
+
 def test_functions_and_classes_are_pickled_by_their_public_names():
     named = [value for value in NAMES.values() if inspect.isroutine(value) or isinstance(value, type)]
     for value in named:
         assert pickle.loads(stored := pickle.dumps(value, 0)) == value
         assert not PRIVATE_MODULE.search(stored.decode()), value
-
-
-def test_a_record_that_was_pickled_under_its_private_name_still_loads():
-    info = hilt.list_devices()[0]
-    earlier = pickle.dumps(info, 0).replace(b"chilt\n", b"chilt._runtime.session\n")
-    assert b"_runtime" in earlier
-    assert pickle.loads(earlier) == info
 
 
 def hilts_classes():

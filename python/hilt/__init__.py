@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from hilt import _naming, errors, math, nn, random
+from hilt import _naming, _native, errors, math, nn, random
 from hilt._eager.context import Context
 from hilt._eager.function import Function, function
 from hilt._gradients.graphs import gradients
@@ -318,8 +318,10 @@ __all__ = [
 ]
 
 _naming.publish(__name__, globals())
-for _kind in Tensor.__subclasses__():
+# `type(x)` and Python's errors show these classes, so they can be imported, though they are not in the API.
+for _kind in (*Tensor.__subclasses__(), vars(_native)["Callable"]):
     _naming.adopt(_kind, __name__)
+    globals()[_kind.__name__] = _kind
 
 # These are imported when they are first used, so that `import hilt` stays quick.
 if _typing.TYPE_CHECKING:

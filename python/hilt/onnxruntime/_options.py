@@ -18,21 +18,23 @@ _T = TypeVar("_T")
 _REFUSED_ENTRIES = ("session.model_external_initializers_file_folder_path", "ep.context_enable")
 
 
-class _Choice(enum.IntEnum):
-    __str__ = enum.Enum.__str__
+def _as_in_onnxruntime(choices: type[_T]) -> type[_T]:
+    """Has an enum's members print as their names, and all be true. A base class would show in `help()`."""
+    kind: Any = choices
+    kind.__str__, kind.__bool__ = enum.Enum.__str__, lambda self: True
+    return choices
 
-    def __bool__(self) -> bool:
-        return True
 
-
-class ExecutionMode(_Choice):
+@_as_in_onnxruntime
+class ExecutionMode(enum.IntEnum):
     """Whether onnxruntime runs independent nodes at once. Hilt spreads each kernel over its threads."""
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
-class ExecutionOrder(_Choice):
+@_as_in_onnxruntime
+class ExecutionOrder(enum.IntEnum):
     """How onnxruntime sorts nodes. Hilt has one order."""
 
     DEFAULT = 0
@@ -40,7 +42,8 @@ class ExecutionOrder(_Choice):
     MEMORY_EFFICIENT = 2
 
 
-class GraphOptimizationLevel(_Choice):
+@_as_in_onnxruntime
+class GraphOptimizationLevel(enum.IntEnum):
     """How far onnxruntime rewrites a graph. Hilt always compiles in full."""
 
     ORT_DISABLE_ALL = 0
@@ -70,43 +73,36 @@ class _Option(Generic[_T]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, options: _Options | None, owner: type) -> _T:
+    def __get__(self, options: SessionOptions | RunOptions | None, owner: type) -> _T:
         return self._default if options is None else options._values.get(self._name, self._default)
 
-    def __set__(self, options: _Options, value: _T) -> None:
+    def __set__(self, options: SessionOptions | RunOptions, value: _T) -> None:
         options._values[self._name] = _as_type_of(self._default, value, self._name)
 
 
-class _Options:
-    # A misspelt option is an error.
-    __slots__ = ("__weakref__", "_entries", "_values")
+def _new_entry(key: str, value: str) -> dict[str, str]:
+    return {_as_type_of("", key, "a key"): _as_type_of("", value, "a value")}
 
-    logid = _Option("")
-    log_severity_level = _Option(-1)
-    log_verbosity_level = _Option(0)
 
-    def __init__(self) -> None:
-        self._values: dict[str, Any] = {}
-        self._entries: dict[str, str] = {}
-
-    def _add_entry(self, key: str, value: str) -> None:
-        self._entries[_as_type_of("", key, "a key")] = _as_type_of("", value, "a value")
-
-    def _entry(self, key: str) -> str:
-        if key not in self._entries:
-            raise RuntimeError(f"{type(self).__name__} does not have configuration with key: {key}")
-        return self._entries[key]
+def _entry(options: SessionOptions | RunOptions, key: str) -> str:
+    if key not in options._entries:
+        raise RuntimeError(f"{type(options).__name__} does not have configuration with key: {key}")
+    return options._entries[key]
 
 
 def _refuse(what: str) -> NoReturn:
     raise status(NotImplemented, f"Hilt does not support {what}")
 
 
-class SessionOptions(_Options):
+class SessionOptions:
     """How to make a session. Threads, profiling and free dimensions take effect."""
 
-    __slots__ = ("_sizes_by_denotation", "_sizes_by_name")
+    # A misspelt option is an error.
+    __slots__ = ("__weakref__", "_entries", "_sizes_by_denotation", "_sizes_by_name", "_values")
 
+    logid = _Option("")
+    log_severity_level = _Option(-1)
+    log_verbosity_level = _Option(0)
     intra_op_num_threads = _Option(0)
     inter_op_num_threads = _Option(0)
     use_per_session_threads = _Option(True)
@@ -122,7 +118,8 @@ class SessionOptions(_Options):
     graph_optimization_level = _Option(GraphOptimizationLevel.ORT_ENABLE_ALL)
 
     def __init__(self) -> None:
-        super().__init__()
+        self._values: dict[str, Any] = {}
+        self._entries: dict[str, str] = {}
         self._sizes_by_name: dict[str, int] = {}
         self._sizes_by_denotation: dict[str, int] = {}
 
@@ -133,11 +130,11 @@ class SessionOptions(_Options):
         """Keeps an entry. One that names other weights, or asks for a compiled model, raises."""
         if key in _REFUSED_ENTRIES and value not in ("", "0"):
             _refuse(f"the session option {key!r}")
-        self._add_entry(key, value)
+        self._entries |= _new_entry(key, value)
 
     def get_session_config_entry(self, key: str, /) -> str:
         """Returns an entry, or raises `RuntimeError`."""
-        return self._entry(key)
+        return _entry(self, key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
         """Fixes the inputs' axes that have this name."""
@@ -170,15 +167,19 @@ class SessionOptions(_Options):
         _refuse("external weights from memory; load the model by its path")
 
 
-class RunOptions(_Options):
+class RunOptions:
     """How to run. Setting `terminate`, from any thread, stops the runs that were given these options."""
 
-    __slots__ = ("_stop",)
+    __slots__ = ("__weakref__", "_entries", "_stop", "_values")
 
+    logid = _Option("")
+    log_severity_level = _Option(-1)
+    log_verbosity_level = _Option(0)
     only_execute_path_to_fetches = _Option(False)
 
     def __init__(self) -> None:
-        super().__init__()
+        self._values: dict[str, Any] = {}
+        self._entries: dict[str, str] = {}
         self._stop = _native.StopFlag()
 
     @property
@@ -192,11 +193,11 @@ class RunOptions(_Options):
 
     def add_run_config_entry(self, key: str, value: str, /) -> None:
         """Keeps an entry."""
-        self._add_entry(key, value)
+        self._entries |= _new_entry(key, value)
 
     def get_run_config_entry(self, key: str, /) -> str:
         """Returns an entry, or raises `RuntimeError`."""
-        return self._entry(key)
+        return _entry(self, key)
 
     def add_active_adapter(self, adapter: Any, /) -> None:
         """Raises `NotImplemented`."""

@@ -98,6 +98,7 @@ class InferenceSession:
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"sess_options must be SessionOptions, not {type(sess_options).__name__}")
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        # onnxruntime's sessions have these private names too.
         self._model_path = source if isinstance(source, str) else None
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = options = sess_options._copy() if sess_options else SessionOptions()
