@@ -63,6 +63,19 @@ def test_pickled_tensors_and_specs():
     assert b"hilt._" not in pickle.dumps([tensor, shape, spec])
 
 
+@pytest.mark.parametrize(("name", "is_private"), [("records_v1.pickle", True), ("records_v2.pickle", False)])
+def test_pickles_that_name_private_modules_and_public_ones(name, is_private):
+    stored = (FIXTURES / name).read_bytes()
+    tensor, *records = loaded = pickle.loads(stored)
+    np.testing.assert_array_equal(tensor.numpy(), np.int16([1, -2]), strict=True)
+    assert records == [
+        hilt.ResourceHandle(name="v"),
+        hilt.HandleInfo("y;1;cpu", "y", hilt.int16, (2,), "cpu", 4),
+        hilt.DeviceInfo("cpu", "CPU"),
+    ]
+    assert (b"hilt._" in stored, b"hilt._" in pickle.dumps(loaded)) == (is_private, False)
+
+
 def test_a_variable_file_and_its_checksums(tmp_path):
     path = FIXTURES / "variables_v1.safetensors"
     variables = {name: hilt.Variable(np.ones_like(STATES[name])) for name in ["weights", "count", "flags"]}
