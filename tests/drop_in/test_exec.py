@@ -1,6 +1,7 @@
 """`hilt exec` is `python`, but for what `import onnxruntime` gives."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -196,6 +197,23 @@ def test_pythons_own_options_are_refused(arguments):
     status, output, errors = run(*EXEC, *arguments)
     assert (status, output) == (2, "")
     assert "give a SCRIPT" in errors
+
+
+@pytest.mark.parametrize("start", [f"#!{sys.executable}", "#!/bin/sh\n'''exec' python \"$0\"\n' '''"])
+def test_a_console_script_is_answered_with_a_line_that_runs_it(start, monkeypatch):
+    Path(write("my bin/tool", f"{start}\n{WHICH}")).chmod(0o755)
+    monkeypatch.setenv("PATH", os.path.abspath("my bin"), prepend=os.pathsep)
+    status, output, errors = run(*EXEC, "tool")
+    assert (status, output) == (2, "")
+    assert printed(*EXEC, *shlex.split(errors.partition("path: hilt exec ")[2])) == ["hilt.onnxruntime"]
+    assert printed(*EXEC, write("tool", "print('here')")) == ["here"]
+
+
+@pytest.mark.parametrize(("name", "advice"), [("python3", "Leave it out"), ("sh", "not a Python program")])
+def test_another_command_is_explained(name, advice, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    status, _, errors = run(*EXEC, name, "main.py")
+    assert (status, advice in errors) == (2, True)
 
 
 def test_help():
