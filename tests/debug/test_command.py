@@ -18,9 +18,12 @@ import pytest
 from faults import floats_of_run, small_model, with_changed_weight
 from onnx import helper, numpy_helper
 
+import hilt
 import hilt.compat.v1 as tf
 from assets import fetch
 from hilt import debug
+from hilt._protos.schema import SavedModel
+from hilt.debug._text import byte_count
 
 HILT = str(Path(sys.executable).with_name("hilt"))
 ODD = "[red]a/../b\x1b[2J c"
@@ -77,6 +80,68 @@ def test_inspect():
     )
     assert as_json("inspect lacks.onnx", 1)["ops"] == {f"custom.{ODD}": 1}
     assert "Hilt lacks:\n  [red]" in run("inspect lacks.onnx", 1)
+
+
+def test_inspect_counts_ops_as_a_graph_does():
+    assert "3 ops: 1 for inputs and constants, and 2 below\n" in run("inspect odd.onnx")
+    assert repr(hilt.load("odd.onnx")).startswith("<hilt.Graph of 3 ops")
+
+
+def test_a_size_has_no_exponent():
+    assert list(map(byte_count, [999, 1000, 1023 * 1000, 1023 * 1001])) == [
+        "999 B",
+        "0.977 KiB",
+        "999 KiB",
+        "0.977 MiB",
+    ]
+    assert byte_count(999.7 * 1024) == "0.976 MiB"
+
+
+def save_model(graph, inputs, outputs):
+    """Writes the SavedModel `saved`, whose signature has these keys."""
+    ends = {"inputs": inputs, "outputs": outputs}
+    signature = {kind: {key: {"name": x.name} for key, x in keyed.items()} for kind, keyed in ends.items()}
+    meta = {
+        "meta_info_def": {"tags": ["serve"]},
+        "graph_def": graph.as_graph_def(),
+        "signature_def": {"serving_default": signature},
+    }
+    Path("saved").mkdir()
+    Path("saved/saved_model.pb").write_bytes(SavedModel(meta_graphs=[meta]).SerializeToString())
+
+
+def test_a_saved_model_goes_by_the_keys_of_its_signature():
+    with hilt.Graph().as_default() as graph:
+        x = hilt.placeholder(hilt.float32, [None], "inner_x")
+        y, z = hilt.add(x, 1, "inner_y"), hilt.negative(x, "inner_z")
+    save_model(graph, {"state": x}, {"state": y, "score": z})
+    np.savez("keyed.npz", state=[2], other=[0])
+    np.savez("named.npz", **{"inner_x:0": [2], "other": [0]})
+    np.savez("wrong.npz", score=np.float32([7]))
+    state, score = "state\n  float32 [1], 3\n", "score\n  float32 [1], -2\n"
+    assert run("run saved -i state=keyed.npz --save out") == score + state
+    assert run("run saved -i state=named.npz -o state") == state
+    commands = "set state=[0]\nunset state\ncont\nprint state\ncont score\n"
+    assert run("step saved -i state=[2]", input=commands) == score + state + state + score
+    assert as_json("diff saved -i state=[2] --against out") == {"finding": None}
+    assert as_json("diff saved -i state=[2] --against wrong.npz", 1)["finding"]["tensor"] == z.name
+    assert as_json("bench saved --seconds 0")["inputs"][0]["name"] == "state"
+    assert "'state' is float32 [?], so give a shape" in run("run saved -i state=zeros", 2)
+    with pytest.raises(KeyError, match=r"use graph.outputs\['score'\]"):
+        hilt.load("saved").get_tensor_by_name("score")
+
+
+def test_text_is_shown_as_text_and_integers_in_full():
+    with hilt.Graph().as_default() as graph:
+        words = hilt.constant(["grün 语".encode(), "\x1b[2J\n\u202e\x9b".encode(), b"\xff"])
+        outputs = {"id": hilt.constant(2**53 + 1, hilt.int64), "ids": hilt.constant([0, 50256])}
+        save_model(graph, {}, outputs | {"word": words[0], "words": words})
+    assert run("run saved", encoding="utf-8").splitlines() == [
+        *("id", "  int64 [], 9007199254740993"),
+        *("ids", "  int32 [2], 0 to 50256, mean 2.513e+04", "  [    0 50256]"),
+        *("word", "  string []", "  'grün 语'"),
+        *("words", "  string [3]", r"  ['grün 语' '\x1b[2J\n\u202e\x9b' b'\xff']"),
+    ]
 
 
 def test_inspect_shows_sizes_and_metadata_as_text():

@@ -56,12 +56,13 @@ def read_named(path: str) -> Mapping[str, Array | None]:
         return {key: np.asarray(loaded[key]) for key in loaded.files}
 
 
-def read_one(path: str, key: str | None, name: str) -> Array:
-    """Without a `key`, a `.npz` file gives its only array, or the one called `name`."""
+def read_one(path: str, key: str | None, *names: str) -> Array:
+    """Without a `key`, a `.npz` file gives its only array, or the first that it has of `names`."""
     with _numpy_file(path) as loaded:
         keys = [] if isinstance(loaded, np.ndarray) else loaded.files
         if key is None and isinstance(loaded, np.ndarray):
             return loaded
+        name = next((name for name in names if name in keys), names[0])
         wanted = key if key is not None else keys[0] if len(keys) == 1 else name
         if wanted not in keys:
             raise _invalid(f"it has no array {wanted!r}; its names are {keys[:8]}")

@@ -50,7 +50,7 @@ def _converted(tensor: Tensor, value: Any) -> Any:
     try:
         return value if tensor.dtype is dtypes.resource else to_array(value, tensor.dtype)[0]
     except InvalidArgumentError as error:
-        raise _invalid(f"cannot feed {tensor.name!r}: {error}") from None
+        raise _invalid(f"cannot feed {screen.name_of(tensor)!r}: {error}") from None
 
 
 def _decoded(value: Any) -> Any:
@@ -215,7 +215,11 @@ def bench(job: Run, seconds: float, rtol: float | None, atol: float | None, as_j
     report = {
         "threads": threads,
         "inputs": [
-            {"name": tensor.name, "dtype": tensor.dtype.name, "shape": list(np.shape(feeds[tensor.name]))}
+            {
+                "name": screen.name_of(tensor),
+                "dtype": tensor.dtype.name,
+                "shape": list(np.shape(feeds[tensor.name])),
+            }
             for tensor in job.feeds
         ],
         "engines": {name: about[name] | dataclasses.asdict(times[name]) for name in engines},

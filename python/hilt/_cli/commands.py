@@ -84,7 +84,10 @@ def _reference(against: str, job: Run) -> Any:
         return {fetch.name: arrays.read_one(against, None, fetch.name)}
     elif arrays.format_of(against):
         with screen.working("reading"):
-            return arrays.read_named(against)
+            stored = arrays.read_named(against)
+        # `hilt run --save` writes a SavedModel's results under the keys of its signature.
+        keyed = job.sess.graph.inputs | job.sess.graph.outputs
+        return {keyed[name].name if name in keyed else name: array for name, array in stored.items()}
     try:
         return options.session(options.load(against), "cpu", job.threads)
     except NotFoundError:
@@ -106,8 +109,8 @@ def _reference(against: str, job: Run) -> Any:
 def diff(job: Run, against: str, rtol: float | None, atol: float | None, as_json: bool) -> int:
     """Find the first op whose result differs from a reference's.
 
-    A file is told by its content, whatever its name. Arrays are matched with tensors by name; a lone .npy
-    array is compared with the only output, or the one chosen with -o.
+    A file is told by its content, whatever its name. Arrays are matched with tensors by name, or by their
+    keys in the signature; a lone .npy array is compared with the only output, or the one chosen with -o.
     """
     reference = _reference(against, job)
     with screen.working("comparing"):
@@ -163,5 +166,5 @@ def step(job: Run) -> int:
     Commands may be piped in, one a line. If any of those fails, the rest still run, and the status is 2.
     """
     with debug.Stepper(job.sess, job.fetches, job.feeds) as stepper:
-        prompt = Prompt(stepper, job.sess.graph, list(job.fetches.values()), np.random.default_rng(job.seed))
+        prompt = Prompt(stepper, job.sess.graph, job.fetches, np.random.default_rng(job.seed))
         return 0 if prompt.run() else FAILURE

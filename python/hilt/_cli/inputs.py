@@ -30,19 +30,23 @@ def find(graph: Graph, name: str) -> Tensor:
     return graph._tensor(graph._find_tensor(f"{name}:0" if is_op else name))
 
 
+def find_result(graph: Graph, name: str) -> Tensor:
+    """As `find`, but a key that a signature has for both an input and an output means the output."""
+    return graph.outputs[name] if name in graph.outputs else find(graph, name)
+
+
 def made_up(tensor: Tensor, kind: str, sizes: str | None, random: np.random.Generator) -> Array:
     """Returns an array that is `random`, `zeros` or `ones`, of the `sizes` or of the tensor's own shape."""
+    name = screen.name_of(tensor)
     if sizes is None and not tensor.shape.is_fully_defined():
         example = "x".join(
             str(size or 1) for size in (tensor.shape.as_list() if tensor.shape.rank else [2, 3])
         )
-        raise _invalid(
-            f"{tensor.name!r} is {screen.declared(tensor)}, so give a shape, as in {kind}:{example}"
-        )
+        raise _invalid(f"{name!r} is {screen.declared(tensor)}, so give a shape, as in {kind}:{example}")
     if sizes and not re.fullmatch(r"[0-9]{1,18}([x,][0-9]{1,18})*", sizes):
         raise _invalid(f"{sizes!r} is not a shape such as 1x576")
     if tensor.dtype in (dtypes.string, dtypes.resource):
-        raise _invalid(f"{tensor.name!r} is of dtype {tensor.dtype.name}, so it cannot be {kind}")
+        raise _invalid(f"{name!r} is of dtype {tensor.dtype.name}, so it cannot be {kind}")
     shape: Any = (
         tensor.shape.as_list() if sizes is None else [int(size) for size in re.findall("[0-9]+", sizes)]
     )
@@ -52,20 +56,21 @@ def made_up(tensor: Tensor, kind: str, sizes: str | None, random: np.random.Gene
         drawn = random.standard_normal(shape) if tensor.dtype.is_floating else random.integers(2, size=shape)
         return np.asarray(drawn).astype(tensor.dtype.as_numpy_dtype)
     except (ValueError, MemoryError) as error:
-        raise _invalid(f"cannot make {tensor.name!r} of shape {shape}: {error}") from None
+        raise _invalid(f"cannot make {name!r} of shape {shape}: {error}") from None
 
 
 def _value(tensor: Tensor, text: str, random: np.random.Generator) -> Any:
     if match := _MADE_UP.fullmatch(text):
         return made_up(tensor, match[1], match[2], random)
+    name = screen.name_of(tensor)
     if match := _FILE.fullmatch(text):
-        return arrays.read_one(match[1], match[2], tensor.name)
+        return arrays.read_one(match[1], match[2], name, tensor.name)
     try:
         return json.loads({"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}.get(text, text))
     except (ValueError, RecursionError):
         example = '["some text"]' if tensor.dtype is dtypes.string else "[1, 2.5]"
         raise _invalid(
-            f"{text!r} is no value for {tensor.name!r}: expected a .npy or .npz file, JSON such as "
+            f"{text!r} is no value for {name!r}: expected a .npy or .npz file, JSON such as "
             f"{example}, or random, zeros or ones"
         ) from None
 

@@ -120,7 +120,11 @@ def _show(graph: hilt.Graph, described: dict[str, Any]) -> None:
         if (count := described[f"{kind}_elements"]) or kind == "constant"
     ]
     counts, missing = described["ops"], described["missing_ops"]
-    screen.say(", ".join([*sizes, _text.count(sum(counts.values()), "op")]))
+    screen.say(", ".join(sizes))
+    total, computing = graph._node_count(), sum(counts.values())
+    screen.say(
+        f"{_text.count(total, 'op')}: {total - computing:,} for inputs and constants, and {computing:,} below"
+    )
     screen.say()
     screen.table([("count", "op"), *((f"{count:,}", name) for name, count in counts.items())], right=1)
     screen.say()

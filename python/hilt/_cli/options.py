@@ -111,7 +111,7 @@ def running(command: Callable[..., int], needs_inputs: bool = True) -> click.Com
         **rest: Any,
     ) -> int:
         graph = load(model, signature, weights)
-        fetches = {name: inputs.find(graph, name) for name in outputs} or graph.outputs
+        fetches = {name: inputs.find_result(graph, name) for name in outputs} or graph.outputs
         if not fetches:
             choices = f", or one of {list(graph.signatures)} with --signature" if graph.signatures else ""
             raise _invalid(f"the model names no outputs: choose a tensor with -o{choices}")

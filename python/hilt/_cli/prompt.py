@@ -29,7 +29,7 @@ class Prompt(cmd.Cmd):
     """Reads commands until `quit` or the end of the input."""
 
     def __init__(
-        self, stepper: Stepper, graph: Graph, fetches: list[Tensor], random: np.random.Generator
+        self, stepper: Stepper, graph: Graph, fetches: dict[str, Tensor], random: np.random.Generator
     ) -> None:
         super().__init__()
         self.prompt = "(hilt) " if sys.stdin.isatty() else ""
@@ -87,7 +87,7 @@ class Prompt(cmd.Cmd):
     def _find(self, name: str) -> Tensor:
         if not name:
             raise _invalid("name a tensor; `list` shows them")
-        return self._named[name] if name in self._named else inputs.find(self._graph, name)
+        return self._named[name] if name in self._named else inputs.find_result(self._graph, name)
 
     def _value(self, tensor: Tensor) -> Array | None:
         with screen.working("running"):
@@ -128,14 +128,15 @@ class Prompt(cmd.Cmd):
 
     def do_cont(self, name: str) -> None:
         """cont [NAME]: Run up to a tensor, or to the end, and show it."""
-        for tensor in [self._find(name)] if name else self._fetches:
-            screen.value(tensor.name, self._value(tensor))
+        found = self._find(name) if name else None
+        for shown, tensor in (self._fetches if found is None else {screen.name_of(found): found}).items():
+            screen.value(shown, self._value(tensor))
             self._last = tensor.op
 
     def do_print(self, name: str) -> None:
         """print NAME: Show up to 1,000 elements of a tensor, running what it needs."""
         tensor = self._find(name)
-        screen.value(tensor.name, self._value(tensor), most=1000)
+        screen.value(screen.name_of(tensor), self._value(tensor), most=1000)
 
     def do_info(self, name: str) -> None:
         """info [NAME]: Show a tensor's op, or the last op, with its inputs."""
@@ -163,7 +164,7 @@ class Prompt(cmd.Cmd):
 
     def do_unset(self, name: str) -> None:
         """unset NAME: Remove an override."""
-        self._stepper.remove_override(self._find(name))
+        self._stepper.remove_override(self._graph.inputs.get(name, self._find(name)))
 
     def do_help(self, _: str) -> None:
         """help: Show this."""

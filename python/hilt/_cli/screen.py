@@ -76,12 +76,28 @@ def declared(tensor: Tensor) -> str:
     return f"{tensor.dtype.name} [{', '.join(sizes)}]"
 
 
+def name_of(tensor: Tensor) -> str:
+    """The name that `hilt inspect` lists an input or an output by, which for a SavedModel is its key."""
+    ends = (*tensor.graph.inputs.items(), *tensor.graph.outputs.items())
+    return next((key for key, end in ends if end is tensor), tensor.name)
+
+
+def _quoted(string: bytes) -> str:
+    """As text if it is UTF-8, and otherwise as bytes."""
+    try:
+        return repr(string.decode())
+    except UnicodeDecodeError:
+        return repr(string)
+
+
 def value(name: str, array: Array | None, most: int = 24) -> None:
     """Prints a tensor's statistics, and its elements, or only its corners if it has more than `most`."""
     say(name, "bold")
     say(f"  {'resource' if array is None else Statistics.of(array)}")
     if array is not None and (array.size > 1 or array.dtype == object):
-        for line in np.array2string(widened(array), 76, 5, threshold=most, edgeitems=2).splitlines():
+        formatter: Any = {"object": _quoted}
+        text = np.array2string(widened(array), 76, 5, formatter=formatter, threshold=most, edgeitems=2)
+        for line in text.splitlines():
             say(f"  {line}".rstrip())
 
 

@@ -27,6 +27,11 @@ def index_of(flat: int, array: Array) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(flat, array.shape)))
 
 
+def _shown(number: float, digits: int) -> str:
+    """An integer is never rounded, as it may be an id."""
+    return f"{number:d}" if isinstance(number, int) else f"{number:.{digits}g}"
+
+
 @dataclass(frozen=True)
 class Statistics:
     """A summary of a tensor, in a `Report`.
@@ -70,9 +75,9 @@ class Statistics:
         parts = [f"{self.dtype} {list(self.shape)}"]
         if self.min is not None and self.min == self.max:
             which = "finite ones " if self.nans + self.infinities else "all " * (math.prod(self.shape) > 1)
-            parts.append(f"{which}{self.min:g}")
-        elif self.min is not None:
-            parts.append(f"{self.min:.4g} to {self.max:.4g}, mean {self.mean:.4g}")
+            parts.append(f"{which}{_shown(self.min, 6)}")
+        elif self.min is not None and self.max is not None:
+            parts.append(f"{_shown(self.min, 4)} to {_shown(self.max, 4)}, mean {self.mean:.4g}")
         parts += [
             f"{count} {what}" for count, what in [(self.nans, "NaN"), (self.infinities, "inf")] if count
         ]

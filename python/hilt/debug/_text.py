@@ -21,7 +21,8 @@ def count(number: int, noun: str) -> str:
 
 def byte_count(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
-        if count < 1000:
+        # Any more would round to four digits.
+        if count < 999.5:
             return f"{count:.3g} {unit}"
         count /= 1024
     return f"{count:.3g} GiB"
