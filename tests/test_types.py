@@ -42,6 +42,11 @@ hilt.Session(hilt.Graph()).put(1).nmupy()
 hilt.Session(hilt.Graph(), "cpu")
 hilt.Session(hilt.Graph()).run([], {}, 1.0)
 hilt.Session(hilt.Graph()).stats().live_handels
+hilt.Session(hilt.Graph()).stream([], stat={})
+hilt.Session(hilt.Graph()).put(1, 2)
+hilt.Graph().unsupported_ops(1)
+hilt.Graph().get_operations()[0].name = "x"
+hilt.constant(1).numpy(1)
 hilt.reduce_sum(1, keep_dims=True)
 hilt.sesion
 """
@@ -90,3 +95,4 @@ def test_only_the_mistakes_are_rejected(checker, tmp_path):
     assert not unwanted, "\n".join(unwanted)
     lines = (IMPORTS + MISTAKES).splitlines()
     assert [lines[line - 1] for line in sorted({line for _, line, _ in errors})] == MISTAKES.splitlines()
+    assert [message for _, _, message in errors if re.search(r"\wBase\b", message)] == []

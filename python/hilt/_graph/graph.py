@@ -100,6 +100,10 @@ class Graph(_native.GraphBase):
     # A hash of the model that it was loaded from, with all its weights.
     _fingerprint: int | None = None
 
+    if TYPE_CHECKING:
+        # mypy's errors name the class that declares a member, which must not be the native base.
+        def unsupported_ops(self) -> list[str]: ...
+
     def __new__(cls) -> Self:
         return super().__new__(cls)
 
@@ -346,6 +350,15 @@ class Operation(_native.NodeBase, members.Element):
         print(y.op.type, y.op.inputs[0].name)  # Tanh x:0
         ```
     """
+
+    if TYPE_CHECKING:
+        # As in `Graph`.
+        @property
+        def name(self) -> str: ...
+        @property
+        def type(self) -> str: ...
+        @property
+        def device(self) -> str: ...
 
     def __init__(self, graph: Graph, node: int) -> None:
         self._graph, self._number, self._output_count = graph, node, self._edges()[2]

@@ -115,7 +115,7 @@ def list_devices() -> list[DeviceInfo]:
     return _describe(_native.list_devices())
 
 
-class Session(_native.SessionBase):
+class Session(_native.Session):
     """Runs a graph, and holds its handles, variables and queues.
 
     Many threads may use one session at once. A `with` block closes the session at its end.

@@ -97,7 +97,7 @@ mod _native {
         module.add("EagerBase", py.get_type::<super::tensors::EagerBase>())?;
         module.add("GraphBase", py.get_type::<super::graph::GraphBase>())?;
         module.add("NodeBase", py.get_type::<super::graph::NodeBase>())?;
-        module.add("SessionBase", py.get_type::<super::session::SessionBase>())?;
+        module.add("Session", py.get_type::<super::session::SessionBase>())?;
         module.add("TensorBase", py.get_type::<super::graph::TensorBase>())
     }
 }

@@ -35,7 +35,7 @@ impl SessionBase {
         Ok(SessionBase { session, graph: GraphBase(graph.0.clone()) })
     }
 
-    #[doc = stub_doc!("SessionBase.run")]
+    #[doc = stub_doc!("Session.run")]
     #[pyo3(signature = (fetches, feed_dict=None, *, timeout=None))]
     fn run<'py>(
         &self,
@@ -63,7 +63,7 @@ impl SessionBase {
         })
     }
 
-    #[doc = stub_doc!("SessionBase.step_many")]
+    #[doc = stub_doc!("Session.step_many")]
     #[pyo3(signature = (steps, timeout=None))]
     fn step_many<'py>(&self, steps: &Bound<'py, PyAny>, timeout: Option<f64>) -> Outcome<Bound<'py, PyDict>> {
         guarded(|| step_many(&self.session, steps, running::timeout(timeout)?))
@@ -91,7 +91,7 @@ impl SessionBase {
         slf.get().run(fetches, feed_dict, (milliseconds > 0.0).then_some(milliseconds / 1000.0))
     }
 
-    #[doc = stub_doc!("SessionBase.make_callable")]
+    #[doc = stub_doc!("Session.make_callable")]
     #[pyo3(signature = (fetches, feed_list=None))]
     fn make_callable(
         &self,
@@ -107,7 +107,7 @@ impl SessionBase {
         })
     }
 
-    #[doc = stub_doc!("SessionBase.put")]
+    #[doc = stub_doc!("Session.put")]
     #[pyo3(signature = (value, device=None))]
     fn put(&self, value: &Bound<'_, PyAny>, device: Option<&str>) -> Outcome<PyHandle> {
         guarded(|| {
@@ -118,7 +118,7 @@ impl SessionBase {
         })
     }
 
-    #[doc = stub_doc!("SessionBase.stream")]
+    #[doc = stub_doc!("Session.stream")]
     #[pyo3(signature = (fetches, state=None, initial=None))]
     fn stream(
         &self,
@@ -129,12 +129,12 @@ impl SessionBase {
         guarded(|| PyStream::new(&self.session, fetches, state, initial))
     }
 
-    #[doc = stub_doc!("SessionBase.trim")]
+    #[doc = stub_doc!("Session.trim")]
     fn trim(&self) {
         self.session.trim();
     }
 
-    #[doc = stub_doc!("SessionBase.close")]
+    #[doc = stub_doc!("Session.close")]
     fn close(&self) {
         self.session.close();
     }
