@@ -124,34 +124,32 @@ impl Target for InstructionSet {
     }
 
     fn result_order(&self, prim: &Prim, operands: &[&Operand], shape: &[usize]) -> Option<Shape> {
-        let leader = match prim {
-            Prim::Composite(Composite::Blend { axis, .. }) => {
-                return Some(blend_order(operands, *axis, shape));
-            }
-            Prim::Gather { .. } if operands[0].is_packed() => {
-                return Some((1..shape.len()).chain([0]).collect());
-            }
+        match prim {
+            Prim::Composite(Composite::Blend { axis, .. }) => Some(blend_order(operands, *axis, shape)),
+            Prim::Gather { .. } if operands[0].is_packed() => Some((1..shape.len()).chain([0]).collect()),
             // An image keeps its layout. A table's does not bear on what is looked up in it.
             Prim::Gather { batch: 0, .. } if operands[1].layout.rank() == 1 && shape.len() > 2 => {
                 let x = &operands[0].layout;
-                return x.is_stored().then(|| x.memory_order());
+                x.is_stored().then(|| x.memory_order())
             }
-            Prim::Scatter(_) => return is_planar(&operands[0].layout).then(|| [1, 0][..].into()),
+            Prim::Scatter(_) => is_planar(&operands[0].layout).then(|| [1, 0][..].into()),
             Prim::Composite(Composite::Pool { .. } | Composite::Grid { .. } | Composite::Bilinear { .. }) => {
-                return image_order(prim, &operands[0].layout);
+                image_order(prim, &operands[0].layout)
             }
             Prim::Reduce { axes, .. } => {
                 let x = &operands[0].layout;
                 let kept = x.select((0..x.rank()).filter(|axis| !axes.contains(axis)));
-                return kept.is_stored().then(|| kept.memory_order());
+                kept.is_stored().then(|| kept.memory_order())
             }
-            Prim::Concat { .. } => operands.iter().rev().max_by_key(|part| part.layout.len())?,
-            Prim::Composite(Composite::Attention { .. } | Composite::Rotary) => operands[0],
-            _ => return None,
-        };
-        let order = leader.layout.memory_order();
-        let keeps_rows = matches!(prim, Prim::Concat { .. }) || order.last() == Some(&(shape.len() - 1));
-        (leader.layout.is_stored() && order.len() == shape.len() && keeps_rows).then_some(order)
+            Prim::Concat { .. } => {
+                let leader = &operands.iter().rev().max_by_key(|part| part.layout.len())?.layout;
+                (leader.is_stored() && leader.rank() == shape.len()).then(|| leader.memory_order())
+            }
+            Prim::Composite(Composite::Attention { .. } | Composite::Rotary) => {
+                operands[0].layout.order_by_rows(shape.len())
+            }
+            _ => None,
+        }
     }
 
     fn pack(&self, prim: &Prim, x: DType, parts: &[Tensor]) -> Result<Option<Operand>> {

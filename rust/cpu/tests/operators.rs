@@ -4,7 +4,7 @@
 use std::f64::consts::TAU;
 use std::sync::Arc;
 
-use hilt_core::prim::{Composite, Reduction, Window};
+use hilt_core::prim::{Composite, Elementwise, Program, Reduction, Window};
 use hilt_core::schedule::{Operand, Scheduler};
 use hilt_core::{Backend, Cancel, Layout, Prim, Scalar, Shape, Tensor};
 use hilt_cpu::{Cpu, InstructionSet};
@@ -228,6 +228,17 @@ proptest! {
         shape[axis] = 1;
         let entry = |mut index: Shape| join(kind, (0..len).map(|at| { index[axis] = at; read(&index) }));
         check(Prim::Reduce { kind, axes: [axis][..].into() }, &operands, indices(&shape).map(entry), EXACT);
+    }
+
+    #[test]
+    fn maps_with_a_value_for_each_channel(shape in (1..3usize, size(40), size(2600)), step in 1..3usize, seed in seeds()) {
+        let (x, all) = (data(&[shape.0, shape.1, shape.2], seed), data(&[shape.1 * step], seed + 1));
+        let layout = Layout { shape: [shape.1, 1][..].into(), strides: [step as isize, 0][..].into(), offset: 0 };
+        let (channels, mut program) = (all.view(layout), Program { inputs: 2, steps: Vec::new() });
+        program.push(Elementwise::Sub, &[0, 1]);
+        let (left, right) = (reader(&x), reader(&channels));
+        let expected = indices(x.shape()).map(|at| f64::from((left(&at) - right(&[at[1], 0])) as f32));
+        check(Prim::Map(program.into()), &[x.clone(), channels], expected, EXACT);
     }
 
     #[test]

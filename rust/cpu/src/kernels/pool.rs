@@ -13,7 +13,7 @@ use crate::call::{Kernel, kernel};
 use crate::number::Number;
 use crate::shuffles::Eight;
 use crate::simd::{InstructionSet, SimdFn};
-use crate::strided::copy_run;
+use crate::strided::{copy_inline, copy_run};
 
 /// The elements of a band, unless one row has more.
 const BAND: usize = 2 << 10;
@@ -204,7 +204,9 @@ impl<const MAX: bool> Pool<MAX> {
         let &Rows { buffer, band, across, channels, .. } = rows;
         let (Slide { size, stride, .. }, pitch, width) =
             (across, across.reach() * channels, across.count * channels);
-        let picks = stride > 1 && stride <= SHORT_STRIDE && channels < FEW_CHANNELS;
+        // Short rows would leave the vectors half empty, and each fold waiting for the last.
+        let is_short = size > 1 && width < 3 * isa.f32().len();
+        let picks = if stride == 1 { is_short } else { stride <= SHORT_STRIDE && channels < FEW_CHANNELS };
         // SAFETY: the caller's contract.
         unsafe {
             let every = buffer.add(band * pitch);
@@ -215,6 +217,7 @@ impl<const MAX: bool> Pool<MAX> {
                 let (source, target) =
                     (if picks { every } else { buffer }.add(row * pitch), target.add(row * width));
                 match (stride, channels) {
+                    (1, _) if picks => copy_inline(source, width, target),
                     (1, _) => Self::fold(isa, source, channels, size, width, target),
                     (2, 1) => Self::every_other(source, width, target),
                     (_, 1) if picks => copy_run(source, stride as isize, width, target),

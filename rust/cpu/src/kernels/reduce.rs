@@ -101,6 +101,33 @@ fn extreme<I: Isa>(isa: I, run: &[f32], largest: bool) -> f32 {
     if masks.all(are_numbers) { all[0] } else { f32::NAN }
 }
 
+/// The sum of a `run`, all in registers. Going through memory, a load of half a vector would wait for the store of the whole.
+///
+/// # Safety
+/// The processor must have AVX-512.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+#[target_feature(enable = "avx512f,avx512vl")]
+fn sum_avx512(run: &[f32]) -> f64 {
+    use std::arch::x86_64::*;
+    let (mut totals, (chunks, rest)) = ([_mm512_setzero_pd(); 4], run.as_chunks::<32>());
+    // SAFETY: whole vectors lie within a chunk, and the masks keep the others within the rest.
+    unsafe {
+        for chunk in chunks {
+            for (at, total) in totals.iter_mut().enumerate() {
+                *total = _mm512_add_pd(*total, _mm512_cvtps_pd(_mm256_loadu_ps(chunk.as_ptr().add(8 * at))));
+            }
+        }
+        let mask = (1u32 << rest.len()) - 1;
+        for (at, total) in totals.iter_mut().enumerate() {
+            let x = _mm256_maskz_loadu_ps((mask >> (8 * at)) as u8, rest.as_ptr().wrapping_add(8 * at));
+            *total = _mm512_add_pd(*total, _mm512_cvtps_pd(x));
+        }
+    }
+    let [a, b, c, d] = totals;
+    _mm512_reduce_add_pd(_mm512_add_pd(_mm512_add_pd(a, b), _mm512_add_pd(c, d)))
+}
+
 struct Reduce<T, F>(PhantomData<(T, F)>);
 
 impl<T: Number, F: Fold<T>> Reduce<T, F> {
@@ -156,6 +183,13 @@ impl<T: Number, F: Fold<T>> Reduce<T, F> {
         {
             let found = extreme(isa, bytemuck::cast_slice(run), F::KIND == Reduction::Max);
             *state = F::join(*state, F::enter(bytemuck::cast_slice(&[found])[0]));
+            return;
+        }
+        #[cfg(target_arch = "x86_64")]
+        if T::DTYPE == DType::F32 && F::KIND == Reduction::Sum && isa.f32().len() == 16 {
+            // SAFETY: `isa` is a token of AVX-512.
+            let sum = unsafe { sum_avx512(bytemuck::cast_slice(run)) };
+            *state = F::join(*state, bytemuck::cast_slice(&[sum])[0]);
             return;
         }
         // Several vectors at once overlap their chains of dependent steps.

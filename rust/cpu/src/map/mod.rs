@@ -6,6 +6,8 @@ mod links;
 mod math;
 mod steps;
 
+use std::ops::Range;
+
 pub(crate) use code::{Code, Registers};
 use hilt_core::prim::Program;
 use hilt_core::schedule::Launch;
@@ -28,6 +30,8 @@ enum Access {
     /// One short row, repeated, such as a value for each channel.
     Cycle(Layout),
     Rows(Layout),
+    /// One value for each long row, such as for each plane of an image.
+    Steps(Layout),
     Gathered(Layout),
 }
 
@@ -64,7 +68,7 @@ impl Mapper {
                 _ if program.steps.iter().all(|step| !step.args.contains(&input)) => Access::Unread,
                 (_, [1]) => Access::Dense,
                 (_, [0]) => Access::Scalar,
-                (&[_, width], [0, 1]) if 2 * width <= code.block && *period.get_or_insert(width) == width => {
+                (&[_, width], [0, _]) if 2 * width <= code.block && *period.get_or_insert(width) == width => {
                     // Any block of it may be read.
                     Access::Cycle(Layout { shape: [code.block, width][..].into(), ..layout })
                 }
@@ -73,6 +77,7 @@ impl Mapper {
                     row = Some(row.map_or(width, |row| row.min(width)));
                     Access::Rows(layout)
                 }
+                (&[.., width], [.., 0]) if width >= 2 * code.block => Access::Steps(layout),
                 _ => Access::Gathered(layout),
             };
             (dtype.size(), access)
@@ -104,6 +109,8 @@ impl Mapper {
         }
         let (period, mut phase) = (self.period.unwrap_or(1), usize::MAX);
         let block = code.block - self.period.map_or(0, |period| code.block % period);
+        // For each input that goes in steps, the elements that have the value that fills its register.
+        let mut filled = SmallVec::<[Range<usize>; 8]>::new();
         for run in 0..count {
             let (mut start, end) = (first + run * step, first + run * step + len);
             while start < end {
@@ -122,6 +129,17 @@ impl Mapper {
                             }
                             Access::Gathered(view) => {
                                 strided::read(*size, source, view, start, count, frame.register(index))
+                            }
+                            Access::Steps(view) => {
+                                filled.resize(filled.len().max(index + 1), 0..0);
+                                if start < filled[index].start || start + count > filled[index].end {
+                                    let width = view.shape[view.rank() - 1];
+                                    let row = start - start % width..start - start % width + width;
+                                    // A block that is cut short would leave stale values for a longer one.
+                                    let is_whole = count == block.min(len) && start + count <= row.end;
+                                    filled[index] = if is_whole { row } else { 0..0 };
+                                    strided::read(*size, source, view, start, count, frame.register(index))
+                                }
                             }
                             Access::Scalar if start == first => crate::number::with_size!(*size, T => {
                                 let register = frame.register(index).cast();
