@@ -247,6 +247,17 @@ def test_a_stream_holds_its_state_while_it_lives(sess, model):
     assert (sess.stats().live_handles, sess.stats().live_handle_bytes) == (0, 0)
 
 
+def test_only_streams_that_are_made_alike_share_their_initial_values(sess, model):
+    first = start(sess)
+    held = sess.stats().live_handles
+    twin = start(sess)
+    assert sess.stats().live_handles == held
+    others = [start(sess, total=(1, 100)), start(sess, total=(1, 100), gain=7), start(sess, "next_count:0")]
+    assert [step(stream, 1) for stream in [first, first, twin, *others]] == [20, 40, 20, 21, 15, 1]
+    first.reset()
+    assert (step(first, 0), step(twin, 0)) == (10, 30)
+
+
 def test_reset_returns_to_the_initial_state(stream):
     for _ in range(2):
         assert [step(stream, 1) for _ in range(3)] == [20, 40, 60]

@@ -1,6 +1,6 @@
 //! A graph with state, devices and plans of its own.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use hilt_core::{Device, Recent, Result, Tensor};
 use hilt_graph::{Graph, TensorId};
@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use crate::feed::{Given, blame_feed};
 use crate::plan::Input;
+use crate::stream::Loop;
 use crate::{Callable, Context, Description, Feed, Fetch, Options, Results, Stats, TensorHandle, lock};
 
 /// The most sets of feeds and fetches whose plans a session keeps.
@@ -23,6 +24,7 @@ pub struct Session {
     graph: Arc<Graph>,
     pub(crate) context: Arc<Context>,
     cache: Arc<Mutex<Cache>>,
+    pub(crate) last_loop: Arc<Mutex<Weak<Loop>>>,
 }
 
 impl Session {
@@ -32,6 +34,7 @@ impl Session {
             context: Context::quantizing(options, graph.quantization)?,
             graph,
             cache: Arc::default(),
+            last_loop: Arc::default(),
         })
     }
 

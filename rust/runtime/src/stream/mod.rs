@@ -12,10 +12,10 @@ use smallvec::SmallVec;
 use crate::execute::Executor;
 use crate::feed::blame_feed;
 use crate::plan::Input;
-use crate::{Callable, Feed, Fetch, Fetched, Results, Session, Snapshot, TensorHandle};
+use crate::{Callable, Feed, Fetch, Fetched, Results, Session, Snapshot, TensorHandle, lock};
 
-/// What a stream and its forks share.
-struct Loop {
+/// What a stream shares with its forks, and with streams that were made alike.
+pub(crate) struct Loop {
     session: Session,
     /// The user's fetches, then each state's output.
     fetches: Vec<Fetch>,
@@ -118,7 +118,8 @@ impl Stream {
             listed,
             suspects,
         };
-        Ok(Stream { state: shared.initial[..shared.states].into(), shared: Arc::new(shared) })
+        let shared = shared.intern();
+        Ok(Stream { state: shared.initial[..shared.states].into(), shared })
     }
 
     /// The session that it runs in.
@@ -150,9 +151,10 @@ impl Stream {
         let (ours, theirs) = (&*self.shared, &*other.shared);
         let has_same_inputs =
             || ours.inputs.iter().map(|input| input.id).eq(theirs.inputs.iter().map(|input| input.id));
-        Arc::ptr_eq(&ours.session.context, &theirs.session.context)
-            && ours.fetches == theirs.fetches
-            && has_same_inputs()
+        Arc::ptr_eq(&self.shared, &other.shared)
+            || (Arc::ptr_eq(&ours.session.context, &theirs.session.context)
+                && ours.fetches == theirs.fetches
+                && has_same_inputs())
     }
 
     fn held(&self) -> impl Iterator<Item = &TensorHandle> {
@@ -347,6 +349,30 @@ impl Stream {
 }
 
 impl Loop {
+    /// The session's last loop if that is the same, or else this one. A batch of streams that share one misses the cache
+    /// far less often.
+    fn intern(self) -> Arc<Loop> {
+        let last = lock(&self.session.last_loop).upgrade();
+        last.filter(|last| last.is_same(&self)).unwrap_or_else(|| {
+            let new = Arc::new(self);
+            *lock(&new.session.last_loop) = Arc::downgrade(&new);
+            new
+        })
+    }
+
+    fn is_same(&self, other: &Loop) -> bool {
+        let same_input = |(a, b): (&Input, &Input)| a.id == b.id && a.fact.dims == b.fact.dims;
+        let same_value = |(a, b): (&TensorHandle, &TensorHandle)| {
+            let (Ok(a), Ok(b)) = (a.tensor(), b.tensor()) else { return false };
+            a.is(&b)
+                || (a.shape() == b.shape() && a.as_bytes().is_some_and(|bytes| Some(bytes) == b.as_bytes()))
+        };
+        (&self.fetches, &self.listed, self.inputs.len())
+            == (&other.fetches, &other.listed, other.inputs.len())
+            && self.inputs.iter().zip(&other.inputs).all(same_input)
+            && self.initial.iter().zip(&other.initial).all(same_value)
+    }
+
     fn check_state(&self, index: usize, value: &Tensor) -> Result<()> {
         let Input { id, fact, .. } = &self.inputs[index];
         fact.check(value)
