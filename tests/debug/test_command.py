@@ -129,6 +129,8 @@ def test_a_saved_model_goes_by_the_keys_of_its_signature():
     assert "'state' is float32 [?], so give a shape" in run("run saved -i state=zeros", 2)
     with pytest.raises(KeyError, match=r"use graph.outputs\['score'\]"):
         hilt.load("saved").get_tensor_by_name("score")
+    with pytest.raises(ValueError, match=r"use graph.inputs\['state'\] or graph.outputs\['state'\]"):
+        hilt.Session(hilt.load("saved")).run([], {"state": [1]})
 
 
 def test_text_is_shown_as_text_and_integers_in_full():

@@ -263,3 +263,22 @@ def test_a_noise_shape_takes_unknown_sizes_from_the_input(tf):
 def test_dtype_limits(code):
     ours, theirs = v1.as_dtype(code), REAL.as_dtype(code)
     assert (ours.name, ours.min, ours.max) == (theirs.name, theirs.min, theirs.max)
+
+
+@both
+def test_a_loop_unpacks_only_a_lone_tensor(tf):
+    with tf.Graph().as_default(), tf.Session() as sess:
+        pair = tf.while_loop(lambda p: p[0] < 3, lambda p: [(p[0] + 1, p[1] * 2)], [(0, 1)])
+        lone = tf.while_loop(lambda i: i < 3, lambda i: i + 1, [0])
+        assert sess.run([pair, lone]) == [[(3, 8)], 3]
+
+
+@both
+def test_an_interactive_session_makes_its_graph_the_default(tf):
+    with tf.Graph().as_default() as outer:
+        graph = tf.Graph()
+        sess = tf.InteractiveSession(graph=graph)
+        x = tf.constant(2) + 3
+        assert (x.graph, x.eval()) == (graph, 5)
+        sess.close()
+        assert tf.get_default_graph() is outer

@@ -247,9 +247,7 @@ class Graph(_native.GraphBase):
         try:
             return self._tensor(self._find_tensor(name))
         except InvalidArgumentError as error:
-            keyed = [kind for kind in ("inputs", "outputs") if name in self._named.get(kind, ())]
-            hint = f"{name!r} is a key, not a tensor's name: use graph.{keyed[0]}[{name!r}]" if keyed else ""
-            raise KeyError(hint or error.message) from None
+            raise KeyError(error.message) from None
 
     def get_collection(self, name: str, scope: str | None = None) -> list[Any]:
         """Returns the members of a collection, or those whose names start with the pattern `scope`."""

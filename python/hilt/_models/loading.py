@@ -114,6 +114,11 @@ def load(
             raise _invalid(f"the model has no signature {signature!r}; it has {names or 'no signatures'}")
         chosen = graph.signatures[signature]
         graph.inputs, graph.outputs = chosen.inputs, chosen.outputs
+        for key in chosen.inputs | chosen.outputs:
+            uses = [
+                f"graph.{kind}[{key!r}]" for kind in ("inputs", "outputs") if key in getattr(chosen, kind)
+            ]
+            graph._hint_at(key, f"that is a key of its signature, so use {' or '.join(uses)}")
     elif not names:
         for named, positions in zip((graph.inputs, graph.outputs), ends, strict=True):
             named.update((tensor.name, tensor) for tensor in map(graph._tensor, positions))

@@ -173,6 +173,10 @@ impl GraphBase {
         Ok(position(self.0.tensor(name)?))
     }
 
+    fn _hint_at(&self, name: String, hint: String) {
+        self.0.hint_at(name, hint);
+    }
+
     fn _find_node(&self, name: &str) -> Option<u32> {
         self.0.node_named(name).map(|id| id.0)
     }

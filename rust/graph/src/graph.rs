@@ -302,6 +302,11 @@ impl Graph {
         }
     }
 
+    /// Has the error for a `name` that is not there end with `hint`.
+    pub fn hint_at(&self, name: String, hint: String) {
+        self.write().names.hints.insert(name, hint);
+    }
+
     /// The node called `name`.
     pub fn node_named(&self, name: &str) -> Option<NodeId> {
         self.read().names.nodes.get(name).copied()

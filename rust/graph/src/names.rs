@@ -11,6 +11,8 @@ use crate::{NodeId, Target, TensorId};
 pub(crate) struct Names {
     pub tensors: HashMap<Arc<str>, TensorId>,
     pub nodes: HashMap<Arc<str>, NodeId>,
+    /// What to write in place of each string that users take for a name, such as a signature's key.
+    pub hints: HashMap<String, String>,
     /// The last suffix given to each name, so that a thousand `Add`s do not search from 1 each time.
     suffixes: HashMap<Box<str>, usize>,
 }
@@ -36,6 +38,9 @@ impl Names {
     /// The error for a name that is not there, with the nearest that are.
     pub fn not_found(&self, name: &str) -> Error {
         let shown: String = name.chars().take(200).collect();
+        if let Some(hint) = self.hints.get(name) {
+            return error!(InvalidArgument, "the graph has no tensor named {shown:?}; {hint}");
+        }
         let is_output = |known: &str| known.rsplit_once(':').is_some_and(|(node, _)| node == name);
         let score = |known: &str| if is_output(known) { 1.0 } else { strsim::jaro_winkler(&shown, known) };
         let mut near: Vec<_> =

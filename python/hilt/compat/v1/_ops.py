@@ -8,6 +8,7 @@ from typing import Any
 
 import hilt
 from hilt import Tensor
+from hilt._graph import nests
 from hilt._graph.building import TensorLike, alike, apply, graph_for, op, refuse
 from hilt._graph.dtypes import DTypeLike
 from hilt._graph.shapes import ShapeLike
@@ -82,10 +83,11 @@ def while_loop(
     maximum_iterations: TensorLike = None,
     return_same_structure: bool = False,
 ) -> Any:
-    """As `hilt.while_loop`; unless `return_same_structure`, a list of one result is unpacked."""
+    """As `hilt.while_loop`; unless `return_same_structure`, a lone result is taken out of its nest."""
     options = shape_invariants, parallel_iterations, back_prop, swap_memory, maximum_iterations, name
     results = hilt.while_loop(cond, body, loop_vars, *options)
-    return results[0] if len(results) == 1 and not return_same_structure else results
+    leaves = nests.leaves(results)
+    return leaves[0] if len(leaves) == 1 and not return_same_structure else results
 
 
 def gradients(

@@ -127,16 +127,18 @@ class Session(hilt.Session):
 
 
 class InteractiveSession(Session):
-    """A `Session` that is this thread's default one until it is closed."""
+    """A `Session` that is this thread's default one until it is closed, as is a `graph` that it is given."""
 
     def __init__(
         self, target: str = "", graph: hilt.Graph | None = None, config: ConfigProto | None = None
     ) -> None:
+        self._scope = defaults.Scope(graph, defaults.context())
         defaults.change("sessions", (*defaults.state.sessions, self))
+        if graph is not None:
+            defaults.change("scopes", (*defaults.state.scopes, self._scope))
 
     def close(self) -> None:
-        """Closes it, and makes the session before it the default."""
-        defaults.change(
-            "sessions", tuple(session for session in defaults.state.sessions if session is not self)
-        )
+        """Closes it, and makes the session and the graph before it the defaults."""
+        for field, own in (("sessions", self), ("scopes", self._scope)):
+            defaults.change(field, tuple(each for each in getattr(defaults.state, field) if each is not own))
         super().close()
