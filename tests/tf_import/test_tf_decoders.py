@@ -297,6 +297,15 @@ OVERSIZED = {
 }
 
 
+@pytest.mark.parametrize("length", [4, 5, 13, 767])
+def test_a_palette_with_part_of_a_colour_is_refused(length):
+    file = files.png_file(1, 1, 8, files.PALETTE, b"\0\0", extra=files.png_chunk(b"PLTE", bytes(length)))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tf.io.decode_png(file)
+    with pytest.raises(hilt.errors.InvalidArgumentError, match=f"palette of {length} bytes"):
+        decoder("DecodeImage")(file)
+
+
 @pytest.mark.parametrize("name", OVERSIZED)
 def test_an_oversized_image_is_refused_from_its_header(name):
     file, message = OVERSIZED[name]

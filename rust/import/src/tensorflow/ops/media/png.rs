@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 
-use hilt_core::{DType, Error, Result, Scalar, Tensor, error};
+use hilt_core::{DType, Error, Result, Scalar, Tensor, ensure, error};
 use png::{BitDepth, ColorType, Decoder, DecodingError, Transformations};
 
 use super::grey::Grey;
@@ -72,6 +72,14 @@ pub fn decode(file: &[u8], channels: usize, is_wide: bool) -> Result<Tensor> {
     check_length(file, height * width * color.samples() * bits / 8, BEST_RATIO)?;
     decoder.set_transformations(Transformations::EXPAND);
     let mut reader = decoder.read_info().map_err(failure)?;
+    // The decoder would panic.
+    if let (ColorType::Indexed, Some(palette)) = (color, &reader.info().palette) {
+        let len = palette.len();
+        ensure!(
+            len % 3 == 0 && len <= 3 * 256,
+            "its palette of {len} bytes is not up to 256 colours of 3 bytes"
+        );
+    }
     let (expanded, depth) = reader.output_color_type();
     let (from, is_deep) = (expanded.samples(), depth == BitDepth::Sixteen);
     let to = match (channels, color) {
