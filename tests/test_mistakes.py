@@ -155,6 +155,7 @@ MISTAKES = [
     ("hilt.load(None)", TypeError, "an open file or an onnx.ModelProto, but got NoneType"),
     ("hilt.load(b'')", InvalidArgumentError, "it is empty"),
     ("hilt.load('https://host.invalid/model.onnx')", NotFoundError, "it is a URL"),
+    ("hilt.load('~/model.onnx')", NotFoundError, "Use os.path.expanduser"),
     ("sess.run('next', {'x': [sess.put(1.0)], 'sum': [1]})", TypeError, 'feed "x".*handles to scalars'),
     ("hilt.constant([[1.0], (sess.put(1.0),)])", InvalidArgumentError, "handles to scalars"),
     ("sess.make_callable('next', 'x')", TypeError, r"must be a list.*write \['x'\]"),

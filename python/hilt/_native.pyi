@@ -445,6 +445,18 @@ class Stream:
         Raises:
             InvalidArgumentError: The snapshot's states differ from this stream's in their names, or do not
                 fit their dtypes or shapes.
+
+        Example:
+            ```python
+            with hilt.Graph().as_default() as graph:
+                count = hilt.placeholder(hilt.int32, [])
+                next_count = count + 1
+
+            sess = hilt.Session(graph)
+            old, new = (sess.stream(next_count, {count: next_count}, {count: start}) for start in [10, 0])
+            new.restore(old.snapshot())
+            print(new.step())  # 11
+            ```
         """
     def fork(self) -> Stream:
         """Returns an independent stream that starts from the present state, without copying it.

@@ -127,7 +127,9 @@ def test_a_saved_model_goes_by_the_keys_of_its_signature():
     assert as_json("diff saved -i state=[2] --against wrong.npz", 1)["finding"]["tensor"] == z.name
     assert as_json("bench saved --seconds 0")["inputs"][0]["name"] == "state"
     assert "'state' is float32 [?], so give a shape" in run("run saved -i state=zeros", 2)
-    with pytest.raises(KeyError, match=r"use graph.outputs\['score'\]"):
+    assert "did you mean 'score'?" in run("run saved -i state=[1] -o scor", 2)
+    assert "input 'state': cannot feed" in run("run saved -i state=[[1]]", 2)
+    with pytest.raises(KeyError, match=r"use graph.outputs\[\\?'score"):
         hilt.load("saved").get_tensor_by_name("score")
     with pytest.raises(ValueError, match=r"use graph.inputs\['state'\] or graph.outputs\['state'\]"):
         hilt.Session(hilt.load("saved")).run([], {"state": [1]})

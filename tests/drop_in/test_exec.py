@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -213,6 +214,8 @@ def test_a_console_script_is_answered_with_a_line_that_runs_it(start, monkeypatc
 def test_another_command_is_explained(name, advice, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     status, _, errors = run(*EXEC, name, "main.py")
+    assert (status, advice in errors) == (2, True)
+    status, _, errors = run(*EXEC, shutil.which(name), "main.py")
     assert (status, advice in errors) == (2, True)
 
 

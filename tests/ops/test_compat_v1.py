@@ -282,3 +282,9 @@ def test_an_interactive_session_makes_its_graph_the_default(tf):
         assert (x.graph, x.eval()) == (graph, 5)
         sess.close()
         assert tf.get_default_graph() is outer
+        with graph.as_default():
+            sess = tf.InteractiveSession(graph=graph)
+        assert tf.constant(1).eval() == 1
+        with graph.as_default():
+            sess.close()
+        assert (tf.get_default_graph(), tf.get_default_session()) == (outer, None)

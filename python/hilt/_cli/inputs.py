@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import re
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ from hilt._graph import dtypes
 from hilt._graph.graph import Graph
 from hilt._graph.tensor import Tensor
 from hilt._graph.values import Array
-from hilt.errors import _invalid
+from hilt.errors import InvalidArgumentError, _invalid
 
 _MADE_UP = re.compile(r"(random|zeros|ones)(?::(.*))?", re.DOTALL)
 _FILE = re.compile(r"(.*\.np[yz])(?::(.*))?", re.DOTALL | re.IGNORECASE)
@@ -27,7 +28,13 @@ def find(graph: Graph, name: str) -> Tensor:
     name = name.encode(errors="replace").decode()
     # In TensorFlow, an op's name stands for its first output.
     is_op = graph._source is None and graph._find_node(name) is not None
-    return graph._tensor(graph._find_tensor(f"{name}:0" if is_op else name))
+    try:
+        return graph._tensor(graph._find_tensor(f"{name}:0" if is_op else name))
+    except InvalidArgumentError:
+        keys = [*graph.inputs, *graph.outputs] if graph.signatures else []
+        if near := difflib.get_close_matches(name, keys, 1, 0.8):
+            raise _invalid(f"the signature has no key {name!r}; did you mean {near[0]!r}?") from None
+        raise
 
 
 def find_result(graph: Graph, name: str) -> Tensor:

@@ -1,5 +1,6 @@
 """`hilt exec`, which starts Python so that it and its children import Hilt as onnxruntime."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import zipfile
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 import click
@@ -31,23 +33,28 @@ def _environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": path}
 
 
-def _is_python_program(path: str) -> bool:
-    """A console script may start with a line for `sh`, and on Windows it is a zip file behind a launcher."""
-    try:
-        with open(path, "rb") as file:
-            head = file.read(1024)
-    except OSError:
-        return False
-    return bool(re.match(rb"#!.*python|#!/bin/sh\n'''exec'", head)) or zipfile.is_zipfile(path)
+def _start_of(path: str) -> bytes:
+    """A pipe is left unread."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(1024)
+    return b""
 
 
 def _refuse_command(name: str) -> None:
-    """Raises if `name` is a command on PATH, of which Python would say only that there is no such file."""
-    if os.path.exists(name) or (path := shutil.which(name)) is None:
+    """Raises if `name` is a command on PATH or a native program, as Python's own error would not say so."""
+    is_here = os.path.exists(name)
+    if (path := name if is_here else shutil.which(name)) is None:
         return
-    if re.fullmatch(r"python[0-9.]*", name):
+    start = _start_of(path)
+    # A console script may start with a line for `sh`, and on Windows it is a zip file behind a launcher.
+    is_script = re.match(rb"#!.*python|#!/bin/sh\n'''exec'", start) or (start and zipfile.is_zipfile(path))
+    if is_here and (is_script or b"\0" not in start or start.startswith(MAGIC_NUMBER)):
+        return
+    if re.fullmatch(r"python[0-9.]*", os.path.basename(name)):
         advice = "Leave it out: hilt exec SCRIPT, or hilt exec -m MODULE"
-    elif _is_python_program(path):
+    elif is_script:
         quoted = shlex.quote(path) if os.name == "posix" else subprocess.list2cmdline([path])
         advice = f"Give its path: hilt exec {quoted}"
     else:
@@ -55,7 +62,8 @@ def _refuse_command(name: str) -> None:
             "It is not a Python program, so Hilt cannot replace its onnxruntime. "
             "If it has a Python API, call that in a script: hilt exec SCRIPT"
         )
-    raise click.UsageError(f"{name!r} is a command on PATH, not a file here. {advice}")
+    kind = "a binary file" if is_here else "a command on PATH, not a file here"
+    raise click.UsageError(f"{name!r} is {kind}. {advice}")
 
 
 @click.command("exec", cls=_Verbatim, options_metavar="")

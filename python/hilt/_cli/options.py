@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import click
@@ -13,7 +14,7 @@ import hilt
 from hilt import debug
 from hilt._cli import inputs, screen
 from hilt.debug import _text
-from hilt.errors import _invalid
+from hilt.errors import InvalidArgumentError, _invalid
 
 _Weights: TypeAlias = Literal["int8", "int4"] | None
 
@@ -71,6 +72,18 @@ def session(graph: hilt.Graph, device: str, threads: int | None) -> hilt.Session
     return sess
 
 
+@contextlib.contextmanager
+def _naming_feeds_by_key(graph: hilt.Graph) -> Iterator[None]:
+    """A user knows a SavedModel's inputs by their keys, and a session by their tensors' names."""
+    try:
+        yield
+    except InvalidArgumentError as error:
+        for key, tensor in graph.inputs.items():
+            if key != tensor.name and error.message.startswith(f'cannot feed "{tensor.name}"'):
+                raise type(error)(None, None, f"input {key!r}: {error.message}") from None
+        raise
+
+
 def running(command: Callable[..., int], needs_inputs: bool = True) -> click.Command:
     """Makes a subcommand of a function that takes a `Run`."""
 
@@ -119,8 +132,9 @@ def running(command: Callable[..., int], needs_inputs: bool = True) -> click.Com
             feeds = inputs.feeds(graph, files, given, seed)
         with session(graph, device, threads) as sess:
             job = Run(sess, fetches, feeds, device, threads, seed, weights)
-            if needs_inputs:
-                job.require_inputs()
-            return command(job, **rest)
+            with _naming_feeds_by_key(graph):
+                if needs_inputs:
+                    job.require_inputs()
+                return command(job, **rest)
 
     return start

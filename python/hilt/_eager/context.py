@@ -45,11 +45,12 @@ class Context:
 
     def __enter__(self) -> Self:
         self._native.check_open()
-        defaults.change("scopes", (*defaults.state.scopes, defaults.Scope(None, self)))
+        defaults.push("scopes", defaults.Scope(None, self))
         return self
 
     def __exit__(self, *error: object) -> None:
-        defaults.change("scopes", defaults.state.scopes[:-1])
+        own = [scope for scope in defaults.state.scopes if scope.graph is None and scope.context is self]
+        defaults.remove("scopes", own[-1] if own else None)
 
     def __repr__(self) -> str:
         return f"<hilt.Context of {self._session!r}>"

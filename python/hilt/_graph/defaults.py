@@ -57,10 +57,30 @@ def setting(field: str, value: Any) -> Iterator[None]:
         change(field, before)
 
 
+def push(stack: str, entry: object) -> None:
+    change(stack, (*getattr(state, stack), entry))
+
+
+def remove(stack: str, entry: object) -> None:
+    """Takes out the last place of `entry`. It may not be the top: an interactive session heeds no block."""
+    entries = getattr(state, stack)
+    for place in [place for place, other in enumerate(entries) if other is entry][-1:]:
+        change(stack, entries[:place] + entries[place + 1 :])
+
+
+@contextlib.contextmanager
+def pushing(stack: str, entry: object) -> Iterator[None]:
+    push(stack, entry)
+    try:
+        yield
+    finally:
+        remove(stack, entry)
+
+
 @contextlib.contextmanager
 def building(graph: Graph) -> Iterator[Graph]:
     _pins = graph._live.pins()
-    with setting("scopes", (*state.scopes, Scope(graph, context()))):
+    with pushing("scopes", Scope(graph, context())):
         yield graph
 
 

@@ -71,6 +71,8 @@ def path_or_contents(model: object) -> str | os.PathLike[str] | bytes:
     """Returns the model's path if it has one, so that the files beside it are found, or else its bytes."""
     if isinstance(model, str) and _URL.match(model) and not os.path.exists(model):
         raise NotFoundError(None, None, f"cannot load {model!r}: it is a URL. Download the model first")
+    if isinstance(model, str) and model.startswith("~/") and not os.path.exists("~"):
+        raise NotFoundError(None, None, f"cannot load {model!r}: ~ is not expanded. Use os.path.expanduser")
     if isinstance(model, str | os.PathLike | bytes):
         return model
     if isinstance(model, bytearray | memoryview):

@@ -223,7 +223,8 @@ def first_divergence(
         elif isinstance(against, Mapping):
             arrays = _by_name(against, sess.graph)
         else:
+            hint = ": pass its `hilt_session`" * hasattr(against, "hilt_session")
             raise _invalid(
-                f'expected a session, "onnxruntime" or arrays by name to compare with, not {against!r}'
+                f'expected a session, "onnxruntime" or arrays by name to compare with, not {against!r}{hint}'
             )
         return comparison.run(lambda op: arrays, arrays)

@@ -83,11 +83,14 @@ def while_loop(
     maximum_iterations: TensorLike = None,
     return_same_structure: bool = False,
 ) -> Any:
-    """As `hilt.while_loop`; unless `return_same_structure`, a lone result is taken out of its nest."""
+    """As `hilt.while_loop`; unless `return_same_structure`, a list that has one tensor is unpacked."""
     options = shape_invariants, parallel_iterations, back_prop, swap_memory, maximum_iterations, name
     results = hilt.while_loop(cond, body, loop_vars, *options)
-    leaves = nests.leaves(results)
-    return leaves[0] if len(leaves) == 1 and not return_same_structure else results
+    return (
+        results[0]
+        if len(results) == len(nests.leaves(results)) == 1 and not return_same_structure
+        else results
+    )
 
 
 def gradients(

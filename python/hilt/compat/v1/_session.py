@@ -113,7 +113,7 @@ class Session(hilt.Session):
     @contextlib.contextmanager
     def as_default(self) -> Iterator[Self]:
         """Returns a context in which `Tensor.eval` and `Operation.run` use this session."""
-        with defaults.setting("sessions", (*defaults.state.sessions, self)):
+        with defaults.pushing("sessions", self):
             yield self
 
     def __enter__(self) -> Self:
@@ -133,12 +133,12 @@ class InteractiveSession(Session):
         self, target: str = "", graph: hilt.Graph | None = None, config: ConfigProto | None = None
     ) -> None:
         self._scope = defaults.Scope(graph, defaults.context())
-        defaults.change("sessions", (*defaults.state.sessions, self))
+        defaults.push("sessions", self)
         if graph is not None:
-            defaults.change("scopes", (*defaults.state.scopes, self._scope))
+            defaults.push("scopes", self._scope)
 
     def close(self) -> None:
         """Closes it, and makes the session and the graph before it the defaults."""
-        for field, own in (("sessions", self), ("scopes", self._scope)):
-            defaults.change(field, tuple(each for each in getattr(defaults.state, field) if each is not own))
+        defaults.remove("sessions", self)
+        defaults.remove("scopes", self._scope)
         super().close()
